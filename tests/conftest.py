@@ -1,0 +1,44 @@
+import os
+
+# Before JAX starts. Simulated devices are set up in subprocesses, by the tests that need them.
+os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import hypothesis
+import jax
+import pytest
+import zoo
+
+hypothesis.settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(params=zoo.TREES)
+def name(request):
+    """The name of each tree in the zoo."""
+    return request.param
+
+
+@pytest.fixture
+def tree(name):
+    return zoo.make(name)
+
+
+@pytest.fixture
+def strict():
+    """Make any implicit promotion an error."""
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        yield
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield

@@ -1,0 +1,84 @@
+"""Conversions between dtypes that either keep a value, up to float rounding, or say so."""
+
+import functools
+import math
+
+import jax.numpy as jnp
+import numpy as np
+
+from varpath._leaves import FLOATING, DType, dtype_kind
+
+
+class LossyError(Exception):
+    """A value would not survive a conversion. The caller adds the path."""
+
+
+@functools.lru_cache(maxsize=256)
+def holds(wide: DType, narrow: DType) -> bool:
+    """Tell whether the floating dtype `wide` holds every value of `narrow` exactly."""
+    kind = dtype_kind(narrow)
+    if wide == narrow or kind == "bool":
+        return True
+    if kind not in FLOATING or (kind == "complex" and dtype_kind(wide) != "complex"):
+        return False
+    a, b = jnp.finfo(wide), jnp.finfo(narrow)
+    return (
+        a.bits >= 16  # Smaller floats differ in which of NaN, infinity and -0 they have.
+        and a.nmant >= b.nmant
+        and float(a.max) >= float(b.max)
+        and float(a.smallest_subnormal) <= float(b.smallest_subnormal)
+    )
+
+
+def survives(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """Mark the float64 values that were at most rounded by becoming the floats `after`."""
+    info = jnp.finfo(after.dtype)
+    wide = after.astype(np.float64)
+    # Some small floats saturate, so an overflow does not always show in the result.
+    half_step = math.ldexp(float(info.eps), math.frexp(float(info.max))[1] - 2)
+    in_range = np.isfinite(wide) & (np.abs(before) <= float(info.max) + half_step)
+    return in_range | (before == wide) | (np.isnan(before) & np.isnan(wide))  # type: ignore[no-any-return]
+
+
+def convert(values: np.ndarray, dtype: DType) -> np.ndarray:
+    """Convert numbers to `dtype`, or raise `LossyError` for the first that would change."""
+    if values.dtype == dtype:
+        return values
+    source, target = dtype_kind(values.dtype), dtype_kind(dtype)
+    with np.errstate(all="ignore"):
+        if target == "complex":
+            values, part = values.astype(np.complex128), jnp.finfo(dtype).dtype
+            parts = np.stack([convert(values.real, part), convert(values.imag, part)], axis=-1)
+            return parts.view(dtype)[..., 0]
+        if source == "complex":
+            _require(values.imag == 0, values, dtype)
+            return convert(values.real, dtype)
+        if target == "float":
+            wide = values.astype(np.float64, copy=False)
+            result = wide.astype(dtype)
+            if not _plainly_in_range(wide, dtype):
+                _require(survives(wide, result), values, dtype)
+            return result
+        low, high = (0, 1) if target == "bool" else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+        if source == "float":
+            wide = values.astype(np.float64, copy=False)
+            _require((wide == np.trunc(wide)) & (wide >= low) & (wide < high + 1), values, dtype)
+        else:
+            wide = values.astype(np.uint64 if values.dtype.kind == "u" else np.int64)
+            _require((wide >= low) & (wide <= high), values, dtype)
+        return wide.astype(dtype)
+
+
+def _plainly_in_range(values: np.ndarray, dtype: DType) -> bool:
+    """Settle the usual case in two passes, where `survives` takes nine."""
+    info = jnp.finfo(dtype)
+    return bool(
+        float(info.min) <= values.min(initial=1) and values.max(initial=1) <= float(info.max)
+    )
+
+
+def _require(good: np.ndarray, values: np.ndarray, dtype: DType) -> None:
+    if not good.all():
+        position = np.argwhere(~good)[0].tolist()
+        place = f" at {position}" if position else ""
+        raise LossyError(f"{values[tuple(position)]}{place} does not fit {dtype}")

@@ -1,0 +1,145 @@
+"""One leaf, from parsed JSON."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from varpath._casting import LossyError, convert
+from varpath._errors import brief
+from varpath._format import MAX_AXES, MAX_EMPTY_EXTENT, NON_FINITE, TAG, empty_extent, stored_dtype
+from varpath._leaves import NUMERIC, DType, Shape, describe, dtype_kind, is_array, spec_of
+
+
+def is_tagged(stored: Any) -> bool:
+    """Tell whether a parsed value claims to be an array."""
+    return type(stored) is dict and TAG in stored
+
+
+def decode_array(stored: dict[str, Any]) -> Any:
+    """Read a tagged array as NumPy, or as a typed PRNG key; raise `LossyError` if malformed."""
+    fields = stored.keys() - {"shape", "prng"}
+    if stored[TAG] is not True or fields != {TAG, "dtype", "data"}:
+        raise LossyError(
+            f'an array has "{TAG}": true, "dtype", "data", and maybe "shape" or "prng"'
+        )
+    dtype = stored_dtype(stored["dtype"])
+    if dtype is None:
+        raise LossyError(f"{brief(stored['dtype'])} is not the name of a dtype that JAX has")
+    if dtype_kind(dtype) == "complex":
+        array = _numbers(stored["data"], jnp.finfo(dtype).dtype)
+        if array.size and array.shape[-1:] != (2,):
+            raise LossyError("each element of a complex array is a pair, [re, im]")
+        array = array.view(dtype)[..., 0] if array.size else array.astype(dtype)
+    else:
+        array = _numbers(stored["data"], dtype)
+    if "shape" in stored:
+        array = _with_shape(array, stored["shape"])
+    return _as_key(array, stored["prng"]) if "prng" in stored else array
+
+
+def decode_plain(stored: Any, like: Any, *, cast: bool) -> Any:
+    """Read an untagged value as the template's leaf `like` asks, or raise `LossyError`."""
+    spec = spec_of(like)
+    if isinstance(like, str) and type(stored) is str:
+        return _as_type_of(like, stored)
+    if spec is None or dtype_kind(spec.dtype) not in NUMERIC or type(stored) is dict:
+        raise LossyError(f"expected {describe(like)}, found {_show(stored)}")
+    if isinstance(like, int) and not isinstance(like, bool) and type(stored) is int:
+        return _as_type_of(like, stored)  # Of any size.
+    array = _numbers(stored, spec.dtype, cast=cast)
+    if not (is_array(like) or array.ndim):
+        return _as_type_of(like, array.item())
+    return array.reshape(spec.shape) if _is_empty_form(array, spec.shape) else array
+
+
+def _as_type_of(like: Any, value: Any) -> Any:
+    try:
+        return type(like)(value)
+    except ValueError as error:  # An enum without this member.
+        raise LossyError(str(error)) from None
+
+
+def _numbers(data: Any, dtype: DType, *, cast: bool = False) -> np.ndarray:
+    """Read nested lists as an array. NumPy alone would take text, null and bools for numbers."""
+    shape: list[int] = []
+    items = [data]
+    while list in (types := set(map(type, items))):
+        if len(types) > 1 or len(set(map(len, items))) > 1:
+            raise LossyError(f"the lists at depth {len(shape)} differ in length")
+        if len(shape) == MAX_AXES:
+            raise LossyError(f"an array has at most {MAX_AXES} axes")
+        shape.append(len(items[0]))
+        items = list(itertools.chain.from_iterable(items))
+
+    kind = dtype_kind(dtype)
+    if str in types:
+        items = [NON_FINITE.get(item, item) if type(item) is str else item for item in items]
+        types = set(map(type, items))
+    allowed = {bool, int, float} if cast else {bool} if kind == "bool" else {int, float}
+    if not types <= allowed:
+        i = next(i for i, item in enumerate(items) if type(item) not in allowed)
+        fix = "; pass cast=True to convert" if type(items[i]) in (bool, int, float) else ""
+        raise LossyError(f"{_show(items[i])}{_place(i, shape)} does not fit {dtype}{fix}")
+    if kind == "int":
+        return _integers(items, shape, dtype, all_ints=types == {int})
+    try:
+        wide = np.fromiter(items, np.float64, len(items))
+    except OverflowError:
+        raise LossyError(f"a number is too large for {dtype}") from None
+    return convert(wide.reshape(shape), dtype)
+
+
+def _integers(items: list[Any], shape: list[int], dtype: DType, *, all_ints: bool) -> np.ndarray:
+    """Read ints without passing through floats, which would round those past 2**53."""
+    low, high = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+    if not (all_ints and low <= min(items) and max(items) <= high):
+        for i, item in enumerate(items):
+            # orjson turns ints past 64 bits into floats, so a float that large may be rounded.
+            whole = type(item) is not float or (item.is_integer() and abs(item) < 2**63)
+            if not (whole and low <= item <= high):
+                raise LossyError(f"{_show(item)}{_place(i, shape)} does not fit {dtype}")
+        items = list(map(int, items))
+    return np.array(items, np.int64 if low else np.uint64).astype(dtype).reshape(shape)
+
+
+def _is_empty_form(array: np.ndarray, shape: Shape) -> bool:
+    """Tell whether empty nested lists are a way to write this shape."""
+    return array.size == 0 and 0 in shape and array.shape in ((0,), shape[: array.ndim])
+
+
+def _with_shape(array: np.ndarray, shape: Any) -> np.ndarray:
+    is_list = type(shape) is list and len(shape) <= MAX_AXES
+    if not (is_list and all(type(length) is int and length >= 0 for length in shape)):
+        raise LossyError('"shape" is a list of lengths')
+    if tuple(shape) == array.shape:
+        return array
+    if _is_empty_form(array, tuple(shape)) and empty_extent(shape) <= MAX_EMPTY_EXTENT:
+        return array.reshape(shape)
+    raise LossyError(f'"shape" does not fit the data, which has shape {array.shape}')
+
+
+def _as_key(data: np.ndarray, name: Any) -> jax.Array:
+    if not (isinstance(name, str) and data.dtype == np.uint32):
+        raise LossyError('a PRNG key has uint32 data, and "prng" names its implementation')
+    try:
+        return jax.random.wrap_key_data(jnp.asarray(data), impl=name)  # type: ignore[no-any-return]
+    except (TypeError, ValueError):
+        raise LossyError(f"JAX has no {brief(name)} key with data of shape {data.shape}") from None
+
+
+def _place(i: int, shape: list[int]) -> str:
+    return f" at {[int(n) for n in np.unravel_index(i, shape)]}" if shape else ""
+
+
+def _show(stored: Any) -> str:
+    """Name a parsed value in JSON's own terms."""
+    names = {
+        type(None): "null",
+        dict: "an object",
+        list: "a list",
+        bool: str(stored is True).lower(),
+    }
+    return names.get(type(stored)) or brief(stored)

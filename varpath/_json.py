@@ -1,0 +1,105 @@
+"""Trees to and from JSON text."""
+
+import os
+import re
+from types import EllipsisType
+from typing import Any, TypeVar, overload
+
+from varpath._dump import dump
+from varpath._encode import Style
+from varpath._errors import FormatError, brief
+from varpath._format import MAX_BYTES
+from varpath._load import load
+from varpath._parse import check_size, parse
+
+T = TypeVar("T")
+
+
+def to_json(tree: Any, /, *, indent: bool = False, tag_scalars: bool = False) -> str:
+    """Write a tree as strict JSON, from which `from_json` restores it exactly.
+
+    Args:
+        tree: Any pytree of arrays, numbers, text and `None`.
+        indent: Use one line for each key and for each row of numbers.
+        tag_scalars: Write 0-d arrays with their dtype, so that they need no template.
+
+    Raises:
+        FormatError: If a leaf has no JSON form or no readable value, a key is named
+            `__array__`, or the tree is cyclic or more than 128 levels deep.
+
+    Example:
+        >>> print(vp.to_json({"loss": jnp.float32(jnp.nan), "hits": jnp.array([3, 4])}))
+        {"loss":"NaN","hits":{"__array__":true,"dtype":"int32","data":[3,4]}}
+    """
+    return dump(tree, Style(bool(indent), tag_scalars)).decode()
+
+
+@overload
+def from_json(
+    text: str | bytes,
+    /,
+    template: EllipsisType = ...,
+    *,
+    cast: bool = False,
+    allow_missing: bool = False,
+    allow_extra: bool = False,
+    max_bytes: int = MAX_BYTES,
+) -> Any: ...
+@overload
+def from_json(
+    text: str | bytes,
+    /,
+    template: T,
+    *,
+    cast: bool = False,
+    allow_missing: bool = False,
+    allow_extra: bool = False,
+    max_bytes: int = MAX_BYTES,
+) -> T: ...
+def from_json(
+    text: str | bytes,
+    /,
+    template: Any = ...,
+    *,
+    cast: bool = False,
+    allow_missing: bool = False,
+    allow_extra: bool = False,
+    max_bytes: int = MAX_BYTES,
+) -> Any:
+    """Read JSON into the structure, shapes and dtypes of a template.
+
+    Args:
+        text: The JSON itself. For a file, use `read_json`.
+        template: A tree, concrete or abstract, that says what comes back. `...`, as the
+            whole or as a leaf, takes whatever is stored there.
+        cast: Convert stored dtypes. Floats may round; any other change of value is an error.
+        allow_missing: Keep the template's value where nothing is stored.
+        allow_extra: Ignore what the template has no place for.
+        max_bytes: The longest text to accept; 1 GiB by default.
+
+    Raises:
+        FormatError: If the text is not JSON, holds a malformed array, or is past a limit.
+        MismatchError: If its paths, shapes, dtypes or values do not fit the template.
+
+    Example:
+        >>> vp.from_json('{"loss": 0.25, "tags": ["a"]}', {"loss": jnp.float16(0), "tags": ...})
+        {'loss': Array(0.25, dtype=float16), 'tags': ['a']}
+    """
+    document = parse_text(text, max_bytes)
+    return load(document, template, cast=cast, allow_missing=allow_missing, allow_extra=allow_extra)
+
+
+def parse_text(text: str | bytes, max_bytes: int = MAX_BYTES) -> Any:
+    """Parse what a caller passed as JSON text, and notice when it is something else."""
+    if not isinstance(text, str | bytes | bytearray):
+        fix = "For a file, use read_json()." if isinstance(text, os.PathLike) else ""
+        raise FormatError(f"expected JSON text first, found {brief(text)}. {fix}".strip())
+    check_size(len(text), max_bytes)
+    data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
+    check_size(len(data), max_bytes)
+    try:
+        return parse(data)
+    except FormatError as error:
+        if re.fullmatch(rb'[^"{\[\n]{0,1000}(\.[A-Za-z]{2,5}|[/\\]\w+)', data):
+            raise FormatError(f"{error} This looks like a file name: use read_json().") from None
+        raise

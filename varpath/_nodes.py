@@ -1,0 +1,129 @@
+"""One level of a tree: a node's keys and children. The only code that reads JAX key paths."""
+
+import collections
+import copy
+import dataclasses
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from varpath._errors import FormatError, at
+from varpath._leaves import is_array
+from varpath._spelling import spell
+
+# Each kind of JAX key entry keeps the user's key under another name.
+_KEY_FIELDS = {
+    jax.tree_util.DictKey: "key",
+    jax.tree_util.GetAttrKey: "name",
+    jax.tree_util.SequenceKey: "idx",
+    jax.tree_util.FlattenedIndexKey: "key",
+}
+
+
+class Level(NamedTuple):
+    """A node, opened."""
+
+    keys: Sequence[Hashable]
+    children: Sequence[Any]
+    rebuild: Callable[[list[Any]], Any]  # New children, to a node of the same type.
+    is_box: bool = False  # A box has one child, and adds no segment to its path.
+
+    def names(self, path: str) -> Sequence[str]:
+        """Return the text of each key, given the node's path for the error."""
+        if set(map(type, self.keys)) <= {str}:
+            names: Sequence[str] = self.keys  # type: ignore[assignment]
+        else:
+            names = [spell(key) for key in self.keys]
+        if len(set(names)) < len(names):
+            twins = [k for k, name in zip(self.keys, names, strict=True) if names.count(name) > 1]
+            raise FormatError(
+                f"{at(path)} has keys that spell the same path: {twins[:6]}. Rename one of them."
+            )
+        return names
+
+
+@functools.lru_cache(maxsize=256)
+def is_box_type(cls: type) -> bool:
+    """Tell whether a class only attaches metadata to a value."""
+    # Flax is slow to import, and no box can exist before the program has imported it.
+    for module, name in (("flax.nnx", "Variable"), ("flax.core.meta", "AxisMetadata")):
+        if module in sys.modules and issubclass(
+            cls, getattr(importlib.import_module(module), name)
+        ):
+            return True
+    return False
+
+
+def open_node(node: Any, path: str) -> Level | None:
+    """Return a node's children in JAX's order, or `None` if it is a leaf."""
+    if type(node) is dict:
+        try:
+            keys = sorted(node)
+        except TypeError:
+            raise _unsortable(node, path) from None
+        return Level(
+            keys, [node[key] for key in keys], lambda new: dict(zip(keys, new, strict=True))
+        )
+
+    at_root = iter([False])  # By order, not identity: a node may contain itself.
+    try:
+        entries, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda _: next(at_root, True))
+    except (TypeError, ValueError):
+        if hasattr(node, "keys") and len(set(map(type, node.keys()))) > 1:
+            raise _unsortable(node, path) from None
+        raise
+    if entries and not entries[0][0]:  # A leaf is its own only entry, with an empty key path.
+        return None
+    keys = [getattr(key, _KEY_FIELDS.get(type(key), ""), key) for (key,), _ in entries]
+    rebuild = functools.partial(jax.tree.unflatten, treedef)
+    is_box = len(keys) == 1 and is_box_type(type(node))  # type: ignore[arg-type]
+    return Level(keys, [child for _, child in entries], rebuild, is_box)
+
+
+def _unsortable(node: Any, path: str) -> FormatError:
+    types = " and ".join(sorted({type(key).__name__ for key in node.keys()}))  # noqa: SIM118
+    return FormatError(
+        f"{at(path)} has keys that JAX cannot sort ({types}). "
+        "Use keys of one type, or a collections.OrderedDict."
+    )
+
+
+def open_container(node: Any, path: str) -> Level | None:
+    """Open a node for JSON: dicts keep their order, and mappings and dataclasses all count."""
+    if type(node) is dict:
+        return Level([*node], [*node.values()], lambda new: dict(zip(node, new, strict=True)))
+    if type(node) in (bool, int, float, str) or is_array(node):
+        return None
+    if type(node) is not collections.defaultdict and (level := open_node(node, path)):
+        return level
+    if isinstance(node, Mapping):
+        keys = [*node]
+        if isinstance(node, dict):
+            return Level(keys, [*node.values()], _refill(node, keys, type(node).__setitem__))
+        make: Any = type(node)
+        return Level(keys, [*node.values()], lambda new: make(dict(zip(keys, new, strict=True))))
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        keys = [field.name for field in dataclasses.fields(node)]
+        return Level(
+            keys, [getattr(node, k) for k in keys], _refill(node, keys, object.__setattr__)
+        )
+    return None
+
+
+def _refill(node: Any, keys: list[Any], assign: Callable[..., None]) -> Callable[[list[Any]], Any]:
+    def rebuild(children: list[Any]) -> Any:
+        twin = copy.copy(node)
+        for key, child in zip(keys, children, strict=True):
+            assign(twin, key, child)
+        return twin
+
+    return rebuild
+
+
+def is_bookkeeping(node: Any, name: str) -> bool:
+    """Tell whether a child is the leafless one that NNX adds to every module."""
+    return name == "_pytree__state" and not isinstance(node, dict)

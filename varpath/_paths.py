@@ -1,0 +1,113 @@
+"""Reading and replacing leaves by path."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from varpath._errors import MAX_LISTED, NoMatchError, VarpathError, brief, first_few, listing
+from varpath._index import IsLeaf, flatten
+from varpath._nodes import open_node
+from varpath._patterns import path_hint
+from varpath._selectors import SelectorLike, positions
+from varpath._spelling import split_path
+
+T = TypeVar("T")
+
+
+def flatten_with_paths(
+    tree: Any, /, *, where: SelectorLike = None, is_leaf: IsLeaf = None
+) -> list[tuple[str, Any]]:
+    """List the leaves with their paths, in JAX's order.
+
+    Args:
+        tree: Any pytree.
+        where: The leaves to list; all by default.
+        is_leaf: Marks containers to treat as leaves, as in `jax.tree.flatten`.
+
+    Raises:
+        NoMatchError: If part of `where` matches nothing.
+        FormatError: If two keys spell one path, or a dict's keys cannot be sorted.
+
+    Example:
+        >>> vp.flatten_with_paths({"layers": [{"w": 1}, {"w": 2}], "unused": None})
+        [('/layers/0/w', 1), ('/layers/1/w', 2)]
+    """
+    flat = flatten(tree, is_leaf)
+    if where is None:
+        return list(zip(flat.names.paths, flat.leaves, strict=True))
+    return list(flat.by_path(positions(where, flat)).items())
+
+
+def path_tree(tree: Any, /, *, is_leaf: IsLeaf = None) -> Any:
+    """Replace each leaf by its path.
+
+    Args:
+        tree: Any pytree.
+        is_leaf: Marks containers to treat as leaves.
+
+    Example:
+        >>> vp.path_tree({"a": (1, 2)})
+        {'a': ('/a/0', '/a/1')}
+    """
+    flat = flatten(tree, is_leaf)
+    return flat.rebuild(flat.names.paths)
+
+
+def get(tree: Any, path: str, /) -> Any:
+    """Return the leaf or sub-tree at a path; for a box, what it holds.
+
+    Args:
+        tree: Any pytree.
+        path: A literal path, not a pattern.
+
+    Raises:
+        NoMatchError: If the tree has no such path.
+
+    Example:
+        >>> vp.get({"layers": [{"w": 1}, {"w": 2}]}, "/layers/1")
+        {'w': 2}
+    """
+    if not isinstance(path, str):
+        raise VarpathError(f"get(tree, path) takes a path such as '/a/b', not {brief(path)}.")
+    leaves, _, index = flatten(tree)
+    if path in index.position:
+        return leaves[index.position[path]]
+    if path not in index.spans:
+        raise NoMatchError(f"the tree has no path {path!r}. {path_hint(path, list(index.spans))}")
+    node, remaining = tree, list(split_path(path))
+    while (level := open_node(node, path)) and (level.is_box or remaining):
+        i = 0 if level.is_box else level.names(path).index(remaining.pop(0))
+        # Indexing wraps a FrozenDict's or an nnx.State's inner dicts; flattening does not.
+        rewraps = isinstance(node, Mapping) and type(level.children[i]) is dict
+        node = node.get(level.keys[i], level.children[i]) if rewraps else level.children[i]
+    return node
+
+
+def update(tree: T, values: Mapping[str, Any], /) -> T:
+    """Replace leaves by path. The new values may have any shape.
+
+    Args:
+        tree: Any pytree.
+        values: `{leaf path: new value}`.
+
+    Raises:
+        NoMatchError: If a key of `values` is not the path of a leaf.
+
+    Example:
+        >>> vp.update({"a": 1, "b": [2, 3]}, {"/b/0": 9})
+        {'a': 1, 'b': [9, 3]}
+    """
+    if not isinstance(values, Mapping):
+        raise VarpathError(f"update(tree, values) takes {{path: value}}, not {brief(values)}.")
+    flat = flatten(tree)
+    index = flat.names
+    unknown = [path for path in values if path not in index.position]
+    if unknown:
+        lines = [repr(path) for path in unknown]
+        for i, path in enumerate(unknown[:MAX_LISTED]):
+            if path in index.spans:
+                below = first_few(index.paths[index.spans[path]]) or "none"
+                lines[i] += f" is a sub-tree, not a leaf. Its leaves: {below}."
+            else:
+                lines[i] += f" is not in the tree. {path_hint(str(path), index.paths)}"
+        raise NoMatchError(listing("update() takes the paths of leaves", lines))
+    return flat.replace(values)

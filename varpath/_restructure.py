@@ -1,0 +1,66 @@
+"""`destructure`: a flat view, its vector and its base, in one call."""
+
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike, DTypeLike
+
+from varpath._flat import FlatView
+from varpath._index import flatten
+from varpath._layout import Ties
+from varpath._leaves import spec_of
+from varpath._selectors import SelectorLike
+
+
+class Restructure:
+    """The function from a vector back to a tree that `destructure` returns.
+
+    It holds the leaves that are not in the vector, and not those that are. It is a pytree,
+    so it passes into and out of `jit`, even when some of those leaves are functions.
+
+    Attributes:
+        view: The `FlatView` behind it.
+    """
+
+    def __init__(self, view: FlatView, data: list[Any], static: tuple[Any, ...]) -> None:
+        self.view = view
+        self._data = data  # Each has one item for each leaf of the tree, mostly `None`.
+        self._static = static
+
+    def __call__(self, vector: ArrayLike) -> Any:
+        """Return `view.unflatten(vector, tree)`."""
+        pairs = zip(self._data, self._static, strict=True)
+        return self.view._around(vector, [x if fixed is None else fixed for x, fixed in pairs])
+
+    def __repr__(self) -> str:
+        return f"Restructure({self.view!r})"
+
+
+jax.tree_util.register_pytree_node(
+    Restructure,
+    lambda self: (self._data, (self.view, self._static)),
+    lambda fixed, data: Restructure(fixed[0], list(data), fixed[1]),
+)
+
+
+def destructure(
+    tree: Any, /, where: SelectorLike = None, *, dtype: DTypeLike | None = None, ties: Ties = ()
+) -> tuple[jax.Array, Restructure]:
+    """Return a tree's vector, and the function that turns such a vector back into the tree.
+
+    The arguments and errors are those of `FlatView`.
+
+    Example:
+        >>> vector, restructure = vp.destructure({"w": jnp.array([1.0, 2.0]), "step": 7})
+        >>> restructure(2 * vector)
+        {'step': 7, 'w': Array([2., 4.], dtype=float32)}
+    """
+    view = FlatView(tree, where, dtype=dtype, ties=ties)
+    slices = view.slices
+    data, static = [], []
+    for path, leaf in flatten(tree).by_path().items():
+        # `jit` cannot trace a function, and tracing a flag would break the `if` that reads it.
+        is_static = spec_of(leaf) is None or isinstance(leaf, bool)
+        data.append(None if is_static or path in slices else leaf)
+        static.append(leaf if is_static else None)
+    return view.flatten(tree), Restructure(view, data, tuple(static))
