@@ -188,7 +188,12 @@ def python(*args, cwd=None, **env):
     """Run Python in a fresh process that can import the zoo, and return what it printed."""
     env = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | env
     done = subprocess.run(
-        [sys.executable, *map(str, args)], cwd=cwd, env=env, capture_output=True, text=True
+        [sys.executable, *map(str, args)],
+        cwd=cwd,
+        env=env,
+        capture_output=True,
+        text=True,
+        timeout=240,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

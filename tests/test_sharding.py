@@ -1,0 +1,24 @@
+import concurrent.futures
+import socket
+
+import pytest
+import zoo
+
+SCRIPTS = zoo.ROOT / "tests/processes"
+
+
+@pytest.mark.parametrize("mesh", ["automatic", "explicit"])
+def test_shardings_are_kept_on_four_devices(mesh):
+    assert zoo.python("-W", "error", SCRIPTS / "four_devices.py", mesh) == "ok\n"
+
+
+def test_two_processes_share_a_tree():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    def run(rank):
+        return zoo.python(SCRIPTS / "two_hosts.py", port, rank, no_proxy="127.0.0.1")
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        assert [output.split()[-1] for output in pool.map(run, range(2))] == ["ok", "ok"]
