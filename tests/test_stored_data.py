@@ -1,0 +1,110 @@
+"""What users have stored must keep its meaning. Add to `format_v1/`, but never change it."""
+
+import json
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import zoo
+
+import varpath as vp
+from varpath import var_util
+
+FOLDER = zoo.ROOT / "tests/format_v1"
+DTYPES = """bool int2 int4 int8 int16 int32 int64 uint2 uint4 uint8 uint16 uint32 uint64
+float4_e2m1fn float8_e3m4 float8_e4m3 float8_e4m3b11fnuz float8_e4m3fn float8_e4m3fnuz float8_e5m2
+float8_e5m2fnuz float8_e8m0fnu bfloat16 float16 float32 float64 complex64 complex128""".split()  # noqa: SIM905
+
+
+def extremes(name):
+    dtype = np.dtype(getattr(jnp, name))
+    if name == "bool":
+        return np.array([False, True])
+    if "int" in name:
+        return np.array([jnp.iinfo(dtype).min, jnp.iinfo(dtype).max], dtype)
+    low, high = float(jnp.finfo(dtype).tiny), float(jnp.finfo(dtype).max)
+    return np.array([low, complex(1, high) if "complex" in name else high], dtype)
+
+
+def metrics():
+    return {
+        "step": jnp.int32(1200),
+        "loss": jnp.float32(0.1),
+        "per_class": {0: float("nan"), "macro/é~": 0.8},
+        "curve": jnp.array([[-0.0, jnp.nan], [jnp.inf, -jnp.inf]]),
+        "notes": ["NaN in text", None, True, 2**70, {}],
+    }
+
+
+def arrays():
+    return {name: extremes(name) for name in DTYPES} | {
+        "scalar": np.array(0.1, "float16"),
+        "empty": np.zeros((0, 3), "int8"),
+        "twice_rounded": np.array([0x15AE43FD], "uint32").view("float32"),
+        "key": jax.random.wrap_key_data(jnp.array([1, 2], "uint32"), impl="threefry2x32"),
+    }
+
+
+def state():
+    kernel = nn.Partitioned(jnp.array([[0.5, -1.25]]), (None, "model"))
+    return zoo.Struct(head={"kernel": kernel}, body=zoo.Pair(jnp.bfloat16(3), (jnp.arange(2), 7)))
+
+
+FILES = {
+    "metrics.json": (metrics, {}),
+    "arrays.json": (arrays, {"indent": True, "tag_scalars": True}),
+    "state.json": (state, {"indent": True}),
+}
+
+
+def assert_same_in_order(a, b):
+    """Compare dicts key by key, since JAX cannot sort keys of mixed types."""
+    if type(a) is not dict:
+        return zoo.assert_same(a, b)
+    assert list(a) == list(b)
+    for key in a:
+        assert_same_in_order(a[key], b[key])
+    return None
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_a_version_1_file_opens_whole(file):
+    make, _ = FILES[file]
+    assert_same_in_order(vp.read_json(FOLDER / file, make()), make())
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_the_writer_still_writes_version_1(file):
+    make, options = FILES[file]
+    assert json.loads(vp.to_json(make(), **options)) == json.loads((FOLDER / file).read_bytes())
+
+
+def test_version_1_arrays_need_no_template():
+    assert_same_in_order(vp.read_json(FOLDER / "arrays.json"), arrays())
+
+
+def test_a_version_1_log_opens_whole():
+    with pytest.warns(UserWarning, match="line 2"):
+        first, second = vp.read_jsonl(FOLDER / "log.jsonl", metrics())
+    assert_same_in_order(first, metrics())
+    assert_same_in_order(second, metrics() | {"step": jnp.int32(1300)})
+
+
+def test_a_version_1_var_util_file_opens_whole():
+    tree = {"pair": (np.arange(2, dtype="int8"), float("nan")), "loss": np.array(0.1, "float32")}
+    zoo.assert_same(var_util.read_pytree_json_file(FOLDER / "var_util.json", tree), tree)
+
+
+def test_a_saved_fingerprint_still_matches():
+    tree = {"a": jnp.zeros((2, 3)), "b": jnp.zeros(4, "bfloat16"), "c": jnp.zeros((2, 3))}
+    assert vp.FlatView(tree, ties=[("/a", "/c")]).fingerprint == "c569afb614e47d297928a6c093dacf18"
+
+
+def test_a_saved_key_still_gives_each_leaf_the_same_key():
+    def keep_key(key, shape, dtype):
+        return jax.random.key_data(key)
+
+    drawn = vp.reinit({"head": jnp.zeros(2, "uint32")}, "head", keep_key, jax.random.key(0))
+    assert drawn["head"].tolist() == [2168492478, 1805545881]
