@@ -26,7 +26,7 @@ T = TypeVar("T")
 def flatten_with_paths(node: Any, *, is_leaf: IsLeaf = None) -> Iterator[tuple[str, Any]]:
     """Iterate over the `(path, leaf)` pairs of a tree.
 
-    Example:
+    Examples:
         >>> next(var_util.flatten_with_paths({"a": [1, 2]}))
         ('/a/0', 1)
     """
@@ -36,7 +36,7 @@ def flatten_with_paths(node: Any, *, is_leaf: IsLeaf = None) -> Iterator[tuple[s
 def nested_vars_to_paths(node: Any, *, pathsep: str = "/", is_leaf: IsLeaf = None) -> Any:
     """Replace each leaf by its path. With another `pathsep`, keys are not escaped.
 
-    Example:
+    Examples:
         >>> var_util.nested_vars_to_paths({"a": [1]}, pathsep=".")
         {'a': ['.a.0']}
     """
@@ -52,7 +52,7 @@ def dump_pytree_json(tree: Any) -> str:
     Raises:
         FormatError: As `to_json` does.
 
-    Example:
+    Examples:
         >>> print(var_util.dump_pytree_json({"pair": (1, float("nan"))}))
         {"pair":{"0":1,"1":NaN}}
     """
@@ -62,7 +62,7 @@ def dump_pytree_json(tree: Any) -> str:
 def write_pytree_json_file(path: File, tree: Any) -> None:
     """Write `dump_pytree_json(tree)` to a path, atomically, or to a URL.
 
-    Example:
+    Examples:
         >>> var_util.write_pytree_json_file("state.json", {"step": 3})
     """
     check_file(path)
@@ -79,7 +79,7 @@ def parse_pytree_json(json_str: str | bytes, template: T) -> T:
         FormatError: If the text is not JSON, or holds a malformed array.
         MismatchError: If it lacks part of the template.
 
-    Example:
+    Examples:
         >>> var_util.parse_pytree_json('{"pair": {"0": 1, "1": 0.5}}', {"pair": (0, np.float32(0))})
         {'pair': (1, array(0.5, dtype=float32))}
     """
@@ -89,7 +89,7 @@ def parse_pytree_json(json_str: str | bytes, template: T) -> T:
 def read_pytree_json_file(path: File, template: T) -> T:
     """Read a path or a URL as `parse_pytree_json` reads text.
 
-    Example:
+    Examples:
         >>> var_util.write_pytree_json_file("state.json", {"step": 3})
         >>> var_util.read_pytree_json_file("state.json", {"step": 0})
         {'step': 3}
@@ -101,7 +101,7 @@ def read_pytree_json_file(path: File, template: T) -> T:
 def summarize_shape(tree: Any) -> str:
     """Describe a tree with a line for each node, two spaces a level.
 
-    Example:
+    Examples:
         >>> print(var_util.summarize_shape({"params": {"w": np.ones((3, 4))}, "unused": None}))
         params:
           w: (3, 4) dtype=float64
@@ -115,7 +115,7 @@ def summarize_shape(tree: Any) -> str:
 def total_dimensionality(tree: Any) -> int:
     """Count the elements of a tree's numeric leaves.
 
-    Example:
+    Examples:
         >>> var_util.total_dimensionality({"w": np.ones((3, 4)), "step": 0})
         13
     """

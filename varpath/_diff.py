@@ -69,7 +69,7 @@ def diff(
         NoMatchError: If part of `where` matches nothing in either tree.
         MismatchError: If a value cannot be read here, as under `jit`.
 
-    Example:
+    Examples:
         >>> vp.diff({"b": jnp.zeros(2), "w": jnp.ones(3)}, {"b": jnp.ones(2), "w": jnp.ones(4)})
         path  a             b             difference
         /b    float32 (2,)  float32 (2,)  value, by up to 1

@@ -10,17 +10,25 @@ MAX_LISTED = 20
 class VarpathError(Exception):
     """The base of every refusal; raised itself when an argument is of the wrong kind."""
 
+    __module__ = "varpath"  # So that a traceback shows the public name.
+
 
 class NoMatchError(VarpathError, LookupError):
     """A path, pattern, class or rule matches nothing."""
+
+    __module__ = "varpath"
 
 
 class MismatchError(VarpathError, ValueError):
     """Trees, or a tree and a vector or document, disagree in paths, shapes, dtypes or values."""
 
+    __module__ = "varpath"
+
 
 class FormatError(VarpathError, ValueError):
     """A tree or a document is malformed, cannot be stored, or is past a limit."""
+
+    __module__ = "varpath"
 
 
 def listing(title: str, lines: Sequence[str], *fixes: str) -> str:

@@ -41,7 +41,7 @@ def write_json(
         FormatError: As `to_json` does, before the file is touched.
         OSError: If the write fails. The old file is then whole.
 
-    Example:
+    Examples:
         >>> vp.write_json("metrics.json", {"accuracy": jnp.float32(0.9)})
         >>> vp.read_json("metrics.json")
         {'accuracy': 0.9}
@@ -89,7 +89,7 @@ def read_json(
 
     `file` and `storage_options` are as in `write_json`.
 
-    Example:
+    Examples:
         >>> vp.write_json("metrics.json", {"accuracy": 0.9})
         >>> vp.read_json("metrics.json", {"accuracy": jnp.float32(0)})
         {'accuracy': Array(0.9, dtype=float32)}
@@ -122,7 +122,7 @@ def append_jsonl(
     Raises:
         FormatError: As `to_json` does, before the file is touched.
 
-    Example:
+    Examples:
         >>> for step in range(2):
         ...     vp.append_jsonl("log.jsonl", {"step": step})
         >>> vp.read_jsonl("log.jsonl")
@@ -134,6 +134,30 @@ def append_jsonl(
     append_line(file, storage_options, dump(tree, Style(tag_scalars=tag_scalars)) + b"\n")
 
 
+@overload
+def read_jsonl(
+    file: File,
+    /,
+    template: EllipsisType = ...,
+    *,
+    cast: bool = False,
+    allow_missing: bool = False,
+    allow_extra: bool = False,
+    max_bytes: int = MAX_BYTES,
+    storage_options: StorageOptions = None,
+) -> list[Any]: ...
+@overload
+def read_jsonl(
+    file: File,
+    /,
+    template: T,
+    *,
+    cast: bool = False,
+    allow_missing: bool = False,
+    allow_extra: bool = False,
+    max_bytes: int = MAX_BYTES,
+    storage_options: StorageOptions = None,
+) -> list[T]: ...
 def read_jsonl(
     file: File,
     /,
@@ -153,7 +177,7 @@ def read_jsonl(
         FormatError: If any other line is not JSON, or the file is past a limit.
         MismatchError: If a record does not fit the template.
 
-    Example:
+    Examples:
         >>> vp.append_jsonl("losses.jsonl", {"loss": 2})
         >>> vp.read_jsonl("losses.jsonl", {"loss": 0.0})
         [{'loss': 2.0}]

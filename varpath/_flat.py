@@ -43,7 +43,7 @@ class FlatView:
         MismatchError: If tied leaves differ in shape or dtype, or if JAX would narrow a
             float64 leaf and no `dtype` is given.
 
-    Example:
+    Examples:
         >>> params = {"b": jnp.zeros(2), "w": jnp.ones((2, 2)), "step": 7}
         >>> view = vp.FlatView(params)
         >>> view.size, view.slices
@@ -101,7 +101,7 @@ class FlatView:
         Raises:
             MismatchError: If a leaf is missing, has another shape, or would be rounded.
 
-        Example:
+        Examples:
             >>> view = vp.FlatView({"w": jnp.ones((2, 3))})
             >>> view.flatten({"w": jnp.ones((64, 2, 3))}).shape
             (64, 6)
@@ -139,7 +139,7 @@ class FlatView:
         Raises:
             MismatchError: If the vector has another length, or `base` has no place for a leaf.
 
-        Example:
+        Examples:
             >>> params = {"w": jnp.zeros(2), "step": 7}
             >>> vp.FlatView(params).unflatten(np.array([1.0, 2.0]), params)
             {'step': 7, 'w': Array([1., 2.], dtype=float32)}
@@ -200,7 +200,7 @@ class FlatView:
         Raises:
             NoMatchError: If part of `where` matches none of them.
 
-        Example:
+        Examples:
             >>> vp.FlatView({"b": jnp.zeros(2), "w": jnp.ones(3)}).indices("w")
             array([2, 3, 4])
         """
@@ -216,7 +216,7 @@ class FlatView:
         Raises:
             NoMatchError: If the vector has no such position.
 
-        Example:
+        Examples:
             >>> vp.FlatView({"b": jnp.zeros(2), "w": jnp.ones((2, 3))}).locate(6)
             ('/w', (1, 1))
         """

@@ -27,7 +27,7 @@ def to_json(tree: Any, /, *, indent: bool = False, tag_scalars: bool = False) ->
         FormatError: If a leaf has no JSON form or no readable value, a key is named
             `__array__`, or the tree is cyclic or more than 128 levels deep.
 
-    Example:
+    Examples:
         >>> print(vp.to_json({"loss": jnp.float32(jnp.nan), "hits": jnp.array([3, 4])}))
         {"loss":"NaN","hits":{"__array__":true,"dtype":"int32","data":[3,4]}}
     """
@@ -81,7 +81,7 @@ def from_json(
         FormatError: If the text is not JSON, holds a malformed array, or is past a limit.
         MismatchError: If its paths, shapes, dtypes or values do not fit the template.
 
-    Example:
+    Examples:
         >>> vp.from_json('{"loss": 0.25, "tags": ["a"]}', {"loss": jnp.float16(0), "tags": ...})
         {'loss': Array(0.25, dtype=float16), 'tags': ['a']}
     """

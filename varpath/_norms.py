@@ -41,7 +41,7 @@ def l2_norm(
         NoMatchError: If part of `where` matches nothing.
         MismatchError: If the leaves do not share `batch_dims` leading axes.
 
-    Example:
+    Examples:
         >>> float(vp.l2_norm({"w": jnp.array([3.0, 4.0]), "step": 100}))
         5.0
     """
@@ -71,7 +71,7 @@ def group_norms(
         NoMatchError: If part of a selector matches nothing.
         MismatchError: If a group's leaves do not share `batch_dims` leading axes.
 
-    Example:
+    Examples:
         >>> tree = {"block_0": {"w": jnp.ones(4)}, "block_1": {"w": jnp.ones(9)}}
         >>> {name: float(x) for name, x in vp.group_norms(tree, r"block_\d+").items()}
         {'/block_0': 2.0, '/block_1': 3.0}

@@ -27,7 +27,7 @@ def flatten_with_paths(
         NoMatchError: If part of `where` matches nothing.
         FormatError: If two keys spell one path, or a dict's keys cannot be sorted.
 
-    Example:
+    Examples:
         >>> vp.flatten_with_paths({"layers": [{"w": 1}, {"w": 2}], "unused": None})
         [('/layers/0/w', 1), ('/layers/1/w', 2)]
     """
@@ -44,7 +44,7 @@ def path_tree(tree: Any, /, *, is_leaf: IsLeaf = None) -> Any:
         tree: Any pytree.
         is_leaf: Marks containers to treat as leaves.
 
-    Example:
+    Examples:
         >>> vp.path_tree({"a": (1, 2)})
         {'a': ('/a/0', '/a/1')}
     """
@@ -62,7 +62,7 @@ def get(tree: Any, path: str, /) -> Any:
     Raises:
         NoMatchError: If the tree has no such path.
 
-    Example:
+    Examples:
         >>> vp.get({"layers": [{"w": 1}, {"w": 2}]}, "/layers/1")
         {'w': 2}
     """
@@ -92,7 +92,7 @@ def update(tree: T, values: Mapping[str, Any], /) -> T:
     Raises:
         NoMatchError: If a key of `values` is not the path of a leaf.
 
-    Example:
+    Examples:
         >>> vp.update({"a": 1, "b": [2, 3]}, {"/b/0": 9})
         {'a': 1, 'b': [9, 3]}
     """

@@ -50,7 +50,7 @@ def destructure(
 
     The arguments and errors are those of `FlatView`.
 
-    Example:
+    Examples:
         >>> vector, restructure = vp.destructure({"w": jnp.array([1.0, 2.0]), "step": 7})
         >>> restructure(2 * vector)
         {'step': 7, 'w': Array([2., 4.], dtype=float32)}

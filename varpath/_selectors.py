@@ -28,7 +28,7 @@ class Selector:
         VarpathError: If `x` is none of these, or an invalid regex; and from `bool()`,
             which is how `and`, `or` and `not` would silently drop an operand.
 
-    Example:
+    Examples:
         >>> params = {"body": {"bias": 0, "kernel": 1}, "head": {"bias": 2, "kernel": 3}}
         >>> vp.flatten_with_paths(params, where=vp.Selector("kernel") & ~vp.Selector("head"))
         [('/body/kernel', 1)]
@@ -88,7 +88,7 @@ def exact(*paths: str) -> Selector:
     Raises:
         VarpathError: If one is not a string.
 
-    Example:
+    Examples:
         >>> vp.select({"a": 1, "b": {"a": 2}}, vp.exact("/a"))
         {'a': 1, 'b': {'a': None}}
     """
@@ -104,7 +104,7 @@ def optional(x: SelectorLike, /) -> Selector:
     Args:
         x: Any selector.
 
-    Example:
+    Examples:
         >>> vp.mask({"kernel": 1.0}, ["kernel", vp.optional("bias")])
         {'kernel': True}
     """

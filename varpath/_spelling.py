@@ -51,7 +51,7 @@ def join_path(*keys: Hashable) -> str:
     Args:
         *keys: Dict keys, attribute names and list positions, from the root down.
 
-    Example:
+    Examples:
         >>> vp.join_path("layers", 0, "a/b")
         '/layers/0/a~1b'
     """
@@ -67,7 +67,7 @@ def split_path(path: str, /) -> tuple[str, ...]:
     Raises:
         FormatError: If `path` is not a JSON Pointer.
 
-    Example:
+    Examples:
         >>> vp.split_path("/layers/0/a~1b")
         ('layers', '0', 'a/b')
     """

@@ -22,7 +22,7 @@ def size(tree: Any, /, *, where: SelectorLike = None) -> int:
     Raises:
         NoMatchError: If part of `where` matches nothing.
 
-    Example:
+    Examples:
         >>> vp.size({"w": jnp.ones((3, 4)), "step": 0})
         13
     """
@@ -41,7 +41,7 @@ def summarize(tree: Any, /, *, where: SelectorLike = None, depth: int | None = N
     Raises:
         NoMatchError: If part of `where` matches nothing.
 
-    Example:
+    Examples:
         >>> print(vp.summarize({"layer_10": jnp.ones((30, 40)), "layer_2": jnp.ones(3)}))
         path       shape     dtype    count  bytes
         /layer_2   (3,)      float32      3     12

@@ -50,7 +50,7 @@ def reset(tree: T, /, where: SelectorLike, fresh: Any) -> T:
         NoMatchError: If part of `where` matches nothing.
         MismatchError: If `fresh` lacks a selected leaf, or has another shape or dtype there.
 
-    Example:
+    Examples:
         >>> vp.reset({"body": 1.0, "head": 2.0}, "head", {"body": 0.0, "head": 0.0})
         {'body': 1.0, 'head': 0.0}
     """
@@ -82,7 +82,7 @@ def reinit(tree: T, /, where: SelectorLike, initializer: Callable[..., Any], key
         NoMatchError: If part of `where` matches nothing.
         MismatchError: If the initializer fails on a leaf, or gives another shape or dtype.
 
-    Example:
+    Examples:
         >>> zeros = jax.nn.initializers.zeros
         >>> vp.reinit({"b": jnp.ones(2)}, "b", zeros, jax.random.key(0))
         {'b': Array([0., 0.], dtype=float32)}
@@ -153,7 +153,7 @@ def transfer(
         MismatchError: If paths, shapes or dtypes disagree, two sources end at one path,
             or an abstract leaf is left unfilled.
 
-    Example:
+    Examples:
         >>> template = {"fc": {"kernel": jnp.zeros((2, 1))}}
         >>> source = {"fc.weight": np.array([[1, 2]], "float32")}
         >>> rename = [(r"\.", "/"), ("weight$", "kernel")]

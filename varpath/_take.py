@@ -33,7 +33,7 @@ def take(tree: T, /, indices: Any, axes: Mapping[Any, int | Sequence[int]]) -> T
         MismatchError: If an axis does not exist, the lengths differ, an index is out of
             range, or an optimizer slot has another shape than its parameter.
 
-    Example:
+    Examples:
         >>> net = {"hidden": {"kernel": jnp.ones((7, 13))}, "out": {"kernel": jnp.ones((13, 5))}}
         >>> small = vp.take(net, range(12), {"hidden": -1, "out/kernel": 0})
         >>> jax.tree.map(jnp.shape, small)

@@ -36,7 +36,7 @@ def tree_map(
         NoMatchError: If part of `where` matches nothing.
         MismatchError: If one of `rest` lacks a selected path, or has a path that `tree` lacks.
 
-    Example:
+    Examples:
         >>> vp.tree_map(lambda x: x * 10, {"bias": 1, "kernel": 2}, where="kernel")
         {'bias': 1, 'kernel': 20}
     """
@@ -53,7 +53,7 @@ def tree_map_with_path(
 ) -> T:
     """Apply `f(path, leaf, *others)` to the selected leaves; otherwise like `tree_map`.
 
-    Example:
+    Examples:
         >>> vp.tree_map_with_path(lambda path, x: f"{path}={x}", {"a": [1]})
         {'a': ['/a/0=1']}
     """
@@ -109,7 +109,7 @@ def select(tree: T, /, where: SelectorLike) -> T:
     Raises:
         NoMatchError: If part of `where` matches nothing.
 
-    Example:
+    Examples:
         >>> vp.select({"bias": 1, "kernel": 2}, "kernel")
         {'bias': None, 'kernel': 2}
     """
@@ -127,7 +127,7 @@ def partition(tree: T, /, *wheres: SelectorLike) -> tuple[T, ...]:
     Raises:
         NoMatchError: If part of a selector matches nothing.
 
-    Example:
+    Examples:
         >>> vp.partition({"bias": 1, "kernel": 2}, "kernel")
         ({'bias': None, 'kernel': 2}, {'bias': 1, 'kernel': None})
     """
@@ -151,7 +151,7 @@ def combine(*parts: T) -> T:
     Raises:
         MismatchError: If two parts have a value at one path, or none has a place for all.
 
-    Example:
+    Examples:
         >>> vp.combine({"bias": None, "kernel": 2}, {"bias": 1, "kernel": None})
         {'bias': 1, 'kernel': 2}
     """
@@ -185,7 +185,7 @@ def to_dict(tree: Any, /, *, where: SelectorLike = None) -> Any:
     Raises:
         NoMatchError: If part of `where` matches nothing.
 
-    Example:
+    Examples:
         >>> vp.to_dict({"layers": [{"b": 0, "w": 1}, {"b": 2}]}, where="w")
         {'layers': {0: {'w': 1}}}
     """
@@ -216,7 +216,7 @@ def mask(tree: Any, /, where: SelectorLike) -> Any:
         NoMatchError: If part of `where` matches nothing.
         MismatchError: If only some of the leaves in one box are selected.
 
-    Example:
+    Examples:
         >>> vp.mask({"bias": 1.0, "kernel": 2.0}, "kernel")
         {'bias': False, 'kernel': True}
     """
@@ -238,7 +238,7 @@ def labels(
         NoMatchError: If part of a selector matches nothing.
         MismatchError: If a leaf is in no group and there is no `default`.
 
-    Example:
+    Examples:
         >>> vp.labels({"body": 1.0, "head": 2.0}, {"train": "head"}, default="frozen")
         {'body': 'frozen', 'head': 'train'}
     """

@@ -1,0 +1,39 @@
+site_name: varpath
+site_description: Parts of JAX and Flax variable trees, by path.
+use_directory_urls: false  # So that site/index.html opens without a server.
+theme:
+  name: readthedocs
+  highlightjs: false  # It would load from a CDN; Pygments does the job at build time.
+extra_css: [style.css]
+nav:
+  - Overview: index.md
+  - Paths and selectors: selectors.md
+  - Recipes: recipes.md
+  - JSON: json.md
+  - The flat view: flat-view.md
+  - Surgery: surgery.md
+  - Coming from other tools: migrating.md
+  - Performance: performance.md
+  - Architecture: architecture.md
+  - API reference: api.md
+validation:
+  anchors: warn
+  omitted_files: warn
+markdown_extensions:
+  - pymdownx.highlight: {noclasses: true, pygments_style: friendly}
+  - pymdownx.superfences
+  - toc: {permalink: true}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_section_style: list
+            heading_level: 3
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+            filters: ["!^_", "^__call__$"]

@@ -1,0 +1,116 @@
+"""The package's surface: its names, signatures, docstrings, types and layers."""
+
+import ast
+import inspect
+import re
+
+import pytest
+import zoo
+
+import varpath as vp
+
+LAYERS = {
+    "base": "_errors _spelling _leaves _placement _casting _table _format",
+    "index": "_nodes _index",
+    "rules": "_patterns _selectors _match _encode _decode _parse _layout",
+    "operations": "_paths _tree_ops _norms _summary _surgery _take _diff _dump _load _json "
+    "_storage _files _kernels _flat _restructure",
+    "var_util": "_bobbin var_util",
+}
+SOURCES = {file.stem: file.read_text() for file in sorted(zoo.ROOT.glob("varpath/*.py"))}
+
+
+def public():
+    """Yield every public name, with methods and properties, and what it names."""
+    for prefix, module in (("", vp), ("var_util.", vp.var_util)):
+        for name in module.__all__:
+            thing = getattr(module, name)
+            yield prefix + name, thing
+            if inspect.isclass(thing):
+                members = {*vars(thing)} - {*getattr(thing, "__dataclass_fields__", ())}
+                for member in sorted(m for m in members if m[0] != "_" or m == "__call__"):
+                    yield f"{name}.{member}", getattr(thing, member)
+
+
+def signature(thing):
+    if thing in (vp.Diff, vp.Restructure) or not (
+        inspect.isfunction(thing) or thing in (vp.FlatView, vp.Selector)
+    ):
+        return ""  # Users receive those two classes, and never construct them.
+    parameters = inspect.signature(thing).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def imports(source):
+    """Yield the full name of everything that a module imports."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_signatures_match_the_snapshot():
+    # Released programs rely on each line. One may be added, or gain an optional argument.
+    snapshot = (zoo.ROOT / "tests/signatures.txt").read_text().splitlines()
+    assert [name + signature(thing) for name, thing in public()] == snapshot
+
+
+def test_nothing_else_is_exported():
+    for module in (vp, vp.var_util):
+        assert {name for name in vars(module) if name[0] != "_"} <= set(module.__all__)
+
+
+def test_every_public_name_is_documented():
+    reference = (zoo.ROOT / "docs/api.md").read_text()
+    for name, thing in public():
+        if name in vp.__all__:
+            assert re.search(rf"^::: varpath\.{name}$|`varpath\.{name}`", reference, re.M), name
+        if name not in ("__version__", "SelectorLike"):
+            assert thing.__doc__, name
+        if inspect.isfunction(thing) and not name.endswith("__call__"):
+            assert ">>> " in thing.__doc__, name
+
+
+def test_imports_follow_the_layers():
+    order = " ".join(LAYERS.values()).split()
+    assert {*order, "__init__"} == set(SOURCES)
+    for i, module in enumerate(order):
+        used = {name.split(".")[1] for name in imports(SOURCES[module]) if "varpath." in name}
+        assert used <= set(order[:i]), module
+
+
+def test_the_manual_lists_the_layers():
+    page = (zoo.ROOT / "docs/architecture.md").read_text()
+    for layer, modules in LAYERS.items():
+        section = page.split(f"### {layer}\n")[1].split("\n#")[0]
+        assert re.findall(r"^\| `(\w+)`", section, re.M) == modules.split()
+
+
+@pytest.mark.parametrize("module", SOURCES)
+def test_only_public_apis_of_other_packages_are_used(module):
+    assert not [name for name in imports(SOURCES[module]) if re.match(r"(?!varpath)\w.*\._", name)]
+    assert "._src" not in SOURCES[module]
+    assert module == "_nodes" or not re.search(r"\.(tree_)?flatten_with_path\(", SOURCES[module])
+
+
+def test_type_checkers_see_the_input_type_come_back(tmp_path):
+    program = tmp_path / "program.py"
+    program.write_text(
+        "from typing import Any, assert_type\n"
+        "import varpath as vp\n"
+        "class State: ...\n"
+        "assert_type(vp.tree_map(abs, State(), where='head'), State)\n"
+        "assert_type(vp.reset(State(), vp.Selector('a') & ~vp.exact('/b'), {}), State)\n"
+        "assert_type(vp.from_json('{}', State()), State)\n"
+        "assert_type(vp.read_json('a.json', template=State()), State)\n"
+        "assert_type(vp.read_jsonl('a.jsonl', State()), list[State])\n"
+        "assert_type(vp.from_json('{}'), Any)\n"
+        "assert_type(vp.FlatView(State()).slices, dict[str, slice])\n"
+        "vp.select(State(), 3)  # type: ignore[arg-type]\n"
+    )
+    assert zoo.python("-m", "mypy", program, cwd=zoo.ROOT).startswith("Success")
+
+
+def test_the_runtime_dependencies_are_enough():
+    assert zoo.python("-W", "error", zoo.ROOT / "tests/processes/bare_install.py") == "ok\n"
