@@ -13,7 +13,7 @@ LAYERS = {
     "base": "_errors _spelling _leaves _placement _casting _table _format",
     "index": "_nodes _index",
     "rules": "_patterns _selectors _match _encode _decode _parse _layout",
-    "operations": "_paths _tree_ops _norms _summary _surgery _take _diff _dump _load _json "
+    "operations": "_paths _tree_ops _reduce _norms _summary _surgery _take _diff _dump _load _json "
     "_storage _files _kernels _flat _restructure",
     "var_util": "_bobbin var_util",
 }

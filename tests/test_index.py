@@ -13,7 +13,7 @@ import zoo
 from flax import nnx
 
 import varpath as vp
-from varpath import _index, _kernels, _norms
+from varpath import _index, _kernels, _reduce
 
 
 def test_a_structure_is_indexed_once():
@@ -87,6 +87,6 @@ def test_a_new_optimizer_object_compiles_nothing_new():
         vp.l2_norm(state)
         vector, restructure = vp.destructure(state)
         restructure(vector)
-        return [f._cache_size() for f in (_norms._reduce, _kernels._join, _kernels._split)]
+        return [f._cache_size() for f in (_reduce.reduce_groups, _kernels._join, _kernels._split)]
 
     assert use() == use()

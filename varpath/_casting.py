@@ -56,7 +56,7 @@ def convert(values: np.ndarray, dtype: DType) -> np.ndarray:
         if target == "float":
             wide = values.astype(np.float64, copy=False)
             result = wide.astype(dtype)
-            if not _plainly_in_range(wide, dtype):
+            if not in_range(dtype, wide.min(initial=1), wide.max(initial=1)):
                 _require(survives(wide, result), values, dtype)
             return result
         low, high = (0, 1) if target == "bool" else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
@@ -69,12 +69,17 @@ def convert(values: np.ndarray, dtype: DType) -> np.ndarray:
         return wide.astype(dtype)
 
 
-def _plainly_in_range(values: np.ndarray, dtype: DType) -> bool:
-    """Settle the usual case in two passes, where `survives` takes nine."""
-    info = jnp.finfo(dtype)
-    return bool(
-        float(info.min) <= values.min(initial=1) and values.max(initial=1) <= float(info.max)
-    )
+def in_range(dtype: DType, low: float, high: float) -> bool:
+    """Tell whether a dtype is a float that spans `low` to `high`: far quicker than `survives`."""
+    least, most = _float_range(dtype)
+    return least <= low and high <= most
+
+
+@functools.lru_cache(maxsize=256)
+def _float_range(dtype: DType) -> tuple[float, float]:
+    if dtype_kind(dtype) != "float":
+        return math.nan, math.nan
+    return float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max)
 
 
 def _require(good: np.ndarray, values: np.ndarray, dtype: DType) -> None:

@@ -13,6 +13,7 @@ from varpath._format import MAX_EMPTY_EXTENT, TAG, empty_extent, stored_dtype
 from varpath._leaves import DType, describe, dtype_kind, is_array, kind_of
 from varpath._placement import private_copy, why_unreadable
 
+_FLOAT32 = np.dtype(np.float32)
 # The one float32 whose shortest digits, read as a double and then narrowed, give its neighbour.
 _TWICE_ROUNDED = np.uint32(0x15AE43FD).view(np.float32)
 
@@ -59,6 +60,10 @@ def _encode_array(leaf: Any, style: Style) -> Any:
         raise LossyError(reason)
     if isinstance(leaf, np.ma.MaskedArray):
         raise LossyError("is a masked array, and would lose its mask; store its filled() values")
+    if leaf.dtype == _FLOAT32 and not (leaf.shape or style.tag_scalars):
+        scalar = np.asarray(leaf)[()]  # The usual metric. `_numbers` takes five times as long.
+        if math.isfinite(scalar) and abs(scalar) != _TWICE_ROUNDED:
+            return orjson.Fragment(orjson.dumps(scalar, option=orjson.OPT_SERIALIZE_NUMPY))
     is_key = kind_of(leaf) == "key"
     array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
     array = array if array.dtype.isnative else private_copy(array)

@@ -108,7 +108,7 @@ class FlatView:
         """
         flat = flatten(tree)
         if flat.names.paths == self._index.paths:
-            return join([flat.leaves[i] for i in self._owners], self._layout)
+            return join(flat.at(self._owners), self._layout)
         found = flat.by_path()
         abstract = self._abstract.by_path()
         expected = {slot.path: abstract[slot.path] for slot in self._layout.owned}
@@ -162,7 +162,10 @@ class FlatView:
         """Build the template's structure from a vector, and a list of the other leaves."""
         if self._treedef is None:
             raise VarpathError("this view's containers could not be pickled, so it needs base=...")
-        for i, leaf in zip(self._chosen, self._leaves(vector, self._shardings, cast), strict=True):
+        leaves = self._leaves(vector, self._shardings, cast)
+        if len(leaves) == len(others):
+            return self._treedef.unflatten(leaves)
+        for i, leaf in zip(self._chosen, leaves, strict=True):
             others[i] = leaf
         return self._treedef.unflatten(others)
 

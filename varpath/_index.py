@@ -76,6 +76,11 @@ class Flat(NamedTuple, Generic[T]):
     treedef: TreeDef
     names: Index
 
+    def at(self, positions: Sequence[int]) -> list[Any]:
+        """Return the leaves at some ascending positions."""
+        everything = len(positions) == len(self.leaves)
+        return self.leaves if everything else [self.leaves[i] for i in positions]
+
     def by_path(self, positions: Sequence[int] | None = None) -> dict[str, Any]:
         """Return all the leaves, or those at `positions`, by path."""
         if positions is None:
@@ -98,10 +103,11 @@ def flatten(tree: T, is_leaf: IsLeaf = None) -> Flat[T]:
     except (TypeError, ValueError, RecursionError, SystemError):
         _build(tree, [], is_leaf)  # JAX names no path; this does, if the tree is at fault.
         raise
-    index = _CACHE.find(treedef)
+    key = hash((treedef, frozenset(tree) if type(tree) is dict else None))
+    index = _CACHE.find(key, treedef)
     if index is None:
         index = _build(tree, leaves, is_leaf)
-        _CACHE.add(treedef, index)
+        _CACHE.add(key, treedef, index)
     return Flat(leaves, treedef, index)
 
 
@@ -126,14 +132,17 @@ def _build(tree: Any, leaves: list[Any], is_leaf: IsLeaf) -> Index:
     def visit(node: Any, path: str) -> None:
         nonlocal latest
         latest, start = path, len(paths)
-        # Most nodes are the next leaf, and seeing so is far cheaper than asking JAX.
-        known = (start < len(leaves) and node is leaves[start]) or (is_leaf and is_leaf(node))
-        level = None if known else open_node(node, path)
+        level = None if is_leaf and is_leaf(node) else open_node(node, path)
         if level is None:
             paths.append(path)
             return
         for name, child in zip(level.names(path), level.children, strict=True):
-            visit(child, path if level.is_box else f"{path}/{escape(name)}")
+            inner = path if level.is_box else f"{path}/{escape(name)}"
+            # Most children are the next leaf, and seeing so is far cheaper than asking JAX.
+            if len(paths) < len(leaves) and child is leaves[len(paths)]:
+                paths.append(inner)
+            else:
+                visit(child, inner)
         nodes.append(Node(path, type(node), start, len(paths)))
 
     try:
@@ -150,7 +159,7 @@ class _Cache:
 
     A treedef's hash ignores dict keys and static data, so unrelated structures collide,
     and its `==` may raise. A dict keyed on treedefs would be slow and then fail; this keeps
-    a short list for each hash.
+    a short list for each hash, and the caller mixes the top-level keys into that.
     """
 
     def __init__(self) -> None:
@@ -161,8 +170,7 @@ class _Cache:
     def __len__(self) -> int:
         return sum(map(len, self._buckets.values()))
 
-    def find(self, treedef: TreeDef) -> Index | None:
-        key = hash(treedef)
+    def find(self, key: int, treedef: TreeDef) -> Index | None:
         with self._lock:
             bucket = self._buckets.get(key, [])
             if bucket:
@@ -173,8 +181,7 @@ class _Cache:
                 return index
         return None
 
-    def add(self, treedef: TreeDef, index: Index) -> None:
-        key = hash(treedef)
+    def add(self, key: int, treedef: TreeDef, index: Index) -> None:
         with self._lock:
             older = self._buckets.pop(key, [])
             self._buckets[key] = [(treedef, index), *older[: MAX_PER_HASH - 1]]

@@ -1,8 +1,10 @@
 """Joining leaves into a vector and splitting it again, for a given layout."""
 
 import functools
+import itertools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ from varpath._casting import holds
 from varpath._layout import Layout, Slot
 from varpath._leaves import (
     Shape,
+    all_jax_arrays,
     dtype_kind,
     is_abstract,
     is_python_number,
@@ -29,7 +32,7 @@ SHARED_SPLIT_FROM = 32  # The number of leaves.
 
 def join(leaves: list[Any], layout: Layout) -> jax.Array:
     """Concatenate the owners' leaves, which may share leading axes."""
-    if not all(issubclass(cls, jax.Array) for cls in set(map(type, leaves))):
+    if not all_jax_arrays(leaves):
         # `jit` would narrow a NumPy leaf, or choke on text, before the check inside it ran.
         _batch_shape(leaves, layout)
         leaves = [private_copy(leaf) for leaf in leaves]
@@ -110,22 +113,42 @@ def split(vector: Any, layout: Layout, *, cast: bool) -> list[jax.Array]:
     return _split(vector, offsets, layout, cast)  # type: ignore[no-any-return]
 
 
+class _Offsets(NamedTuple):
+    """The slots' offsets in a square table, and the numbers that name its rows and columns.
+
+    An argument for each offset would cost a third of a warm call; two of these few pick any.
+    """
+
+    table: jax.Array
+    numbers: list[jax.Array]
+
+
 @functools.lru_cache(maxsize=16)
-def _offsets(layout: Layout, least_leaves: int) -> list[jax.Array] | None:
-    """Return the slots' offsets as device scalars, where sharing kernels pays."""
+def _offsets(layout: Layout, least_leaves: int) -> _Offsets | None:
+    """Put the offsets on the device, where sharing kernels pays."""
     kernels = len({(slot.shape, slot.dtype) for slot in layout.owned})
-    if len(layout.owned) < max(least_leaves, 2 * kernels) or layout.size >= 2**31:
+    if len(layout.owned) < max(least_leaves, 4 * kernels, 1) or layout.size >= 2**31:
         return None  # The last because int32 offsets would wrap.
+    side = math.isqrt(len(layout.owned) - 1) + 1
+    table = np.resize(np.array([slot.start for slot in layout.owned], np.int32), (side, side))
     with jax.ensure_compile_time_eval(), jax.sharding.use_abstract_mesh(_NO_MESH):
-        return jax.device_put([np.int32(slot.start) for slot in layout.owned])  # type: ignore[no-any-return]
+        return _Offsets(*jax.device_put([table, [*np.arange(side, dtype=np.int32)]]))
 
 
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
+@functools.partial(jax.jit, static_argnums=4)
+def _piece(vector: jax.Array, table: jax.Array, row: Any, column: Any, length: int) -> jax.Array:
+    offset = jax.lax.dynamic_slice(table, (row, column), (1, 1), allow_negative_indices=False)
+    return jax.lax.dynamic_slice_in_dim(
+        vector, offset.reshape(()), length, vector.ndim - 1, allow_negative_indices=False
+    )
+
+
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _split(
-    vector: jax.Array, offsets: list[jax.Array] | None, layout: Layout, cast: bool
+    vector: jax.Array, offsets: _Offsets | None, layout: Layout, cast: bool
 ) -> list[jax.Array]:
     axis = vector.ndim - 1
     vector = _replicated(vector, axis)
@@ -133,10 +156,8 @@ def _split(
     if offsets is None:
         pieces = jax.lax.split(vector, lengths, axis) if lengths else []
     else:
-        pieces = [
-            jax.lax.dynamic_slice_in_dim(vector, offset, length, axis, allow_negative_indices=False)
-            for offset, length in zip(offsets, lengths, strict=True)
-        ]
+        cells = zip(itertools.product(offsets.numbers, repeat=2), lengths, strict=False)
+        pieces = [_piece(vector, offsets.table, *cell, length) for cell, length in cells]
     by_stretch = {slot[-2:]: piece for slot, piece in zip(layout.owned, pieces, strict=True)}
     return [_as_leaf(by_stretch[slot[-2:]], slot, cast) for slot in layout.slots]
 

@@ -1,6 +1,7 @@
 """What kind a leaf is, with its shape and dtype."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -53,6 +54,11 @@ def dtype_kind(dtype: DType) -> Kind:
 def is_array(leaf: object) -> bool:
     """Tell whether a leaf is a JAX array, a NumPy array or scalar, or an abstract array."""
     return _is_array_type(type(leaf))  # type: ignore[arg-type]  # Classes are hashable.
+
+
+def all_jax_arrays(leaves: Iterable[object]) -> bool:
+    """Tell whether `jit` can take every leaf as it is, with one test for each type."""
+    return all(issubclass(cls, jax.Array | jax.core.Tracer) for cls in set(map(type, leaves)))
 
 
 def is_python_number(leaf: object) -> bool:

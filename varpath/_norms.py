@@ -1,7 +1,6 @@
 """L2 norms of a selection, and of groups of leaves."""
 
 import functools
-import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,16 +11,13 @@ import numpy as np
 
 from varpath._errors import NoMatchError, VarpathError, brief
 from varpath._index import Flat, flatten
-from varpath._leaves import FLOATING, describe, is_abstract, kind_of
+from varpath._leaves import FLOATING, all_jax_arrays, describe, is_abstract, kind_of
 from varpath._match import Fault, refuse
-from varpath._patterns import matched_subtrees, whole_segments
+from varpath._patterns import Pattern, matched_subtrees, whole_segments
 from varpath._placement import private_copy
+from varpath._reduce import STACK_UP_TO, Plan, plan_for, reduce_groups
 from varpath._selectors import SelectorLike, marked, positions, resolve
 from varpath._spelling import prefix
-
-# Leaves up to this many elements are stacked by shape and reduced together, which
-# compiles five times as fast. Larger ones run faster when reduced where they lie.
-STACK_UP_TO = 2048
 
 
 def l2_norm(
@@ -46,7 +42,8 @@ def l2_norm(
         5.0
     """
     flat = flatten(tree)
-    return _norms(flat, [_floating(flat, positions(where, flat))], squared, batch_dims)[0]
+    (norm,) = _norms(flat, plan_for([positions(where, flat)]), squared, batch_dims)
+    return _or_zero(norm)
 
 
 def group_norms(
@@ -77,69 +74,70 @@ def group_norms(
         {'/block_0': 2.0, '/block_1': 3.0}
     """
     flat = flatten(tree)
-    members = _members(flat, groups)
-    norms = _norms(flat, list(members.values()), squared, batch_dims)
-    return dict(zip(members, norms, strict=True))
-
-
-def _floating(flat: Flat[Any], chosen: Sequence[int]) -> list[int]:
-    return [i for i in chosen if kind_of(flat.leaves[i]) in FLOATING]
-
-
-def _members(flat: Flat[Any], groups: object) -> dict[str, list[int]]:
-    """Return the positions of each group's floating leaves."""
     if isinstance(groups, Mapping):
-        marks = zip(groups, resolve(groups.values(), flat), strict=True)
-        return {name: _floating(flat, marked(mark)) for name, mark in marks}
-    by_depth = isinstance(groups, int) and groups >= 0
-    if not (by_depth or isinstance(groups, str | re.Pattern)):
+        plan = plan_for([marked(marks) for marks in resolve(groups.values(), flat)])
+        return dict(
+            zip(groups, map(_or_zero, _norms(flat, plan, squared, batch_dims)), strict=True)
+        )
+    if isinstance(groups, str | re.Pattern):
+        resolve([groups], flat)  # For its error.
+    elif not (isinstance(groups, int) and groups >= 0):
         raise VarpathError(
             f"groups is {{name: where}}, a depth of 0 or more, or a pattern, not {brief(groups)}."
         )
-    chosen = _floating(flat, positions(None if by_depth else groups, flat))  # type: ignore[arg-type]
-    if not (chosen or by_depth):
+    names, plan = _by_path(flat.names.paths, groups)
+    pairs = zip(names, _norms(flat, plan, squared, batch_dims), strict=True)
+    norms = {name: norm for name, norm in pairs if norm is not None}
+    if not (norms or isinstance(groups, int)):
         raise NoMatchError(f"pattern {groups!r} matches no floating or complex leaf.")
-    owners = _owners(flat.names.paths, groups)
-    members: dict[str, list[int]] = {}
-    for i in chosen:
-        for name in owners[i]:
-            members.setdefault(name, []).append(i)
-    return members
+    return norms
 
 
 @functools.lru_cache(maxsize=16)
-def _owners(paths: tuple[str, ...], groups: int | str | re.Pattern[str]) -> list[list[str]]:
-    """Name the groups that each leaf is in."""
-    if isinstance(groups, int):
-        return [[prefix(path, groups)] for path in paths]
-    return [matched_subtrees(whole_segments(groups), path) for path in paths]
+def _by_path(paths: tuple[str, ...], rule: int | Pattern) -> tuple[list[str], Plan]:
+    """Name the groups that a depth or a pattern gives, and plan their norms."""
+    members: dict[str, list[int]] = {}
+    for i, path in enumerate(paths):
+        if isinstance(rule, int):
+            members.setdefault(prefix(path, rule), []).append(i)
+        else:
+            for name in matched_subtrees(whole_segments(rule), path):
+                members.setdefault(name, []).append(i)
+    return list(members), plan_for(list(members.values()))
 
 
-def _norms(
-    flat: Flat[Any], groups: list[list[int]], squared: bool, batch_dims: int
-) -> list[jax.Array]:
+def _or_zero(norm: jax.Array | None) -> jax.Array:
+    return jnp.zeros((), jnp.float32) if norm is None else norm
+
+
+def _norms(flat: Flat[Any], plan: Plan, squared: bool, batch_dims: int) -> list[jax.Array | None]:
+    """Return each group's norm, or `None` for one with no floating leaves."""
     if not isinstance(batch_dims, int) or batch_dims < 0:
         raise VarpathError(f"batch_dims counts leading axes; it cannot be {brief(batch_dims)}.")
     if batch_dims:
-        _check_batches(flat, groups, batch_dims)
-    used = groups[0] if len(groups) == 1 else sorted(set().union(*groups))
-    leaves = [flat.leaves[i] for i in used]
-    if not all(issubclass(cls, jax.Array) for cls in set(map(type, leaves))):
-        abstract = [path for path, leaf in flat.by_path(used).items() if is_abstract(leaf)]
+        _check_batches(flat, plan, batch_dims)
+    leaves = flat.at(plan.used)
+    # JAX arrays are sorted by dtype while tracing, so a warm call does no work for each leaf.
+    if not all_jax_arrays(leaves):
+        abstract = [p for p, x in _floating(flat, plan.used).items() if is_abstract(x)]
         refuse("a norm needs values", [Fault("value", path, "is abstract") for path in abstract])
-        leaves = [private_copy(leaf) for leaf in leaves]
+        leaves = [private_copy(leaf) if kind_of(leaf) in FLOATING else None for leaf in leaves]
     # Stacking sharded leaves could gather them, and a tracer does not show its sharding.
     stack = jax.device_count() == 1 or all(
-        hasattr(leaf, "sharding") and leaf.sharding.num_devices == 1 for leaf in leaves
+        leaf is None or (hasattr(leaf, "sharding") and leaf.sharding.num_devices == 1)
+        for leaf in leaves
     )
-    plan = (tuple(used), tuple(map(tuple, groups)))
-    return _reduce(leaves, plan, bool(squared), batch_dims, STACK_UP_TO if stack else -1)  # type: ignore[no-any-return]
+    return reduce_groups(leaves, plan, bool(squared), batch_dims, STACK_UP_TO if stack else -1)  # type: ignore[no-any-return]
 
 
-def _check_batches(flat: Flat[Any], groups: list[list[int]], batch_dims: int) -> None:
+def _floating(flat: Flat[Any], chosen: Sequence[int]) -> dict[str, Any]:
+    return {path: x for path, x in flat.by_path(chosen).items() if kind_of(x) in FLOATING}
+
+
+def _check_batches(flat: Flat[Any], plan: Plan, batch_dims: int) -> None:
     faults = []
-    for group in groups:
-        leaves = flat.by_path(group)
+    for group in plan.groups:
+        leaves = _floating(flat, group)
         shapes = [np.shape(leaf)[:batch_dims] for leaf in leaves.values()]
         batch = next((shape for shape in shapes if len(shape) == batch_dims), None)
         expected = f"leading axes {batch}" if batch else f"{batch_dims} or more axes"
@@ -150,43 +148,3 @@ def _check_batches(flat: Flat[Any], groups: list[list[int]], batch_dims: int) ->
         ]
     fix = "Select only the leaves that are stacked or batched."
     refuse(f"the leaves do not share batch_dims={batch_dims} axes", faults, {"shape": fix})
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _reduce(
-    leaves: list[jax.Array],
-    plan: tuple[tuple[int, ...], tuple[tuple[int, ...], ...]],
-    squared: bool,
-    batch_dims: int,
-    stack_up_to: int,
-) -> list[jax.Array]:
-    """Compute every group's norm. `plan` has the leaves' positions, then each group's."""
-    used, groups = plan
-    by_position = dict(zip(used, leaves, strict=True))
-    norms = []
-    for group in groups:
-        members = [by_position[i] for i in group]
-        wide = any(jnp.finfo(leaf.dtype).bits == 64 for leaf in members)
-        dtype = jnp.float64 if wide else jnp.float32
-        stacks: dict[object, list[jax.Array]] = {}
-        for i, leaf in enumerate(members):
-            small = math.prod(leaf.shape[batch_dims:]) <= stack_up_to
-            stacks.setdefault((leaf.shape, leaf.dtype) if small else i, []).append(leaf)
-        sums = [_sum_squares(stack, dtype, batch_dims) for stack in stacks.values()]
-        total = functools.reduce(jnp.add, sums) if sums else jnp.zeros((), dtype)
-        # The inner `where` keeps the square root's infinite slope at 0 out of the gradient.
-        root = jnp.where(total == 0, 0, jnp.sqrt(jnp.where(total == 0, 1, total)))
-        norms.append(total if squared else root)
-    return norms
-
-
-def _sum_squares(stack: list[jax.Array], dtype: Any, batch_dims: int) -> jax.Array:
-    if len(stack) == 1:
-        values = stack[0]
-    elif stack[0].ndim > batch_dims:
-        values = jax.lax.concatenate(stack, batch_dims)
-    else:
-        values = jnp.stack(stack, batch_dims)
-    parts = (values.real, values.imag) if kind_of(values) == "complex" else (values,)
-    squares = functools.reduce(jnp.add, [jnp.square(part.astype(dtype)) for part in parts])
-    return squares.sum(tuple(range(batch_dims, squares.ndim)))

@@ -49,6 +49,7 @@ def put(value: Any, sharding: Sharding | None) -> Any:
     return value  # A trace cannot move one value to another device.
 
 
+@jax.jit
 def weaken(value: jax.Array) -> jax.Array:
     """Give an array JAX's weak type, where its dtype is one that Python numbers get."""
     python_zero = np.zeros((), value.dtype).item()
@@ -75,10 +76,22 @@ def place_like(value: Any, like: Any) -> Any:
         copy = np.array(value, spec.dtype)
         return copy if isinstance(like, np.ndarray) else copy[()]
     if not isinstance(value, jax.Array):
-        value = jax.device_put(np.array(value, spec.dtype))
+        value = _to_device(np.array(value, spec.dtype))
     if is_weak(like) != is_weak(value):
         value = weaken(value) if is_weak(like) else jnp.asarray(value, spec.dtype)
     return put(value, sharding_of(like))
+
+
+_as_argument = jax.jit(jnp.asarray)
+
+
+def _to_device(value: np.ndarray) -> Any:
+    # A jitted call moves a scalar five times as fast, but it compiles for each shape, and
+    # under a mesh it would commit the result to it.
+    if value.ndim or not jax.sharding.get_abstract_mesh().empty:
+        return jax.device_put(value)
+    with jax.transfer_guard_host_to_device("allow"):  # The caller asked for this transfer.
+        return _as_argument(value)
 
 
 def why_unreadable(leaf: Any) -> str | None:
@@ -91,7 +104,7 @@ def why_unreadable(leaf: Any) -> str | None:
         return "is traced, so it has no values yet; make this call outside jit, grad and vmap"
     if leaf.is_deleted():
         return "was deleted, most likely by being donated to a jitted function"
-    if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+    if not (leaf.is_fully_replicated or leaf.is_fully_addressable):
         return (
             "has shards in other processes; gather it first, in every process, with "
             "jax.experimental.multihost_utils.process_allgather(tree, tiled=True)"
