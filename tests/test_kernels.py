@@ -63,9 +63,10 @@ def test_joining_closed_over_leaves_inside_a_trace(monkeypatch):
 @pytest.mark.parametrize("tree", [MANY, MIXED], ids=["float32", "mixed"])
 @pytest.mark.parametrize("batch", [(), (2,)])
 def test_splitting_with_shared_kernels(monkeypatch, tree, batch, cast):
+    monkeypatch.setattr(_kernels, "RUN_SIDE", 4)  # Two whole runs, and part of a third.
     view = vp.FlatView(tree, ties=[("/0", "/4")])
     call = lambda: view.unflatten(zoo.normal(0, *batch, view.size), cast=cast)  # noqa: E731
-    assert both_ways(monkeypatch, "SHARED_SPLIT_FROM", "_offsets", call) == 1
+    assert both_ways(monkeypatch, "SHARED_SPLIT_FROM", "_runs", call) == 1
 
 
 def test_offsets_made_inside_a_trace_do_not_leak():
@@ -75,7 +76,7 @@ def test_offsets_made_inside_a_trace_do_not_leak():
 
 def test_offsets_past_int32_are_static():
     layout = vp.FlatView([jax.ShapeDtypeStruct((2**26,), "float32")] * 40)._layout
-    assert _kernels._offsets(layout, 0) is None
+    assert _kernels._runs(layout, 0, 32) is None
 
 
 @pytest.mark.parametrize("threshold", [0, 10**9])

@@ -103,7 +103,7 @@ def flatten(tree: T, is_leaf: IsLeaf = None) -> Flat[T]:
     except (TypeError, ValueError, RecursionError, SystemError):
         _build(tree, [], is_leaf)  # JAX names no path; this does, if the tree is at fault.
         raise
-    key = hash((treedef, frozenset(tree) if type(tree) is dict else None))
+    key = hash((treedef, frozenset(tree) if isinstance(tree, dict) else None))
     index = _CACHE.find(key, treedef)
     if index is None:
         index = _build(tree, leaves, is_leaf)

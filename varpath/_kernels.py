@@ -28,6 +28,9 @@ from varpath._placement import is_explicit, private_copy, sharding_of, weaken
 
 HOST_JOIN_FROM = 2**15  # The mean elements in a leaf.
 SHARED_SPLIT_FROM = 32  # The number of leaves.
+RUN_SIDE = 32  # A run has up to the square of this many slots.
+
+_NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 def join(leaves: list[Any], layout: Layout) -> jax.Array:
@@ -66,7 +69,7 @@ def _batch_shape(leaves: Sequence[Any], layout: Layout) -> Shape:
 def _join(leaves: list[jax.Array], layout: Layout) -> jax.Array:
     batch = _batch_shape(leaves, layout)  # Checked while tracing, so a warm call pays nothing.
     parts = [
-        _replicated(leaf, len(batch)).astype(layout.dtype).reshape(*batch, slot.stop - slot.start)
+        _replicated(leaf, len(batch)).astype(layout.dtype).reshape(*batch, slot.length)
         for slot, leaf in zip(layout.owned, leaves, strict=True)
     ]
     return jnp.concatenate(parts, -1) if parts else jnp.zeros(0, layout.dtype)
@@ -109,57 +112,65 @@ def split(vector: Any, layout: Layout, *, cast: bool) -> list[jax.Array]:
     """Cut a `(*batch, size)` vector into one array for each slot."""
     # XLA compiles a kernel for each distinct static slice: 9 s for 1,024 leaves. With offsets
     # as arguments, equal shapes share one. Inside a trace, static slices differentiate better.
-    offsets = None if is_traced(vector) else _offsets(layout, SHARED_SPLIT_FROM)
-    return _split(vector, offsets, layout, cast)  # type: ignore[no-any-return]
+    runs = None if is_traced(vector) else _runs(layout, SHARED_SPLIT_FROM, RUN_SIDE)
+    if runs is None:
+        return _split(vector, layout, cast)  # type: ignore[no-any-return]
+    vector = jnp.asarray(vector)
+    return [leaf for run in runs for leaf in _split_run(vector, *run, cast)]
 
 
-class _Offsets(NamedTuple):
-    """The slots' offsets in a square table, and the numbers that name its rows and columns.
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _split(vector: jax.Array, layout: Layout, cast: bool) -> list[jax.Array]:
+    axis = vector.ndim - 1
+    lengths = [slot.length for slot in layout.owned]
+    pieces = jax.lax.split(_replicated(vector, axis), lengths, axis) if lengths else []
+    by_stretch = {slot[-2:]: piece for slot, piece in zip(layout.owned, pieces, strict=True)}
+    return [_as_leaf(by_stretch[slot[-2:]], slot, cast) for slot in layout.slots]
 
-    An argument for each offset would cost a third of a warm call; two of these few pick any.
+
+class _Run(NamedTuple):
+    """Some consecutive slots. XLA's compile time grows faster than their number, so it is capped.
+
+    An argument for each offset would cost a third of a warm call, so they lie in a square table.
     """
 
     table: jax.Array
-    numbers: list[jax.Array]
+    numbers: list[jax.Array]  # 0, 1, 2, ..., to name the table's rows and columns.
+    shapes: Layout  # Without paths or offsets, so that like runs share their code.
 
 
 @functools.lru_cache(maxsize=16)
-def _offsets(layout: Layout, least_leaves: int) -> _Offsets | None:
+def _runs(layout: Layout, least_leaves: int, most_side: int) -> list[_Run] | None:
     """Put the offsets on the device, where sharing kernels pays."""
-    kernels = len({(slot.shape, slot.dtype) for slot in layout.owned})
-    if len(layout.owned) < max(least_leaves, 4 * kernels, 1) or layout.size >= 2**31:
+    kernels = len({(slot.shape, slot.dtype) for slot in layout.slots})
+    if len(layout.slots) < max(least_leaves, 4 * kernels) or layout.size >= 2**31:
         return None  # The last because int32 offsets would wrap.
-    side = math.isqrt(len(layout.owned) - 1) + 1
-    table = np.resize(np.array([slot.start for slot in layout.owned], np.int32), (side, side))
-    with jax.ensure_compile_time_eval(), jax.sharding.use_abstract_mesh(_NO_MESH):
-        return _Offsets(*jax.device_put([table, [*np.arange(side, dtype=np.int32)]]))
+    runs = []
+    for first in range(0, len(layout.slots), most_side**2):
+        slots = layout.slots[first : first + most_side**2]
+        side = math.isqrt(len(slots) - 1) + 1
+        table = np.resize(np.array([slot.start for slot in slots], np.int32), (side, side))
+        with jax.ensure_compile_time_eval(), jax.sharding.use_abstract_mesh(_NO_MESH):
+            table, *numbers = jax.device_put([table, *np.arange(side, dtype=np.int32)])
+        bare = tuple(Slot("", s.shape, s.dtype, s.weak, 0, s.length) for s in slots)
+        runs.append(_Run(table, numbers, Layout(bare, (), layout.dtype)))
+    return runs
 
 
-_NO_MESH = jax.sharding.AbstractMesh((), ())
-
-
-@functools.partial(jax.jit, static_argnums=4)
-def _piece(vector: jax.Array, table: jax.Array, row: Any, column: Any, length: int) -> jax.Array:
-    offset = jax.lax.dynamic_slice(table, (row, column), (1, 1), allow_negative_indices=False)
-    return jax.lax.dynamic_slice_in_dim(
-        vector, offset.reshape(()), length, vector.ndim - 1, allow_negative_indices=False
-    )
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _split(
-    vector: jax.Array, offsets: _Offsets | None, layout: Layout, cast: bool
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _split_run(
+    vector: jax.Array, table: jax.Array, numbers: list[jax.Array], shapes: Layout, cast: bool
 ) -> list[jax.Array]:
+    vector = _replicated(vector, vector.ndim - 1)
+    cells = zip(itertools.product(numbers, repeat=2), shapes.slots, strict=False)
+    return [_as_leaf(_piece(vector, table, cell, slot.length), slot, cast) for cell, slot in cells]
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _piece(vector: jax.Array, table: jax.Array, cell: Any, length: int) -> jax.Array:
+    offset = jax.lax.dynamic_slice(table, cell, (1, 1), allow_negative_indices=False).reshape(())
     axis = vector.ndim - 1
-    vector = _replicated(vector, axis)
-    lengths = [slot.stop - slot.start for slot in layout.owned]
-    if offsets is None:
-        pieces = jax.lax.split(vector, lengths, axis) if lengths else []
-    else:
-        cells = zip(itertools.product(offsets.numbers, repeat=2), lengths, strict=False)
-        pieces = [_piece(vector, offsets.table, *cell, length) for cell, length in cells]
-    by_stretch = {slot[-2:]: piece for slot, piece in zip(layout.owned, pieces, strict=True)}
-    return [_as_leaf(by_stretch[slot[-2:]], slot, cast) for slot in layout.slots]
+    return jax.lax.dynamic_slice_in_dim(vector, offset, length, axis, allow_negative_indices=False)
 
 
 def _as_leaf(piece: jax.Array, slot: Slot, cast: bool) -> jax.Array:

@@ -40,6 +40,11 @@ class Slot(NamedTuple):
     start: int
     stop: int
 
+    @property
+    def length(self) -> int:
+        """The number of elements."""
+        return self.stop - self.start
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:

@@ -1,0 +1,1 @@
+"""varpath beside its peers. `python -m benchmarks [REGEX]` runs all the rows, or some."""

@@ -1,0 +1,28 @@
+"""Print the tables of docs/performance.md, and draw its chart. A regex picks some of the rows."""
+
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The fresh processes need the device too.
+
+import jax
+
+from benchmarks import report, scaling, table
+
+wanted = re.compile(sys.argv[1] if sys.argv[1:] else "").search
+print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores; ", end="")
+print(f"Python {platform.python_version()}, JAX {jax.__version__}")
+
+for title, rows in (("Targets", table.HEADLINES), ("Least flattering", table.LEAST_FLATTERING)):
+    chosen = [row for row in rows if wanted(row.work)]
+    report.header(title, "Work", "Beside", "varpath", "Peer", "Speed-up", "Target")
+    speedups = [report.compare(row, *row.measure()) for row in chosen]
+    if chosen == table.HEADLINES:
+        Path("output").mkdir(exist_ok=True)
+        report.chart(chosen, speedups, "output/speed.png")
+if wanted("scaling"):
+    scaling.main()

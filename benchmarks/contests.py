@@ -1,0 +1,226 @@
+"""Each function takes a tree, and returns varpath's way and a peer's way to do one job on it."""
+
+import itertools
+import json
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import optree
+from flax import serialization, traverse_util
+from jax.flatten_util import ravel_pytree
+
+import varpath as vp
+from benchmarks import trees
+
+
+class Contest(NamedTuple):
+    ours: Callable
+    peer: Callable
+    comparable: Callable = lambda result: result  # Applied to both results, outside the timing.
+    on_device: bool = True
+
+
+def on_host(*fields):
+    """Make a contest with no device work. Waiting on its leaves would only blur the difference."""
+    return Contest(*fields, on_device=False)
+
+
+def _keystr(path):
+    return "/" + jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def _with_keystr(tree):
+    return [(_keystr(path), leaf) for path, leaf in jax.tree.leaves_with_path(tree)]
+
+
+def paths_optree(tree):
+    def peer():
+        paths, leaves, _ = optree.tree_flatten_with_path(tree)
+        return [("/" + "/".join(path), leaf) for path, leaf in zip(paths, leaves, strict=True)]
+
+    return on_host(lambda: vp.flatten_with_paths(tree), peer)
+
+
+def paths_flax(tree):
+    return on_host(
+        lambda: vp.flatten_with_paths(tree),
+        lambda: traverse_util.flatten_dict(tree, sep="/"),
+        lambda pairs: {path.lstrip("/"): leaf for path, leaf in dict(pairs).items()},
+    )
+
+
+def paths_keystr(tree):
+    return on_host(lambda: vp.flatten_with_paths(tree), lambda: _with_keystr(tree))
+
+
+def paths_bare(tree):
+    return on_host(
+        lambda: vp.flatten_with_paths(tree),
+        lambda: jax.tree.flatten(tree)[0],
+        lambda items: [item[1] if isinstance(item, tuple) else item for item in items],
+    )
+
+
+def _new_structures(tree):
+    """Return two like streams of trees, each with a root key that no cache has seen."""
+    return (({f"model_{i}": tree} for i in itertools.count()) for _ in range(2))
+
+
+def new_index(tree):
+    ours, theirs = _new_structures(tree)
+    return on_host(lambda: vp.flatten_with_paths(next(ours)), lambda: _with_keystr(next(theirs)))
+
+
+def _same(leaf):
+    return leaf  # Any real work would hide what the map itself costs.
+
+
+def regex_map(tree):
+    return on_host(
+        lambda: vp.tree_map(_same, tree, where="attention/.*/kernel"),
+        lambda: jax.tree.map(_same, tree),
+    )
+
+
+def new_regex_map(tree):
+    ours, theirs = _new_structures(tree)
+    regex = re.compile("attention/.*/kernel")
+
+    def visit(path, leaf):
+        return _same(leaf) if regex.search(_keystr(path)) else leaf
+
+    return on_host(
+        lambda: vp.tree_map(_same, next(ours), where=regex),
+        lambda: jax.tree.map_with_path(visit, next(theirs)),
+    )
+
+
+def _lazy_view(tree):
+    """Return a function that gives the view, so that a first call pays for building it."""
+    built = []
+    return lambda: built[0] if built else built.append(vp.FlatView(tree)) or built[0]
+
+
+def flatten_eager(tree, wrap=lambda f: f):
+    view, ravel = _lazy_view(tree), wrap(lambda tree: ravel_pytree(tree)[0])
+    return Contest(lambda: view().flatten(tree), lambda: ravel(tree))
+
+
+def flatten_jit(tree):
+    return flatten_eager(tree, jax.jit)
+
+
+def flatten_copy(tree):
+    view, vector = vp.FlatView(tree), np.array(ravel_pytree(tree)[0])
+    return Contest(lambda: view.flatten(tree), vector.copy)
+
+
+def unflatten_eager(tree, wrap=lambda f: f):
+    view, (vector, unravel) = _lazy_view(tree), ravel_pytree(tree)
+    unravel = wrap(unravel)
+    return Contest(lambda: view().unflatten(vector), lambda: unravel(vector))
+
+
+def unflatten_jit(tree):
+    return unflatten_eager(tree, jax.jit)
+
+
+def hypernetwork(tree):
+    view = vp.FlatView(tree)
+    given = trees.filled({"w": (32, view.size), "codes": (64, 32), "x": (16, 784)})
+
+    def by_hand(vectors):
+        return {"bias": vectors[:, :10], "kernel": vectors[:, 10:].reshape(64, 784, 10)}
+
+    def step_with(unflatten):
+        def loss(w, codes, x):
+            nets = unflatten(codes @ w)
+            return jnp.sum((x @ nets["kernel"] + nets["bias"][:, None] - 1) ** 2)
+
+        step = jax.jit(lambda w, codes, x: w - 0.1 * jax.grad(loss)(w, codes, x))
+        return lambda: step(**given)
+
+    return Contest(step_with(view.unflatten), step_with(by_hand))
+
+
+def norm(tree):
+    peer = jax.jit(optax.tree.norm)
+    return Contest(lambda: vp.l2_norm(tree), lambda: peer(tree))
+
+
+def group_norms(tree):
+    peer = jax.jit(lambda tree: {f"/{key}": optax.tree.norm(tree[key]) for key in tree})
+    return Contest(lambda: vp.group_norms(tree, r"block_\d+"), lambda: peer(tree))
+
+
+def _in_jit(ours, peer, argument):
+    ours, peer = jax.jit(ours), jax.jit(peer)
+    return Contest(lambda: ours(argument), lambda: peer(argument))
+
+
+def norm_in_jit(tree):
+    return _in_jit(vp.l2_norm, optax.tree.norm, tree)
+
+
+def norm_in_grad(tree):
+    return _in_jit(jax.grad(vp.l2_norm), jax.grad(optax.tree.norm), tree)
+
+
+def round_trip_in_jit(tree):
+    def halve_with(split):
+        def halve(tree):
+            vector, back = split(tree)
+            return back(vector / 2)
+
+        return halve
+
+    return _in_jit(halve_with(vp.destructure), halve_with(ravel_pytree), tree)
+
+
+def unflatten_in_grad(tree):
+    view, (vector, unravel) = _lazy_view(tree), ravel_pytree(tree)
+
+    def slope_with(unflatten):
+        return jax.grad(lambda v: sum(jnp.sin(x).sum() for x in jax.tree.leaves(unflatten(v))))
+
+    return _in_jit(slope_with(lambda v: view().unflatten(v)), slope_with(unravel), vector)
+
+
+def _plain_dump(tree):
+    """Do what bobbin does, whose own package does not dump on current JAX."""
+
+    def listed(array):
+        data = array.tolist()
+        return {"__array__": True, "dtype": array.dtype.name, "data": data} if array.ndim else data
+
+    return json.dumps(serialization.to_state_dict(tree), default=listed)
+
+
+def _plain_parse(text):
+    def revive(node):
+        return np.array(node["data"], node["dtype"]) if "__array__" in node else node
+
+    return json.loads(text, object_hook=revive)
+
+
+def dump(tree):
+    return on_host(lambda: vp.to_json(tree), lambda: _plain_dump(tree), _plain_parse)
+
+
+def load(tree):
+    """Each reads the text that it would itself have written."""
+    ours, theirs = vp.to_json(tree), _plain_dump(tree)
+    return Contest(
+        lambda: vp.from_json(ours, tree),
+        lambda: serialization.from_state_dict(tree, _plain_parse(theirs)),
+    )
+
+
+def load_to_device(tree):
+    ours, peer, *_ = load(tree)
+    return Contest(ours, lambda: jax.device_put(peer()))

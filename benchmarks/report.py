@@ -1,0 +1,49 @@
+"""Markdown tables and the chart."""
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+
+def line(*cells):
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def header(title, *columns):
+    print(f"\n## {title}\n")
+    line(*columns)
+    print("|---" * len(columns) + "|")
+
+
+def duration(times):
+    """Give the median, and half the range between the quartiles as a share of it."""
+    low, median, high = np.percentile(times, [25, 50, 75])
+    text = f"{median:.3g} s" if median >= 0.9995 else f"{1000 * median:.3g} ms"
+    return f"{text} ±{(high - low) / 2 / median:.0%}"
+
+
+def verdict(target, is_met):
+    return target if is_met else f"{target}, **missed**"
+
+
+def compare(row, ours, theirs):
+    """Print one row, and return the speed-up."""
+    speedup = np.median(theirs) / np.median(ours)
+    target = verdict(f"{row.speedup:.2g}×", speedup >= row.speedup) if row.speedup else ""
+    line(row.work, row.peer, duration(ours), duration(theirs), f"{speedup:.3g}×", target)
+    return speedup
+
+
+def chart(rows, speedups, file):
+    figure, axes = plt.subplots(figsize=(9, 1 + 0.3 * len(rows)), layout="constrained")
+    names = [f"{row.work}  |  {row.peer}".replace("`", "") for row in rows]
+    bars = axes.barh(names, np.array(speedups) - 1, left=1, color="#4c8cbf")
+    axes.bar_label(bars, [f"{speedup:.3g}×" for speedup in speedups], padding=8, fontsize=8)
+    axes.plot([row.speedup or np.nan for row in rows], names, "k|", markersize=12, label="target")
+    axes.axvline(1, color="gray", linewidth=0.8)
+    axes.set(xscale="log", xlabel="the peer's time over varpath's")
+    axes.set_xlim(min(*speedups, 1) / 2.5, max(*speedups, 1) * 2.5)
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.tick_params(labelsize=9)
+    axes.invert_yaxis()
+    axes.legend(loc="lower right")
+    figure.savefig(file, dpi=100)
