@@ -115,7 +115,7 @@ def test_a_typo_suggests_the_key():
         (r"conv1\.kernel", "Did you mean 'conv1/kernel'"),
         ("/conv10", "Did you mean 'conv10'"),
         ("conv10/", "Did you mean 'conv10'"),
-        ("zzz", "The paths are /ema/params/conv1"),
+        ("zzz", "The paths include /ema/params/conv1"),
         ("", "matches none"),
         (["bias", "lroa"], "'lroa'.*Did you mean 'lora'"),
         (~Selector("lroa"), "'lroa'"),

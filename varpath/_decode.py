@@ -47,7 +47,8 @@ def decode_plain(stored: Any, like: Any, *, cast: bool) -> Any:
     if isinstance(like, str) and type(stored) is str:
         return _as_type_of(like, stored)
     if spec is None or dtype_kind(spec.dtype) not in NUMERIC or type(stored) is dict:
-        raise LossyError(f"expected {describe(like)}, found {_show(stored)}")
+        expected = "text" if isinstance(like, str) else describe(like)
+        raise LossyError(f"expected {expected}, found {_show(stored)}")
     if isinstance(like, int) and not isinstance(like, bool) and type(stored) is int:
         return _as_type_of(like, stored)  # Of any size.
     if type(stored) is float and is_array(like) and in_range(spec.dtype, stored, stored):
@@ -160,4 +161,4 @@ def _show(stored: Any) -> str:
         list: "a list",
         bool: str(stored is True).lower(),
     }
-    return names.get(type(stored)) or brief(stored)
+    return names.get(type(stored)) or ("the text " if type(stored) is str else "") + brief(stored)

@@ -14,7 +14,14 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.typing import ArrayLike, DTypeLike
 
 from varpath._errors import MismatchError, NoMatchError, VarpathError
-from varpath._index import Flat, Index, flatten, flatten_with_holes, same_structure
+from varpath._index import (
+    Flat,
+    Index,
+    flatten,
+    flatten_to_measure,
+    flatten_with_holes,
+    same_structure,
+)
 from varpath._kernels import join, split
 from varpath._layout import Ties, lay_out
 from varpath._leaves import FLOATING, NUMERIC, describe, dtype_kind, is_array, jax_dtype, kind_of
@@ -59,7 +66,7 @@ class FlatView:
         dtype: DTypeLike | None = None,
         ties: Ties = (),
     ) -> None:
-        flat = flatten(template)
+        flat = flatten_to_measure(template)
         floating = [kind_of(leaf) in FLOATING for leaf in flat.leaves]
         chosen = [i for i in positions(where, flat) if floating[i]]
         self._layout = lay_out(flat.by_path(chosen), dtype, ties)
@@ -144,6 +151,7 @@ class FlatView:
             >>> vp.FlatView(params).unflatten(np.array([1.0, 2.0]), params)
             {'step': 7, 'w': Array([1., 2.], dtype=float32)}
         """
+        vector = self._checked(vector, cast)
         if base is None:
             return self._around(vector, [None] * len(self._index.paths), cast)
         flat = flatten(base)
@@ -158,8 +166,8 @@ class FlatView:
             flat.leaves[i] = leaf
         return flat.rebuild(flat.leaves)
 
-    def _around(self, vector: ArrayLike, others: list[Any], cast: bool = True) -> Any:
-        """Build the template's structure from a vector, and a list of the other leaves."""
+    def _around(self, vector: Any, others: list[Any], cast: bool = True) -> Any:
+        """Build the template's structure from a checked vector, and a list of the other leaves."""
         if self._treedef is None:
             raise VarpathError("this view's containers could not be pickled, so it needs base=...")
         leaves = self._leaves(vector, self._shardings, cast)
@@ -170,13 +178,12 @@ class FlatView:
         return self._treedef.unflatten(others)
 
     def _leaves(self, vector: Any, shardings: Shardings, cast: bool) -> list[jax.Array]:
-        vector = self._checked(vector, cast)
         leaves = split(vector, self._layout, cast=bool(cast))
         if shardings is None:
             return leaves
         return [put(x, _batched(s, vector)) for x, s in zip(leaves, shardings, strict=True)]
 
-    def _checked(self, vector: Any, cast: bool) -> Any:
+    def _checked(self, vector: Any, cast: bool = True) -> Any:
         vector = np.asarray(vector) if isinstance(vector, list | tuple) else vector
         if not is_array(vector) or kind_of(vector) not in NUMERIC:
             raise MismatchError(f"expected a vector of numbers first, found {describe(vector)}.")

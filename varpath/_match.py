@@ -154,7 +154,7 @@ def refuse(
     for (path, detail), kind in {fault[1:]: fault.kind for fault in faults}.items():
         if kind == "missing":
             close = nearest(path, spare, floor=0) if len(lines) < MAX_LISTED else []
-            hint = f"; the nearest unused path is {close[0]}" if close else ""
+            hint = f"; the nearest unused path is {close[0]}" if any(close) else ""
             lines.append(f"{at(path)}: missing, expected {detail}{hint}")
         elif kind == "extra":
             lines.append(f"{at(path)}: extra, found {detail}")
@@ -162,4 +162,6 @@ def refuse(
             lines.append(f"{at(path)}: {detail}")
     kinds = {fault.kind for fault in faults}
     advice = [fix for kind, fix in (fixes or {}).items() if kind in kinds]
+    if "" in spare:
+        title += ": it is a single leaf, not a tree. The faults"
     raise MismatchError(listing(title, lines, *advice))

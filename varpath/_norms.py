@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from varpath._errors import NoMatchError, VarpathError, brief
-from varpath._index import Flat, flatten
+from varpath._index import Flat, flatten_to_measure
 from varpath._leaves import FLOATING, all_jax_arrays, describe, is_abstract, kind_of
 from varpath._match import Fault, refuse
 from varpath._patterns import Pattern, matched_subtrees, whole_segments
@@ -41,7 +41,7 @@ def l2_norm(
         >>> float(vp.l2_norm({"w": jnp.array([3.0, 4.0]), "step": 100}))
         5.0
     """
-    flat = flatten(tree)
+    flat = flatten_to_measure(tree)
     (norm,) = _norms(flat, plan_for([positions(where, flat)]), squared, batch_dims)
     return _or_zero(norm)
 
@@ -73,7 +73,7 @@ def group_norms(
         >>> {name: float(x) for name, x in vp.group_norms(tree, r"block_\d+").items()}
         {'/block_0': 2.0, '/block_1': 3.0}
     """
-    flat = flatten(tree)
+    flat = flatten_to_measure(tree)
     if isinstance(groups, Mapping):
         plan = plan_for([marked(marks) for marks in resolve(groups.values(), flat)])
         return dict(
@@ -81,7 +81,7 @@ def group_norms(
         )
     if isinstance(groups, str | re.Pattern):
         resolve([groups], flat)  # For its error.
-    elif not (isinstance(groups, int) and groups >= 0):
+    elif not (type(groups) is int and groups >= 0):
         raise VarpathError(
             f"groups is {{name: where}}, a depth of 0 or more, or a pattern, not {brief(groups)}."
         )

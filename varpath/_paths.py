@@ -67,7 +67,10 @@ def get(tree: Any, path: str, /) -> Any:
         {'w': 2}
     """
     if not isinstance(path, str):
-        raise VarpathError(f"get(tree, path) takes a path such as '/a/b', not {brief(path)}.")
+        raise VarpathError(
+            f"get(tree, path) takes the tree and then a path such as '/a/b', not {brief(path)}. "
+            "join_path(*keys) builds one."
+        )
     leaves, _, index = flatten(tree)
     if path in index.position:
         return leaves[index.position[path]]

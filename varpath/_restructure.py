@@ -30,7 +30,8 @@ class Restructure:
     def __call__(self, vector: ArrayLike) -> Any:
         """Return `view.unflatten(vector, tree)`."""
         pairs = zip(self._data, self._static, strict=True)
-        return self.view._around(vector, [x if fixed is None else fixed for x, fixed in pairs])
+        others = [x if fixed is None else fixed for x, fixed in pairs]
+        return self.view._around(self.view._checked(vector), others)
 
     def __repr__(self) -> str:
         return f"Restructure({self.view!r})"

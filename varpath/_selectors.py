@@ -156,7 +156,7 @@ def _parse(x: object) -> _Rule:
         return _Rule("class" if isinstance(x, type) else "predicate", x)
     raise VarpathError(
         f"{brief(x)} is not a selector. Pass a regex, a class, a (path, leaf) -> bool function, "
-        "or a list of these. If the arguments are swapped: the tree comes first."
+        "or a list of these. If the arguments are swapped: the tree comes first, then `where`."
     )
 
 
@@ -226,7 +226,8 @@ def _test(rule: _Rule, flat: Flat[Any]) -> np.ndarray:
 def _ask(predicate: Callable[[str, Any], object], path: str, leaf: Any) -> bool:
     try:
         answer = predicate(path, leaf)
-    except TypeError:
+    except (TypeError, AttributeError) as error:
+        error.add_note(f"The predicate was called as predicate({path!r}, leaf).")
         try:
             inspect.signature(predicate).bind(path, leaf)
         except TypeError:

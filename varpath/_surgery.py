@@ -109,7 +109,7 @@ def reinit(tree: T, /, where: SelectorLike, initializer: Callable[..., Any], key
         widen = isinstance(leaf, NUMPY) and dtype != spec.dtype and not is_traced(value)
         expected[path], drawn[path] = leaf, np.asarray(value, spec.dtype) if widen else value
     values, misfits = fill(expected, drawn)
-    fix = "Select only leaves that suit the initializer, as in 'head/kernel'."
+    fix = "Pass an initializer, such as normal(0.02), and select only the leaves that suit it."
     refuse("cannot re-initialise", faults + misfits, {"value": fix})
     return flat.replace(values)
 
