@@ -5,6 +5,7 @@ import io
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import zoo
 
@@ -56,3 +57,11 @@ class Unregistered:
 def test_an_object_that_is_no_pytree_does_not_measure_zero(model, measure):
     with pytest.raises(vp.FormatError, match="is not a pytree"):
         measure(model)
+
+
+@pytest.mark.parametrize("measure", [vp.l2_norm, vp.size, vp.summarize, vp.FlatView])
+def test_a_leaf_that_only_looks_like_an_array_does_not_measure_zero(measure):
+    tree = {"ref": jax.new_ref(jnp.ones(2)), "rest": [jnp.ones(2), np.float32, np.str_("text")]}
+    with pytest.raises(vp.FormatError, match=r"arrays:\n  /ref: a value of type Ref\nConvert"):
+        measure(tree)
+    assert measure(tree, where="rest")

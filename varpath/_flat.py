@@ -14,17 +14,19 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.typing import ArrayLike, DTypeLike
 
 from varpath._errors import MismatchError, NoMatchError, VarpathError
-from varpath._index import (
-    Flat,
-    Index,
-    flatten,
-    flatten_to_measure,
-    flatten_with_holes,
-    same_structure,
-)
+from varpath._index import Flat, Index, flatten, flatten_with_holes, same_structure
 from varpath._kernels import join, split
 from varpath._layout import Ties, lay_out
-from varpath._leaves import FLOATING, NUMERIC, describe, dtype_kind, is_array, jax_dtype, kind_of
+from varpath._leaves import (
+    FLOATING,
+    NUMERIC,
+    describe,
+    dtype_kind,
+    is_array,
+    jax_dtype,
+    kind_of,
+    measurable,
+)
 from varpath._match import compare_paths, refuse
 from varpath._placement import put, sharding_of
 from varpath._selectors import SelectorLike, positions
@@ -66,9 +68,10 @@ class FlatView:
         dtype: DTypeLike | None = None,
         ties: Ties = (),
     ) -> None:
-        flat = flatten_to_measure(template)
+        flat = flatten(template)
         floating = [kind_of(leaf) in FLOATING for leaf in flat.leaves]
-        chosen = [i for i in positions(where, flat) if floating[i]]
+        selected = measurable(flat.by_path(positions(where, flat)))
+        chosen = [i for i in map(flat.names.position.__getitem__, selected) if floating[i]]
         self._layout = lay_out(flat.by_path(chosen), dtype, ties)
         self._treedef = flat.treedef
         self._index = flat.names

@@ -10,8 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from varpath._errors import FormatError, at, brief
-from varpath._leaves import spec_of
+from varpath._errors import FormatError, at
 from varpath._nodes import open_node
 from varpath._spelling import escape, prefix
 
@@ -110,17 +109,6 @@ def flatten(tree: T, is_leaf: IsLeaf = None) -> Flat[T]:
         index = _build(tree, leaves, is_leaf)
         _CACHE.add(key, treedef, index)
     return Flat(leaves, treedef, index)
-
-
-def flatten_to_measure(tree: T) -> Flat[T]:
-    """Flatten a tree, and refuse an object that JAX cannot see into: it would measure 0."""
-    flat = flatten(tree)
-    if not flat.names.nodes and spec_of(tree) is None:
-        raise FormatError(
-            f"{brief(tree)} is not a pytree, so JAX sees no leaves in it. Pass a model's "
-            "variables, or register the class with jax.tree_util."
-        )
-    return flat
 
 
 def flatten_with_holes(tree: T) -> Flat[T]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._errors import brief
+from varpath._errors import FormatError, brief, listing
 
 Kind = Literal["bool", "int", "float", "complex", "key", "other"]
 DType = Any  # A NumPy dtype, or the dtype of a typed PRNG key, which has no public class.
@@ -91,6 +91,25 @@ def spec_of(leaf: Any) -> Spec | None:
         if isinstance(leaf, python_type):
             return Spec((), np.dtype(python_type))
     return None
+
+
+def measurable(leaves: dict[str, Any]) -> dict[str, Any]:
+    """Return leaves by path, unless one hides numbers that would silently count for nothing."""
+    others = {path: leaf for path, leaf in leaves.items() if spec_of(leaf) is None}
+    if "" in others:
+        raise FormatError(
+            f"{brief(others[''])} is not a pytree, so JAX sees no leaves in it. Pass a model's "
+            "variables, or register the class with jax.tree_util."
+        )
+    foreign = [
+        f"{path}: {brief(leaf)}"
+        for path, leaf in others.items()
+        if hasattr(leaf, "dtype") and hasattr(leaf, "shape") and not isinstance(leaf, str | type)
+    ]
+    if foreign:
+        fix = "Convert them with np.asarray(x), or read a mutable reference with x[...]."
+        raise FormatError(listing("these are neither JAX nor NumPy arrays", foreign, fix))
+    return leaves
 
 
 def kind_of(leaf: Any) -> Kind:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from varpath._errors import NoMatchError, VarpathError, brief
-from varpath._index import Flat, flatten_to_measure
-from varpath._leaves import FLOATING, all_jax_arrays, describe, is_abstract, kind_of
+from varpath._index import Flat, flatten
+from varpath._leaves import FLOATING, all_jax_arrays, describe, is_abstract, kind_of, measurable
 from varpath._match import Fault, refuse
 from varpath._patterns import Pattern, matched_subtrees, whole_segments
 from varpath._placement import private_copy
@@ -41,7 +41,7 @@ def l2_norm(
         >>> float(vp.l2_norm({"w": jnp.array([3.0, 4.0]), "step": 100}))
         5.0
     """
-    flat = flatten_to_measure(tree)
+    flat = flatten(tree)
     (norm,) = _norms(flat, plan_for([positions(where, flat)]), squared, batch_dims)
     return _or_zero(norm)
 
@@ -73,7 +73,7 @@ def group_norms(
         >>> {name: float(x) for name, x in vp.group_norms(tree, r"block_\d+").items()}
         {'/block_0': 2.0, '/block_1': 3.0}
     """
-    flat = flatten_to_measure(tree)
+    flat = flatten(tree)
     if isinstance(groups, Mapping):
         plan = plan_for([marked(marks) for marks in resolve(groups.values(), flat)])
         return dict(
@@ -131,7 +131,7 @@ def _norms(flat: Flat[Any], plan: Plan, squared: bool, batch_dims: int) -> list[
 
 
 def _floating(flat: Flat[Any], chosen: Sequence[int]) -> dict[str, Any]:
-    return {path: x for path, x in flat.by_path(chosen).items() if kind_of(x) in FLOATING}
+    return {p: x for p, x in measurable(flat.by_path(chosen)).items() if kind_of(x) in FLOATING}
 
 
 def _check_batches(flat: Flat[Any], plan: Plan, batch_dims: int) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from varpath._errors import VarpathError, at, brief
-from varpath._index import flatten_to_measure
-from varpath._leaves import NUMERIC, is_array, kind_of, spec_of
+from varpath._index import flatten
+from varpath._leaves import NUMERIC, is_array, kind_of, measurable, spec_of
 from varpath._selectors import SelectorLike, positions
 from varpath._spelling import natural_order, prefix
 from varpath._table import table
@@ -26,8 +26,8 @@ def size(tree: Any, /, *, where: SelectorLike = None) -> int:
         >>> vp.size({"w": jnp.ones((3, 4)), "step": 0})
         13
     """
-    flat = flatten_to_measure(tree)
-    return sum(_count(flat.leaves[i]) for i in positions(where, flat))
+    flat = flatten(tree)
+    return sum(map(_count, measurable(flat.by_path(positions(where, flat))).values()))
 
 
 def summarize(tree: Any, /, *, where: SelectorLike = None, depth: int | None = None) -> str:
@@ -50,8 +50,8 @@ def summarize(tree: Any, /, *, where: SelectorLike = None, depth: int | None = N
     """
     if depth is not None and not (isinstance(depth, int) and depth >= 0):
         raise VarpathError(f"depth counts path segments; it cannot be {brief(depth)}.")
-    flat = flatten_to_measure(tree)
-    chosen = flat.by_path(positions(where, flat))
+    flat = flatten(tree)
+    chosen = measurable(flat.by_path(positions(where, flat)))
     groups: dict[str, list[Any]] = {}
     for path in sorted(chosen, key=natural_order):
         groups.setdefault(path if depth is None else prefix(path, depth), []).append(chosen[path])
