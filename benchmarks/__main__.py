@@ -24,5 +24,5 @@ for title, rows in (("Targets", table.HEADLINES), ("Least flattering", table.LEA
     if chosen == table.HEADLINES:
         Path("output").mkdir(exist_ok=True)
         report.chart(chosen, speedups, "output/speed.png")
-if wanted("scaling"):
+if wanted("scaling") and platform.libc_ver()[0] == "glibc":
     scaling.main()

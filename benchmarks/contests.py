@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import uuid
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -68,7 +69,8 @@ def paths_bare(tree):
 
 def _new_structures(tree):
     """Return two like streams of trees, each with a root key that no cache has seen."""
-    return (({f"model_{i}": tree} for i in itertools.count()) for _ in range(2))
+    run = uuid.uuid4().hex[:8]
+    return (({f"{run}_{i}": tree} for i in itertools.count()) for _ in range(2))
 
 
 def new_index(tree):

@@ -1,5 +1,6 @@
-"""How time and memory grow with a tree, and what stays bounded."""
+"""How time and memory grow with a tree, and what stays bounded. It needs Linux and glibc."""
 
+import ctypes
 import gc
 import re
 import time
@@ -12,7 +13,7 @@ import numpy as np
 
 import varpath as vp
 from benchmarks import report, trees
-from benchmarks.timing import in_fresh_process, take_turns, timed
+from benchmarks.timing import FRESH_ROUNDS, in_fresh_process, take_turns, timed
 
 GROWTH = 12
 SIZES = {"leaves": [(32, 8), (320, 8)], "elements": [(12, 81), (12, 256)]}  # Blocks and width.
@@ -22,9 +23,10 @@ def _vector(tree):
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
 
 
-# Each takes a tree, and returns the call to measure. Two are not varpath's, for comparison.
+# Each takes a tree, and returns the call to measure. Those in brackets are for comparison.
 STRUCTURE_JOBS = {
     "(`jax.tree.flatten`)": lambda tree: partial(jax.tree.flatten, tree),
+    "(`jit` of nothing)": lambda tree: partial(jax.jit(lambda _: None, keep_unused=True), tree),
     "`flatten_with_paths`": lambda tree: partial(vp.flatten_with_paths, tree),
     "`tree_map`": lambda tree: partial(vp.tree_map, lambda x: x, tree, where="kernel"),
 }
@@ -37,6 +39,7 @@ ARRAY_JOBS = {
 }
 COPY = {"(a plain copy)": lambda tree: _vector(tree).copy}
 JOBS = STRUCTURE_JOBS | COPY | ARRAY_JOBS
+COMPILED = ("`l2_norm`", "`flatten`", "`unflatten`")
 
 
 def _status(field):
@@ -47,11 +50,12 @@ def _first(job, size):
     """Return a first call's seconds, its peak of extra memory, and its result's bytes."""
     timed(JOBS[job](trees.transformer(1, 2)), on_device=True)  # Load the compiler.
     call = JOBS[job](trees.transformer(*size))
-    Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far. Linux only.
+    ctypes.CDLL(None).malloc_trim(0)  # Return freed memory, which would be reused unseen.
+    Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
     before = _status("VmRSS")
     seconds, result = timed(call, job in ARRAY_JOBS)
     peak = _status("VmHWM") - before
-    if peak < 2**23:  # This may hide in memory freed earlier, so count Python's and NumPy's too.
+    if peak < 2**23:  # Python's own pools can hide this much, so count its allocations too.
         gc.collect()  # This empties Python's free lists, which would hide some too.
         tracemalloc.start()
         call()
@@ -98,10 +102,16 @@ def main():
     shares = {}
     for what, jobs in (("leaves", STRUCTURE_JOBS), ("elements", COPY)):
         for job in jobs | ARRAY_JOBS:
-            runs = [in_fresh_process(_first, job, size) for size in SIZES[what]]
-            first, peak, result = zip(*runs, strict=True)
-            warm = in_fresh_process(_warm, job, SIZES[what])
-            report.line(job, what, *(_growth(job, *pair) for pair in (warm, first, peak)))
+            compiles = what == "leaves" and job in COMPILED  # Only then is a first call special.
+            runs = [
+                [in_fresh_process(_first, job, size) for size in SIZES[what]]
+                for _ in range(FRESH_ROUNDS if compiles else 1)
+            ]
+            first, peak, result = np.median(runs, axis=0).T
+            warm = _growth(job, *in_fresh_process(_warm, job, SIZES[what]))
+            report.line(
+                job, what, warm, _growth(job, *first) if compiles else "", _growth(job, *peak)
+            )
             shares[job.strip("`")] = peak[1] / max(result[1], 1)
 
     report.header("Bounds", "Measure", "Figure", "Target")

@@ -48,6 +48,8 @@ LEAST_FLATTERING = [
     row("a new structure's paths", "many", warm, c.new_index, "JAX's `keystr`", 1 / 2),
     row("a new structure's `tree_map`", "many", warm, c.new_regex_map, "`keystr` and `re`"),
     row("`flatten`", "many", first, c.flatten_jit, RAVEL),
+    row("`flatten`", "many, frozen", warm, c.flatten_jit, RAVEL),
+    row("`l2_norm`", "many, frozen", warm, c.norm, NORM),
     *(
         row(work, tree, how, job, peer)
         for work, tree, job, peer in [

@@ -1,5 +1,6 @@
 """The trees that are measured."""
 
+import flax.core
 import jax
 import numpy as np
 
@@ -42,6 +43,7 @@ def python_scalars():
 
 TREES = {
     "many": lambda: transformer(64, 8),
+    "many, frozen": lambda: flax.core.freeze(transformer(64, 8)),
     "large": lambda: transformer(12, 256),
     "text": lambda: transformer(4, 128),
     "16 blocks": lambda: transformer(16, 8),

@@ -11,7 +11,7 @@ import varpath as vp
 
 LAYERS = {
     "base": "_errors _spelling _leaves _placement _casting _table _format",
-    "index": "_nodes _index",
+    "index": "_nodes _index _routes",
     "rules": "_patterns _selectors _match _encode _decode _parse _layout",
     "operations": "_paths _tree_ops _reduce _norms _summary _surgery _take _diff _dump _load _json "
     "_storage _files _kernels _flat _restructure",

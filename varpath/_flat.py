@@ -29,6 +29,7 @@ from varpath._leaves import (
 )
 from varpath._match import compare_paths, refuse
 from varpath._placement import put, sharding_of
+from varpath._routes import flatten_to_read
 from varpath._selectors import SelectorLike, positions
 
 Shardings = tuple[Sharding | None, ...] | None
@@ -116,7 +117,7 @@ class FlatView:
             >>> view.flatten({"w": jnp.ones((64, 2, 3))}).shape
             (64, 6)
         """
-        flat = flatten(tree)
+        flat = flatten_to_read(tree)
         if flat.names.paths == self._index.paths:
             return join(flat.at(self._owners), self._layout)
         found = flat.by_path()

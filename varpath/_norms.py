@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from varpath._errors import NoMatchError, VarpathError, brief
-from varpath._index import Flat, flatten
+from varpath._index import Flat
 from varpath._leaves import FLOATING, all_jax_arrays, describe, is_abstract, kind_of, measurable
 from varpath._match import Fault, refuse
 from varpath._patterns import Pattern, matched_subtrees, whole_segments
 from varpath._placement import private_copy
 from varpath._reduce import STACK_UP_TO, Plan, plan_for, reduce_groups
+from varpath._routes import flatten_to_read
 from varpath._selectors import SelectorLike, marked, positions, resolve
 from varpath._spelling import prefix
 
@@ -41,7 +42,7 @@ def l2_norm(
         >>> float(vp.l2_norm({"w": jnp.array([3.0, 4.0]), "step": 100}))
         5.0
     """
-    flat = flatten(tree)
+    flat = flatten_to_read(tree)
     (norm,) = _norms(flat, plan_for([positions(where, flat)]), squared, batch_dims)
     return _or_zero(norm)
 
@@ -73,7 +74,7 @@ def group_norms(
         >>> {name: float(x) for name, x in vp.group_norms(tree, r"block_\d+").items()}
         {'/block_0': 2.0, '/block_1': 3.0}
     """
-    flat = flatten(tree)
+    flat = flatten_to_read(tree)
     if isinstance(groups, Mapping):
         plan = plan_for([marked(marks) for marks in resolve(groups.values(), flat)])
         return dict(

@@ -7,6 +7,7 @@ from varpath._errors import MAX_LISTED, NoMatchError, VarpathError, brief, first
 from varpath._index import IsLeaf, flatten
 from varpath._nodes import open_node
 from varpath._patterns import path_hint
+from varpath._routes import flatten_to_read
 from varpath._selectors import SelectorLike, positions
 from varpath._spelling import split_path
 
@@ -31,7 +32,7 @@ def flatten_with_paths(
         >>> vp.flatten_with_paths({"layers": [{"w": 1}, {"w": 2}], "unused": None})
         [('/layers/0/w', 1), ('/layers/1/w', 2)]
     """
-    flat = flatten(tree, is_leaf)
+    flat = flatten(tree, is_leaf) if is_leaf else flatten_to_read(tree)
     if where is None:
         return list(zip(flat.names.paths, flat.leaves, strict=True))
     return list(flat.by_path(positions(where, flat)).items())
