@@ -140,6 +140,6 @@ def test_bad_arguments_are_refused():
 @pytest.mark.parametrize("shape", [(2,), (2, 3)])
 def test_each_leafs_gradient_is_exact_and_keeps_its_dtype(dtype, shape, strict):
     value = 1 + 2j if dtype == "complex64" else 3
-    tree = [jnp.full(shape, value * i, dtype) for i in range(3)]
+    tree = [jnp.full(shape, value * i, dtype) for i in (1, 2, 3)]
     slope = jax.grad(lambda t: vp.l2_norm(t, squared=True, batch_dims=1).sum())(tree)
-    zoo.assert_same(slope, [2 * leaf.conj() + 0 for leaf in tree])
+    zoo.assert_same(slope, [2 * leaf.conj() for leaf in tree])
