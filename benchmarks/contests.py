@@ -1,5 +1,6 @@
 """Each function takes a tree, and returns varpath's way and a peer's way to do one job on it."""
 
+import functools
 import itertools
 import json
 import re
@@ -104,8 +105,7 @@ def new_regex_map(tree):
 
 def _lazy_view(tree):
     """Return a function that gives the view, so that a first call pays for building it."""
-    built = []
-    return lambda: built[0] if built else built.append(vp.FlatView(tree)) or built[0]
+    return functools.cache(lambda: vp.FlatView(tree))
 
 
 def flatten_eager(tree, wrap=lambda f: f):

@@ -71,8 +71,9 @@ class FlatView:
     ) -> None:
         flat = flatten(template)
         floating = [kind_of(leaf) in FLOATING for leaf in flat.leaves]
-        selected = measurable(flat.by_path(positions(where, flat)))
-        chosen = [i for i in map(flat.names.position.__getitem__, selected) if floating[i]]
+        selected = positions(where, flat)
+        measurable(flat.by_path(selected))
+        chosen = [i for i in selected if floating[i]]
         self._layout = lay_out(flat.by_path(chosen), dtype, ties)
         self._treedef = flat.treedef
         self._index = flat.names

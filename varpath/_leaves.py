@@ -95,7 +95,7 @@ def spec_of(leaf: Any) -> Spec | None:
 
 def measurable(leaves: dict[str, Any]) -> dict[str, Any]:
     """Return leaves by path, unless one hides numbers that would silently count for nothing."""
-    others = {path: leaf for path, leaf in leaves.items() if spec_of(leaf) is None}
+    others = {p: x for p, x in leaves.items() if not (is_array(x) or is_python_number(x))}
     if "" in others:
         raise FormatError(
             f"{brief(others[''])} is not a pytree, so JAX sees no leaves in it. Pass a model's "

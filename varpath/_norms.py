@@ -120,9 +120,10 @@ def _norms(flat: Flat[Any], plan: Plan, squared: bool, batch_dims: int) -> list[
     leaves = flat.at(plan.used)
     # JAX arrays are sorted by dtype while tracing, so a warm call does no work for each leaf.
     if not all_jax_arrays(leaves):
-        abstract = [p for p, x in _floating(flat, plan.used).items() if is_abstract(x)]
+        floating = _floating(flat, plan.used)
+        abstract = [path for path, leaf in floating.items() if is_abstract(leaf)]
         refuse("a norm needs values", [Fault("value", path, "is abstract") for path in abstract])
-        leaves = [private_copy(leaf) if kind_of(leaf) in FLOATING else None for leaf in leaves]
+        leaves = [private_copy(floating.get(flat.names.paths[i])) for i in plan.used]
     # Stacking sharded leaves could gather them, and a tracer does not show its sharding.
     stack = jax.device_count() == 1 or all(
         leaf is None or (hasattr(leaf, "sharding") and leaf.sharding.num_devices == 1)

@@ -100,4 +100,4 @@ def _glob_hint(text: str) -> str:
 def _some_paths(paths: Sequence[str]) -> str:
     if list(paths) == [""]:
         return "The tree is a single leaf: is it the first argument, and a pytree?"
-    return f"The paths include {', '.join(paths[:4])}." if paths else "The tree is empty."
+    return f"The paths include {first_few(paths[:4], 4)}." if paths else "The tree is empty."

@@ -49,7 +49,7 @@ def put(value: Any, sharding: Sharding | None) -> Any:
     return value  # A trace cannot move one value to another device.
 
 
-@jax.jit
+@jax.jit  # Outside a trace, `vectorize` would redo its Python work for every leaf.
 def weaken(value: jax.Array) -> jax.Array:
     """Give an array JAX's weak type, where its dtype is one that Python numbers get."""
     python_zero = np.zeros((), value.dtype).item()
@@ -61,8 +61,8 @@ def weaken(value: jax.Array) -> jax.Array:
 
 def private_copy(value: Any) -> Any:
     """Copy a NumPy array, since JAX may keep reading memory that its owner can change."""
-    spec = spec_of(value)
-    return np.array(value, spec.dtype) if spec and isinstance(value, NUMPY) else value
+    spec = spec_of(value) if isinstance(value, NUMPY) else None
+    return np.array(value, spec.dtype) if spec else value
 
 
 def place_like(value: Any, like: Any) -> Any:
