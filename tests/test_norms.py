@@ -8,7 +8,7 @@ import zoo
 from jax.test_util import check_grads
 
 import varpath as vp
-from varpath import _norms
+from varpath import _norms, _reduce
 
 pytestmark = pytest.mark.usefixtures("stacking")
 
@@ -44,6 +44,11 @@ def test_norms_accumulate_in_float32(tree, expected, strict):
     norm = vp.l2_norm(tree)
     assert norm.dtype == jnp.float32
     np.testing.assert_allclose(norm, expected, rtol=1e-6)
+
+
+def test_every_leaf_counts_once_where_they_fill_several_stacks():
+    rows = np.arange(2 * (2 * _reduce.STACK_HEIGHT + 1), dtype="float32").reshape(-1, 2) % 7 + 1
+    assert float(vp.l2_norm(list(rows), squared=True)) == np.square(rows, dtype="float64").sum()
 
 
 def test_float64_stays_float64(x64):

@@ -13,6 +13,8 @@ from varpath._leaves import FLOATING, DType, kind_of
 # Leaves up to this many elements are stacked by shape and reduced together, which
 # compiles five times as fast. Larger ones run faster when reduced where they lie.
 STACK_UP_TO = 2048
+# XLA's time to compile a concatenation grows faster than its number of operands.
+STACK_HEIGHT = 128
 
 
 class Plan(NamedTuple):
@@ -40,17 +42,22 @@ def reduce_groups(
 
 def _norm(leaves: list[jax.Array], squared: bool, batch_dims: int, stack_up_to: int) -> jax.Array:
     dtype = jnp.float64 if any(jnp.finfo(x.dtype).bits == 64 for x in leaves) else jnp.float32
-    stacks: dict[object, list[jax.Array]] = {}
+    alike: dict[object, list[jax.Array]] = {}
     for i, leaf in enumerate(leaves):
         small = math.prod(leaf.shape[batch_dims:]) <= stack_up_to
-        stacks.setdefault((leaf.shape, leaf.dtype) if small else i, []).append(leaf)
+        alike.setdefault((leaf.shape, leaf.dtype) if small else i, []).append(leaf)
+    stacks = [
+        pile[i : i + STACK_HEIGHT]
+        for pile in alike.values()
+        for i in range(0, len(pile), STACK_HEIGHT)
+    ]
     total = functools.reduce(
         jnp.add,
         [
             _stacked_squares(stack, dtype, batch_dims)
             if len(stack) > 1
             else _dot(stack[0], stack[0], dtype, batch_dims)
-            for stack in stacks.values()
+            for stack in stacks
         ],
     )
     # The inner `where` keeps the square root's infinite slope at 0 out of the gradient.
