@@ -36,8 +36,8 @@ def compare(row, ours, theirs):
 def chart(rows, speedups, file):
     figure, axes = plt.subplots(figsize=(9, 1 + 0.3 * len(rows)), layout="constrained")
     names = [f"{row.work}  |  {row.peer}".replace("`", "") for row in rows]
-    bars = axes.barh(names, np.array(speedups) - 1, left=1, color="#4c8cbf")
-    axes.bar_label(bars, [f"{speedup:.3g}×" for speedup in speedups], padding=8, fontsize=8)
+    axes.barh(names, np.array(speedups) - 1, left=1, color="#4c8cbf")
+    axes.secondary_yaxis("right").set_yticks(range(len(rows)), [f"{x:.3g}×" for x in speedups])
     axes.plot([row.speedup or np.nan for row in rows], names, "k|", markersize=12, label="target")
     axes.axvline(1, color="gray", linewidth=0.8)
     axes.set(xscale="log", xlabel="the peer's time over varpath's")
