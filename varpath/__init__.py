@@ -1,59 +1,86 @@
-"""Parts of JAX and Flax variable trees, by path: select, measure, replace, store and flatten."""
+"""Parts of JAX and Flax variable trees, by path: select, measure, replace, convert and store."""
 
-from varpath import var_util
-from varpath._diff import Diff, diff
-from varpath._errors import FormatError, MismatchError, NoMatchError, VarpathError
-from varpath._files import append_jsonl, read_json, read_jsonl, write_json
-from varpath._flat import FlatView
-from varpath._json import from_json, to_json
-from varpath._norms import group_norms, l2_norm
-from varpath._paths import flatten_with_paths, get, path_tree, update
-from varpath._restructure import Restructure, destructure
-from varpath._selectors import Selector, SelectorLike, exact, optional
-from varpath._spelling import join_path, split_path
-from varpath._summary import size, summarize
-from varpath._surgery import reinit, reset, transfer
-from varpath._take import take
-from varpath._tree_ops import (
-    combine,
-    labels,
-    mask,
-    partition,
-    select,
-    to_dict,
-    tree_map,
-    tree_map_with_path,
+from varpath import _compat, var_util
+from varpath._convert.conversion import Conversion
+from varpath._convert.rule import Rule
+from varpath._convert.stacking import stack, unstack
+from varpath._convert.transfer import transfer
+from varpath._core.errors import (
+    FormatError,
+    MismatchError,
+    NoMatchError,
+    VarpathError,
+    VarpathWarning,
 )
+from varpath._core.spelling import join_path, split_path
+from varpath._inspect.assertion import assert_close
+from varpath._inspect.diff import Diff, diff
+from varpath._inspect.summary import size, summarize
+from varpath._json.columns import read_columns
+from varpath._json.files import read_json, write_json
+from varpath._json.logs import append_jsonl, read_jsonl
+from varpath._json.text import from_json, to_json
+from varpath._measure.cosines import group_cosines
+from varpath._measure.norms import group_norms, l2_norm
+from varpath._measure.stats import group_stats
+from varpath._select.along import along
+from varpath._select.axes import Axis
+from varpath._select.nnx_filter import nnx_filter
+from varpath._select.selectors import Selector, SelectorLike, exact, floating, optional
+from varpath._select.slots import with_slots
+from varpath._surgery.reinit import reinit
+from varpath._surgery.reset import reset
+from varpath._surgery.take import take
+from varpath._trees.dicts import to_dict
+from varpath._trees.maps import tree_map, tree_map_with_path
+from varpath._trees.partitions import combine, partition, select
+from varpath._trees.paths import flatten_with_paths, get, path_tree, update
+from varpath._trees.values import assign, labels, layer_numbers, mask
+from varpath._vector.restructure import Restructure, destructure
+from varpath._vector.view import FlatView
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
+    "Axis",
+    "Conversion",
     "Diff",
     "FlatView",
     "FormatError",
     "MismatchError",
     "NoMatchError",
     "Restructure",
+    "Rule",
     "Selector",
     "SelectorLike",
     "VarpathError",
+    "VarpathWarning",
     "__version__",
+    "along",
     "append_jsonl",
+    "assert_close",
+    "assign",
     "combine",
     "destructure",
     "diff",
     "exact",
     "flatten_with_paths",
+    "floating",
     "from_json",
     "get",
+    "group_cosines",
     "group_norms",
+    "group_stats",
     "join_path",
     "l2_norm",
     "labels",
+    "layer_numbers",
     "mask",
+    "nnx_filter",
     "optional",
     "partition",
     "path_tree",
+    "read_columns",
     "read_json",
     "read_jsonl",
     "reinit",
@@ -61,6 +88,7 @@ __all__ = [
     "select",
     "size",
     "split_path",
+    "stack",
     "summarize",
     "take",
     "to_dict",
@@ -68,7 +96,15 @@ __all__ = [
     "transfer",
     "tree_map",
     "tree_map_with_path",
+    "unstack",
     "update",
     "var_util",
+    "with_slots",
     "write_json",
 ]
+
+# Tracebacks then show the public names, and pickles store them, so the insides are free to move.
+for _name in set(__all__) - {"SelectorLike", "__version__", "floating", "var_util"}:
+    globals()[_name].__module__ = __name__
+
+_compat.install()

@@ -1,0 +1,83 @@
+"""JSON's fast paths give the values, placements and errors that the plain ones do."""
+
+import contextlib
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import zoo
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+import varpath as vp
+from varpath._core import placement
+from varpath._json import decode, encode
+
+ITEMS = st.floats(allow_nan=False, allow_infinity=False) | st.sampled_from(
+    [0, 1, 2, 0.5, True, False, None, "NaN", "1", 2**70, 10**400, [], {}]
+)
+DTYPES = st.sampled_from(["float32", "float64", "bfloat16", "float8_e8m0fnu", "int8", "complex64"])
+
+
+def assert_same_without(module, name, stand_in, call):
+    def outcome():
+        try:
+            return call()
+        except vp.VarpathError as error:
+            return repr(error)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, name, stand_in)
+        plain = outcome()
+    zoo.assert_same(outcome(), plain)
+
+
+@given(st.lists(st.lists(ITEMS, min_size=2, max_size=2), max_size=2), DTYPES, st.booleans())
+@example([[0.5, True]], "float32", False)
+@example([[2, False]], "float32", True)
+@example([[0, 1]], "float32", False)
+def test_packed_rows(rows, dtype, cast):
+    template = np.zeros((len(rows), 2), getattr(jnp, dtype))
+    call = lambda: vp.from_json(json.dumps(rows), template, cast=cast)  # noqa: E731
+    assert_same_without(decode, "_pack_rows", lambda rows: None, call)
+
+
+def test_an_array_read_from_packed_rows_can_be_written_to():
+    assert vp.from_json(vp.to_json(np.full(3, 0.5))).flags.writeable
+
+
+@given(ITEMS, DTYPES, st.sampled_from([(), (1,), (0,)]))
+@example(-0.0, "float32", ())
+@example(3.4028235e38, "float32", ())
+@example(1e-300, "float8_e8m0fnu", ())
+def test_reading_a_scalar(item, dtype, shape):
+    call = lambda: vp.from_json(json.dumps(item), np.zeros(shape, getattr(jnp, dtype)))  # noqa: E731
+    assert_same_without(decode, "in_range", lambda *_: False, call)
+
+
+@given(zoo.bit_patterns(["float32"], [()]))
+@example(np.array(0x15AE43FD, "uint32").view("float32"))
+@example(np.array(-np.inf, "float32"))
+def test_writing_a_scalar(value):
+    tree = [value, value[()], jnp.asarray(value)]
+    assert_same_without(encode, "_FLOAT32", np.dtype(object), lambda: vp.to_json(tree))
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        contextlib.nullcontext,
+        jax.disable_jit,
+        lambda: jax.transfer_guard_host_to_device("disallow"),
+        lambda: jax.set_mesh(jax.make_mesh((1,), ("x",))),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int4", "bool"])
+def test_moving_a_scalar_to_the_device(context, dtype):
+    value = np.ones((), getattr(jnp, dtype))
+    with context():
+        fast, plain = placement._to_device(value), jax.device_put(value)
+    zoo.assert_same(fast, plain)
+    assert (fast.sharding, fast.committed) == (plain.sharding, plain.committed)

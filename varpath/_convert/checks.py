@@ -1,0 +1,206 @@
+"""Everything that can be known to be wrong with a load before a value is read."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from varpath._convert.pairing import Pair, Pairing, Rules, uncovered
+from varpath._convert.rule import ParsedRule
+from varpath._core.compare import Fault, FaultKind, Fixes, refuse
+from varpath._core.errors import MAX_LISTED, MismatchError, NoMatchError, first_few, nearest
+from varpath._core.filling import OPTION_FIXES, Options, check
+from varpath._core.index import IndexedTree
+from varpath._core.leaves import (
+    NUMERIC,
+    Spec,
+    dtype_kind,
+    dtype_of,
+    is_python_number,
+    kind_of,
+    shape_of,
+)
+from varpath._core.types import Leaves, Tree
+
+FIXES: Fixes = OPTION_FIXES | {"shape": "To transpose or reshape, give the rule a layout."}
+
+
+class IdleRuleError(NoMatchError, MismatchError):
+    """A rule matches nothing, which usually leaves the two sides mismatched as well."""
+
+
+def numeric_shapes(indexed: IndexedTree[Tree]) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of the leaves that a rule can be about."""
+    leaves = indexed.by_path().items()
+    return {path: shape_of(leaf) for path, leaf in leaves if kind_of(leaf) in NUMERIC}
+
+
+def idle_rules(
+    rules: Iterable[ParsedRule], winners: set[ParsedRule], names: Sequence[str], *, on_load: bool
+) -> list[Fault]:
+    """Report the rules that win none of the names on one side."""
+    faults: list[Fault] = []
+    for rule in rules:
+        if rule in winners or rule.optional or not (on_load or rule.targets):
+            continue
+        regexes = rule.source_regexes if on_load else rule.target_regexes
+        taken = [name for name in names if any(regex.fullmatch(name) for regex in regexes)]
+        if taken:
+            why = f"earlier rules take {first_few(taken)}"
+        else:
+            text = (rule.sources if on_load else rule.targets)[0].text
+            close = nearest(text, names, 3, floor=0) if len(faults) < MAX_LISTED else []
+            why = f"the nearest are {first_few(close)}" if close else "there is no such name"
+        faults.append(Fault("value", rule.text, f"wins nothing, and is not optional; {why}"))
+    return faults
+
+
+def refuse_all(title: str, idle: list[Fault], faults: list[Fault], fixes: Fixes) -> None:
+    """Raise one error for the idle rules and every other fault."""
+    refuse(title, idle + faults, fixes, error=IdleRuleError if idle else MismatchError)
+
+
+def _stand_in(spec: Spec) -> np.ndarray:
+    """Return an array of this shape and dtype that takes no memory."""
+    return np.broadcast_to(np.zeros((), spec.dtype), spec.shape)
+
+
+@dataclasses.dataclass
+class LoadCheck:
+    """The comparison of a checkpoint's names and shapes with those that a template asks for."""
+
+    rules: Rules
+    indexed: IndexedTree[Tree]
+    expected: Leaves  # The selected leaves.
+    specs: Mapping[str, Spec | None]
+    options: Options
+
+    def __post_init__(self) -> None:
+        self.pairs: dict[str, list[Pair]] = {}  # For each leaf that will be filled.
+        self.faults: list[Fault] = []
+        self.winners = {name: self.rules.for_tensor(name) for name in self.specs}
+        self.pairing = Pairing(self.rules, numeric_shapes(self.indexed))
+        every_pair = [pair for pairs in self.pairing.pairs.values() for pair in pairs]
+        self.by_tensor: dict[str, list[Pair]] = {}
+        for pair in filter(self._is_offered, every_pair):
+            self.by_tensor.setdefault(pair.tensor.name, []).append(pair)
+        self.dropped = [n for n, rules in self.winners.items() if rules and not rules[0].targets]
+        self.unused = sorted(self.specs.keys() - self.by_tensor.keys() - set(self.dropped))
+        won = {rule for rules in self.winners.values() for rule in rules}
+        self.idle = idle_rules(self.rules.rules, won, list(self.specs), on_load=True)
+        self._check_leaves()
+        self._check_tensors()
+
+    def _is_offered(self, pair: Pair) -> bool:
+        return pair.rule in self.winners.get(pair.tensor.name, ())
+
+    def _check_leaves(self) -> None:
+        twins = self.indexed.twin_paths()
+        offered = {
+            path for path, pairs in self.pairing.pairs.items() if any(map(self._is_offered, pairs))
+        }
+        lenders = {twins.get(path, path) for path in offered if path in self.expected}
+        for path, leaf in self.expected.items():
+            if path in self.pairing.faults:
+                self.faults.append(self.pairing.faults[path])
+            elif path in offered:
+                self._check_pairs(path)
+            elif twins.get(path, path) not in lenders:
+                self._report_absent(path, check({path: leaf}, {}, self.options))
+
+    def _report_absent(self, path: str, faults: list[Fault]) -> None:
+        """Report a leaf for which the checkpoint has nothing, by the names that it should have."""
+        pairs = self.pairing.pairs.get(path)
+        for fault in faults:
+            if fault.kind != "missing":
+                self.faults.append(fault)
+            elif pairs:
+                self.faults.append(self._missing(pairs, "missing"))
+            else:
+                self.faults.append(
+                    fault._replace(detail=f"{fault.detail}, but no rule has it as a target")
+                )
+
+    def _missing(self, pairs: Sequence[Pair], kind: FaultKind) -> Fault:
+        first = pairs[0]
+        name = first.tensor.name
+        detail = f"{first.tensor.shape} for {first.leaf.name}, by {first.rule.text}"
+        if len(pairs) > 1:
+            detail += f", as are {len(pairs) - 1} more like it"
+        if name in self.specs:
+            detail += f"; the earlier {self.winners[name][0].text} takes it"
+        elif kind != "missing" and len(self.faults) < MAX_LISTED:
+            detail += f"; the nearest names are {first_few(nearest(name, self.specs, 3, floor=0))}"
+        return Fault(kind, name, detail if kind == "missing" else f"missing, expected {detail}")
+
+    def _check_pairs(self, path: str) -> None:
+        leaf, kept = self.expected[path], []
+        by_rule: dict[ParsedRule, list[Pair]] = {}
+        for pair in self.pairing.pairs[path]:
+            by_rule.setdefault(pair.rule, []).append(pair)
+        for rule, pairs in by_rule.items():
+            absent = [pair for pair in pairs if not self._is_offered(pair)]
+            if len(absent) < len(pairs):  # No option excuses a leaf that is filled in part.
+                self.faults += [self._missing([pair], "value") for pair in absent]
+                kept += [pair for pair in pairs if self._is_offered(pair)]
+            elif not (rule.optional or self.options.allow_missing):  # One name of a tie.
+                self.faults.append(self._missing(absent, "missing"))
+        for pair in kept:
+            self.faults += self._misfits(pair)
+        self.faults += check({path: leaf}, {path: leaf}, self.options)  # Whether JAX can hold it.
+        self.pairs[path] = kept
+
+    def _misfits(self, pair: Pair) -> list[Fault]:
+        """Compare a tensor with what its leaf needs, as `transfer` would compare two leaves."""
+        leaf, name = self.expected[pair.leaf.name], pair.tensor.name
+        spec = self.specs[name]
+        place = f"for {pair.leaf.name}, by {pair.rule.text}"
+        if spec is None or dtype_kind(spec.dtype) not in NUMERIC:
+            return [Fault("value", name, f"is not an array of numbers that JAX has, {place}")]
+        dtype = dtype_of(leaf)
+        if is_python_number(leaf) and kind_of(leaf) == dtype_kind(spec.dtype):
+            dtype = spec.dtype  # It has a kind, but no width.
+        wanted, found = _stand_in(Spec(pair.tensor.shape, dtype)), _stand_in(spec)
+        faults = check({name: wanted}, {name: found}, self.options)
+        return [fault._replace(detail=f"{fault.detail}, {place}") for fault in faults]
+
+    def _shadowed(self) -> list[Fault]:
+        """Report the rules that win a tensor, but lose its leaf to an earlier rule."""
+        faults = []
+        for rule in dict.fromkeys(rule for name in self.unused for rule in self.winners[name]):
+            for path, claims in self.pairing.claims.items():
+                is_target = any(regex.fullmatch(path) for regex in rule.target_regexes)
+                is_unfilled = path in self.expected and path not in self.pairs
+                if is_target and is_unfilled and rule not in [claim[0] for claim in claims]:
+                    detail = (
+                        f"is a target of {rule.text}, but the earlier {claims[0][0].text} takes "
+                        "it; put the narrower rule first"
+                    )
+                    faults.append(Fault("value", path, detail))
+        return faults
+
+    def _check_tensors(self) -> None:
+        self.faults += self._shadowed()
+        if self.options.allow_extra:
+            return
+        # The tensors of a leaf that is at fault, or not selected, are not extra.
+        excused = {
+            rule
+            for path, claims in self.pairing.claims.items()
+            for rule, _, _ in claims
+            if path in self.pairing.faults or (rule.stacked and path not in self.expected)
+        }
+        for name in self.unused:
+            rules = self.winners[name]
+            if not excused.intersection(rules):
+                why = (
+                    f"the template has no place for it by {rules[0].text}"
+                    if rules
+                    else "no rule matches it"
+                )
+                self.faults.append(Fault("extra", name, f"{self.specs[name]}; {why}"))
+        for name, pairs in self.by_tensor.items():
+            own = [pair for pair in pairs if pair.rule is pairs[0].rule]
+            if uncovered(own) and own[0].rule not in excused:
+                why = f"the template has no place for part of it by {own[0].rule.text}"
+                self.faults.append(Fault("extra", name, f"{self.specs[name]}; {why}"))

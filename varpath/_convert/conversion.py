@@ -1,0 +1,233 @@
+"""Loading and exporting checkpoints with one reversible list of rules."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.typing import DTypeLike
+
+from varpath._convert.checks import FIXES, LoadCheck, refuse_all
+from varpath._convert.exporting import check_export, export_values
+from varpath._convert.loading import load_values
+from varpath._convert.pairing import Rules
+from varpath._convert.rule import Rule
+from varpath._convert.sources import open_source
+from varpath._convert.transfer import LOAD_THEN_RESET, left_abstract
+from varpath._core.errors import MismatchError, VarpathError, at, brief, first_few
+from varpath._core.filling import Options, lend_to_twins
+from varpath._core.index import index_tree
+from varpath._core.leaves import describe, dtype_kind, spec_of
+from varpath._core.spelling import natural_order
+from varpath._core.tables import Table
+from varpath._core.types import T, Tree
+from varpath._select.resolve import whole_leaves
+from varpath._select.selectors import SelectorLike
+
+_TITLE = "the checkpoint does not match the template"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+    """What a load would do. It shows as a table."""
+
+    loaded: tuple[str, ...]
+    kept: tuple[str, ...]
+    unused: tuple[str, ...]
+    _table: Table = dataclasses.field(compare=False)
+
+    def __str__(self) -> str:
+        return self._table.text()
+
+    def __repr__(self) -> str:
+        return self._table.short_text()
+
+    def _repr_html_(self) -> str:
+        return self._table.html()
+
+
+class Conversion:
+    """One list of rules that both loads a checkpoint into a tree and exports the tree again.
+
+    For each name the first rule that matches wins. Rules with the same source or the same
+    target are a tie: every name is filled, and values that disagree are an error.
+
+    Args:
+        rules: `Rule`s. A tuple stands for `Rule(*tuple)`.
+
+    Raises:
+        VarpathError: If a rule is malformed, or could not be reversed.
+
+    Examples:
+        >>> vp.Conversion([("h.{layer}.weight", "/blocks/kernel", "o i -> layer i o")])
+        Conversion([Rule('h.{layer}.weight', '/blocks/kernel', 'o i -> layer i o')])
+    """
+
+    def __init__(self, rules: Iterable[Rule | Sequence[Any]]) -> None:
+        listed = list(rules) if isinstance(rules, Iterable) else [rules]
+        if not listed:
+            raise VarpathError("a Conversion needs at least one rule.")
+        self._given = [_as_rule(rule) for rule in listed]
+        self._rules = Rules([rule._parsed for rule in self._given])
+        # A flat dict is both a mapping of names and a tree. The rules show which is meant.
+        sources = [name.text for rule in self._rules.rules for name in rule.sources]
+        self._takes_paths = all(text.startswith("/") for text in sources)
+
+    def load(
+        self,
+        template: T,
+        source: Tree,
+        /,
+        *,
+        where: SelectorLike = None,
+        cast: bool = False,
+        allow_missing: bool = False,
+        allow_extra: bool = False,
+        progress: bool = False,
+    ) -> T:
+        """Fill a template from a checkpoint. Names and shapes are checked before any value is read.
+
+        Args:
+            template: The tree to fill. An abstract one takes no memory of its own, and a sharded
+                one is filled shard by shard.
+            source: The path of a safetensors file, or of the folder or index of a sharded one;
+                a mapping of names to arrays; or any tree, whose paths are then the names.
+            where: The template's leaves to fill; all by default.
+            cast: Convert dtypes. Floats may round; any other change of value is an error.
+            allow_missing: Keep the template's value where the source has none of a leaf.
+            allow_extra: Ignore tensors that the template has no place for.
+            progress: Show a progress bar.
+
+        Raises:
+            NoMatchError: If a rule that is not optional, or part of `where`, matches nothing.
+            MismatchError: If names, shapes, dtypes or tied values disagree, or nothing is loaded.
+            FormatError: If a file is truncated, missing from its index, or not safetensors.
+
+        Examples:
+            >>> conversion = vp.Conversion([("h.{layer}.bias", "/blocks/bias")])
+            >>> source = {"h.0.bias": np.float32([1, 2]), "h.1.bias": np.float32([3, 4])}
+            >>> conversion.load({"blocks": {"bias": jnp.zeros((2, 2))}}, source)["blocks"]["bias"]
+            Array([[1., 2.],
+                   [3., 4.]], dtype=float32)
+        """
+        indexed = index_tree(template)
+        expected = indexed.by_path(whole_leaves(where, indexed, LOAD_THEN_RESET, strict=True))
+        options = Options(cast, allow_missing, allow_extra)
+        with open_source(source, prefer_paths=self._takes_paths) as opened:
+            checked = LoadCheck(self._rules, indexed, expected, opened.specs, options)
+            refuse_all(
+                _TITLE, checked.idle, checked.faults + left_abstract(indexed, expected), FIXES
+            )
+            if not checked.pairs:
+                raise MismatchError(
+                    f"nothing would be loaded: no rule leads from {first_few(list(opened.specs))} "
+                    f"to {first_few(list(expected)) or 'a selected leaf'}. See plan()."
+                )
+            return indexed.replace(load_values(checked, opened, progress))
+
+    def export(
+        self,
+        tree: Tree,
+        /,
+        *,
+        where: SelectorLike = None,
+        dtype: DTypeLike | None = None,
+        progress: bool = False,
+    ) -> dict[str, np.ndarray]:
+        """Return a tree's leaves as the checkpoint's tensors, in C-contiguous NumPy arrays.
+
+        Args:
+            tree: Any pytree.
+            where: The leaves to export; all by default.
+            dtype: The dtype of the floating tensors; by default each leaf's own.
+            progress: Show a progress bar.
+
+        Raises:
+            NoMatchError: If a rule that is not optional, or part of `where`, matches nothing.
+            MismatchError: If a selected array has no rule or does not fit it, only some of a
+                tensor's leaves are selected, or tied leaves disagree.
+
+        Examples:
+            >>> conversion = vp.Conversion([("h.{layer}.bias", "/blocks/bias")])
+            >>> conversion.export({"blocks": {"bias": np.array([[1, 2], [3, 4]])}})
+            {'h.0.bias': array([1, 2]), 'h.1.bias': array([3, 4])}
+        """
+        wanted = None if dtype is None else np.dtype(dtype)
+        if wanted is not None and dtype_kind(wanted) != "float":
+            raise VarpathError(f"dtype is that of the floating tensors, so it cannot be {wanted}.")
+        indexed = index_tree(tree)
+        fix = "Export whole leaves, and pick tensors from the result by name."
+        chosen = indexed.by_path(whole_leaves(where, indexed, fix, strict=True))
+        return export_values(check_export(self._rules, indexed, chosen), chosen, wanted, progress)
+
+    def plan(self, template: Tree, source: Tree, /) -> Plan:
+        """Say what `load` would do, reading no values.
+
+        The result shows as a table. Its `loaded` and `kept` are the paths of the template's
+        arrays that would and would not be filled. Its `unused` are the names that would go
+        nowhere, but for those that a rule drops.
+
+        Args:
+            template: As in `load`.
+            source: As in `load`.
+
+        Raises:
+            NoMatchError: If a rule that is not optional matches nothing.
+            MismatchError: For the faults that no option of `load` excuses, such as a shape.
+
+        Examples:
+            >>> conversion = vp.Conversion([("fc.weight", "/kernel", "o i -> i o")])
+            >>> template = {"bias": jnp.zeros(3), "kernel": jnp.zeros((2, 3))}
+            >>> conversion.plan(template, {"fc.weight": jnp.ones((3, 2)), "step": 7})
+            path     leaf            action  tensors
+            /bias    float32 (3,)    keep
+            /kernel  float32 (2, 3)  load    fc.weight: float32 (3, 2)
+            -                        unused  step: int64 ()
+        """
+        indexed = index_tree(template)
+        leaves = indexed.by_path()
+        with open_source(source, prefer_paths=self._takes_paths) as opened:
+            checked = LoadCheck(self._rules, indexed, leaves, opened.specs, Options(cast=True))
+        fatal = [fault for fault in checked.faults if fault.kind not in ("missing", "extra")]
+        refuse_all(_TITLE, checked.idle, fatal, FIXES)
+        return _plan(checked)
+
+    def __repr__(self) -> str:
+        return f"Conversion({self._given})"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Conversion, (self._given,)
+
+
+def _as_rule(rule: object) -> Rule:
+    if isinstance(rule, Rule):
+        return rule
+    if isinstance(rule, tuple | list) and len(rule) in (2, 3):
+        return Rule(*rule)
+    raise VarpathError(
+        f"a rule is a Rule, (source, target) or (source, target, layout), not {brief(rule)}."
+    )
+
+
+def _plan(checked: LoadCheck) -> Plan:
+    pairs = lend_to_twins(checked.pairs, checked.expected, checked.indexed.twin_paths())
+    arrays = {path: leaf for path, leaf in checked.expected.items() if spec_of(leaf)}
+
+    def tensors(names: Sequence[str]) -> str:
+        shown = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+        return f"{shown}: {checked.specs[names[0]]}"
+
+    rows = []
+    for path in sorted(arrays, key=natural_order):
+        names = list(dict.fromkeys(pair.tensor.name for pair in pairs.get(path, [])))
+        action = ("load", tensors(names)) if names else ("keep", "")
+        rows.append((at(path), describe(arrays[path]), *action))
+    for action_name, names in (("drop", checked.dropped), ("unused", checked.unused)):
+        rows += [
+            ("-", "", action_name, tensors([name])) for name in sorted(names, key=natural_order)
+        ]
+    loaded = tuple(path for path in arrays if path in pairs)
+    kept = tuple(path for path in arrays if path not in pairs)
+    return Plan(
+        loaded, kept, tuple(checked.unused), Table(("path", "leaf", "action", "tensors"), rows)
+    )

@@ -1,0 +1,125 @@
+"""Moving values between blocks, with no more than one tensor in hand."""
+
+import bisect
+from collections.abc import Iterable, Mapping, Sequence
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from varpath._convert.layouts import Positions, as_index, rearrange, shifted
+from varpath._convert.pairing import Block
+from varpath._convert.rule import Function
+from varpath._core.casting import LossyError, convert, holds
+from varpath._core.leaves import FLOATING, NUMPY, describe, dtype_kind, is_array, is_traced
+from varpath._core.placement import aligned_empty, sharding_of
+from varpath._core.types import Array, DType, Leaf, Shape, T
+
+CHUNK = 2**18  # Elements converted at a time, since the check widens them to 64 bits.
+
+Window = tuple[tuple[int, int], ...]  # A start and a stop along each dimension.
+
+
+class Assembly:
+    """An array being filled block by block. Only the shards of this process are held."""
+
+    def __init__(self, shape: Shape, dtype: DType, like: Leaf = None) -> None:
+        self.shape, self.dtype = shape, dtype
+        self.on_device = is_array(like) and not isinstance(like, NUMPY)
+        sharding = None if is_traced(like) else sharding_of(like)
+        has_devices = sharding is not None and not (
+            isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, jax.sharding.Mesh)
+        )
+        self.sharding = sharding if has_devices else None
+        indices: Iterable[Sequence[slice] | None] = [None]
+        if self.sharding is not None:
+            indices = self.sharding.addressable_devices_indices_map(shape).values()
+        # Memory is taken up only as blocks are written.
+        windows = dict.fromkeys(map(self._window, indices))
+        self.shards = {w: aligned_empty(tuple(b - a for a, b in w), dtype) for w in windows}
+
+    def _window(self, index: Sequence[slice] | None) -> Window:
+        slices = index or [slice(None)] * len(self.shape)
+        return tuple(s.indices(length)[:2] for s, length in zip(slices, self.shape, strict=True))
+
+    def needs(self, block: Block) -> bool:
+        """Tell whether any of a block lies in this process's shards."""
+        return any(all(_overlap(block.positions, window)) for window in self.shards)
+
+    def write(self, array: np.ndarray, old: Block, new: Block, lengths: Mapping[str, int]) -> None:
+        """Copy a block of an array into this one."""
+        values = rearrange(_bits(array)[as_index(old.positions)], old.axes, new.axes, lengths)
+        for window, shard in self.shards.items():
+            inside = _overlap(new.positions, window)
+            positions = [
+                shifted(line[run.start : run.stop], -start)
+                for line, run, (start, _) in zip(new.positions, inside, window, strict=True)
+            ]
+            _bits(shard)[as_index(positions)] = values[as_index(inside)]
+
+    def difference(self, other: "Assembly") -> list[int] | None:
+        """Return the first index at which two assemblies have other bits, if there is one."""
+        for window, shard in self.shards.items():
+            unequal = _bits(shard) != _bits(other.shards[window])
+            if unequal.any():
+                index = np.unravel_index(unequal.argmax(), shard.shape)
+                return [int(i) + start for i, (start, _) in zip(index, window, strict=True)]
+        return None
+
+    def finish(self) -> Array:
+        """Return the array. On a CPU, JAX adopts the buffers as they are."""
+        if self.sharding is not None:
+            return jax.make_array_from_callback(
+                self.shape,
+                self.sharding,
+                lambda index: self.shards[self._window(index)],
+                self.dtype,
+            )
+        (whole,) = self.shards.values()
+        return jax.device_put(whole) if self.on_device else whole
+
+
+def _overlap(block: Sequence[Positions], window: Window) -> list[range]:
+    """Return, along each dimension, which of a block's positions lie in a window."""
+    return [
+        range(bisect.bisect_left(line, start), bisect.bisect_left(line, stop))
+        for line, (start, stop) in zip(block, window, strict=True)
+    ]
+
+
+def _bits(array: np.ndarray) -> np.ndarray:
+    """View values as plain bits, which NumPy copies faster than bfloat16, and compares exactly."""
+    return array.view(f"u{array.itemsize}" if array.itemsize <= 8 else f"V{array.itemsize}")
+
+
+def cast(array: np.ndarray, dtype: DType) -> np.ndarray:
+    """Convert a tensor as `convert` does, in little more memory than the result needs."""
+    if array.dtype == dtype or (dtype_kind(dtype) in FLOATING and holds(dtype, array.dtype)):
+        return array.astype(dtype, copy=False)
+    source, result = array.reshape(-1), np.empty(array.size, dtype)
+    try:
+        for start in range(0, array.size, CHUNK):
+            result[start : start + CHUNK] = convert(source[start : start + CHUNK], dtype)
+    except LossyError:
+        return convert(array, dtype)  # Which fails too, and names the index in the whole tensor.
+    return result.reshape(array.shape)
+
+
+def apply(function: Function, array: np.ndarray) -> np.ndarray:
+    """Call a rule's function, and keep the array's dtype whatever NumPy promotes it to."""
+    shown = array.view()
+    shown.flags.writeable = False
+    result = np.asarray(function(shown))
+    if result.shape != array.shape:
+        raise LossyError(f"the rule's function turns {describe(array)} into {describe(result)}")
+    return cast(result, array.dtype)
+
+
+def with_progress(items: Sequence[T], label: str, shown: bool) -> Iterable[T]:
+    """Show a bar while some tensors are gone through."""
+    if not shown:
+        return items
+    from tqdm.auto import tqdm  # Slow to import, and seldom needed.
+
+    bar: Iterable[T] = tqdm(items, desc=label, unit="tensor")
+    return bar

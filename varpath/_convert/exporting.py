@@ -1,0 +1,127 @@
+"""Writing a tree's leaves back as a checkpoint's tensors."""
+
+import collections
+from collections.abc import Callable
+
+import numpy as np
+
+from varpath._convert.checks import idle_rules, numeric_shapes, refuse_all
+from varpath._convert.copying import Assembly, apply, cast, with_progress
+from varpath._convert.pairing import Pair, Pairing, Rules, uncovered
+from varpath._convert.rule import ParsedRule
+from varpath._core.casting import LossyError
+from varpath._core.compare import Fault, Fixes, refuse
+from varpath._core.errors import MismatchError, first_few
+from varpath._core.index import IndexedTree
+from varpath._core.leaves import describe, dtype_kind, dtype_of, is_array, spec_of
+from varpath._core.placement import to_host, why_unreadable
+from varpath._core.roles import refuse_hidden
+from varpath._core.spelling import natural_order
+from varpath._core.types import DType, Leaves, Tree
+
+Tensors = dict[str, dict[ParsedRule, list[Pair]]]  # Each rule of a tie makes the tensor once.
+
+_FIXES: Fixes = {"extra": "Add rules for these leaves, or leave them out with where=..."}
+
+
+def check_export(rules: Rules, indexed: IndexedTree[Tree], chosen: Leaves) -> Tensors:
+    """Return the pairs that make up each tensor, or raise for every fault at once."""
+    refuse_hidden(chosen)
+    pairing = Pairing(rules, numeric_shapes(indexed))
+    twins = indexed.twin_paths()
+    exported = {twins.get(path, path) for path in chosen if pairing.claims.get(path)}
+    tensors: Tensors = {}
+    faults = []
+    for path, leaf in chosen.items():
+        if path in pairing.faults:
+            faults.append(pairing.faults[path])
+        elif pairing.claims.get(path):
+            if is_array(leaf) and (reason := why_unreadable(leaf)):
+                faults.append(Fault("value", path, reason))
+            for pair in pairing.pairs.get(path, []):
+                tensors.setdefault(pair.tensor.name, {}).setdefault(pair.rule, []).append(pair)
+        elif spec_of(leaf) and twins.get(path, path) not in exported:
+            faults.append(Fault("extra", path, f"{describe(leaf)}, but no rule has it as a target"))
+    for name, by_rule in tensors.items():
+        if problem := _why_not(name, by_rule, rules, chosen):
+            faults.append(Fault("value", name, problem))
+    won = {rule for claims in pairing.claims.values() for rule, _, _ in claims}
+    idle = idle_rules(rules.rules, won, indexed.index.paths, on_load=False)
+    refuse_all("the tree does not match the rules", idle, faults, _FIXES)
+    if not tensors:
+        raise MismatchError("nothing would be exported: `where` selects no array.")
+    return {name: tensors[name] for name in sorted(tensors, key=natural_order)}
+
+
+def _why_not(
+    name: str, by_rule: dict[ParsedRule, list[Pair]], rules: Rules, leaves: Leaves
+) -> str | None:
+    """Say why a tensor cannot be made, or would not load back into the same leaves."""
+    pairs = [pair for own in by_rule.values() for pair in own]
+    paths = first_few(list(dict.fromkeys(pair.leaf.name for pair in pairs)))
+    winners = rules.for_tensor(name)
+    for rule, own in by_rule.items():
+        if rule not in winners:
+            instead = f"the earlier {winners[0].text} takes" if winners else "it does not match"
+            return f"would not load back into {paths} by {rule.text}, since {instead} that name"
+        if uncovered(own):
+            return f"needs more leaves than {paths} by {rule.text}, which are absent or unselected"
+        if len({str(pair.tensor.positions) for pair in own}) < len(own) and not rule.split:
+            return f"would be the name of each of {paths}, by {rule.text}"
+    if len({(pair.tensor.shape, dtype_of(leaves[pair.leaf.name])) for pair in pairs}) > 1:
+        return f"is made of {paths}, which disagree in its shape or dtype"
+    return None
+
+
+def export_values(
+    tensors: Tensors, leaves: Leaves, dtype: DType, progress: bool
+) -> dict[str, np.ndarray]:
+    """Make each tensor."""
+    # A leaf is fetched from its device once, however many layers are cut from it.
+    uses = collections.Counter(
+        pair.leaf.name
+        for by_rule in tensors.values()
+        for pairs in by_rule.values()
+        for pair in pairs
+    )
+    fetched: dict[str, np.ndarray] = {}
+
+    def fetch(path: str) -> np.ndarray:
+        if path not in fetched:
+            fetched[path] = cast(to_host(path, leaves[path]), dtype_of(leaves[path]))
+        uses[path] -= 1
+        return fetched[path] if uses[path] else fetched.pop(path)
+
+    exported, faults = {}, []
+    for name in with_progress(list(tensors), "exporting", progress):
+        try:
+            exported[name] = _make_tensor(tensors[name], fetch, dtype)
+        except LossyError as error:
+            faults.append(Fault("value", name, str(error)))
+    refuse("the tree's values cannot be exported", faults)
+    return exported
+
+
+def _make_tensor(
+    by_rule: dict[ParsedRule, list[Pair]], fetch: Callable[[str], np.ndarray], dtype: DType
+) -> np.ndarray:
+    (first, tensor), *others = [(pairs, _assemble(pairs, fetch)) for pairs in by_rule.values()]
+    for pairs, other in others:
+        if tensor.tobytes() != other.tobytes():
+            raise LossyError(
+                f"{first[0].leaf.name} and {pairs[0].leaf.name} disagree, but {first[0].rule.text} "
+                f"and {pairs[0].rule.text} tie them"
+            )
+    if dtype is not None and dtype_kind(tensor.dtype) == "float":
+        tensor = cast(tensor, dtype)
+    return np.require(tensor, requirements=["C", "W"])
+
+
+def _assemble(pairs: list[Pair], fetch: Callable[[str], np.ndarray]) -> np.ndarray:
+    arrays = [fetch(pair.leaf.name) for pair in pairs]
+    assembly = Assembly(pairs[0].tensor.shape, arrays[0].dtype)
+    for array, pair in zip(arrays, pairs, strict=True):
+        assembly.write(array, pair.leaf, pair.tensor, pair.lengths)
+    tensor: np.ndarray = assembly.finish()
+    functions = pairs[0].rule.functions
+    return apply(functions[1], tensor) if functions else tensor

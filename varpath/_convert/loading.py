@@ -1,0 +1,110 @@
+"""Reading a checked checkpoint into leaves, one tensor at a time."""
+
+import collections
+import math
+
+import numpy as np
+
+from varpath._convert.checks import LoadCheck
+from varpath._convert.copying import Assembly, apply, cast, with_progress
+from varpath._convert.pairing import Pair
+from varpath._convert.rule import ParsedRule
+from varpath._convert.sources import Source
+from varpath._core.casting import LossyError
+from varpath._core.compare import Fault, refuse
+from varpath._core.filling import fit, lend_to_twins
+from varpath._core.leaves import dtype_of, shape_of
+from varpath._core.placement import carrying_non_finite
+from varpath._core.sharing import same_value
+from varpath._core.types import DType, Leaf
+
+
+def load_values(checked: LoadCheck, source: Source, progress: bool) -> dict[str, Leaf]:
+    """Return the new value of each leaf that is filled, or raise for the values at fault."""
+    loader = _Loader(checked, source)
+    with carrying_non_finite():
+        for name in with_progress(list(loader.by_tensor), "loading", progress):
+            loader.take(name)
+    values, twins = loader.values, checked.indexed.twin_paths()
+    for later, first in twins.items():
+        if later in values and first in values and not same_value(values[later], values[first]):
+            loader.faults.append(
+                Fault("value", later, f"is one variable with {first}, but gets other values")
+            )
+    refuse("the checkpoint's values cannot be loaded", loader.faults)
+    return dict(lend_to_twins(values, checked.expected, twins))
+
+
+class _Loader:
+    def __init__(self, checked: LoadCheck, source: Source) -> None:
+        self.checked = checked
+        self.read = source.read
+        self.by_tensor: dict[str, list[Pair]] = {}
+        # The largest tensors come first, while there is most room for the copy in hand.
+        for pairs in sorted(checked.pairs.values(), key=_largest_tensor, reverse=True):
+            for pair in pairs:
+                self.by_tensor.setdefault(pair.tensor.name, []).append(pair)
+        self.waiting = collections.Counter({path: len(p) for path, p in checked.pairs.items()})
+        # Each rule of a tie fills a copy of its own, and they are compared when all are full.
+        self.assemblies: dict[str, dict[ParsedRule, Assembly]] = {}
+        self.values: dict[str, Leaf] = {}
+        self.faults: list[Fault] = []
+
+    def take(self, name: str) -> None:
+        """Read one tensor, put it wherever it goes, and finish the leaves that are then full."""
+        pairs = self.by_tensor[name]
+        try:
+            self._copy(name, [pair for pair in pairs if self._assembly(pair).needs(pair.leaf)])
+        except LossyError as error:
+            self.faults.append(Fault("value", name, f"{error}, by {pairs[0].rule.text}"))
+            return
+        for pair in pairs:
+            self.waiting[pair.leaf.name] -= 1
+            if not self.waiting[pair.leaf.name]:
+                self._finish(pair.leaf.name)
+
+    def _assembly(self, pair: Pair) -> Assembly:
+        leaf = self.checked.expected[pair.leaf.name]
+        copies = self.assemblies.setdefault(pair.leaf.name, {})
+        if pair.rule not in copies:
+            copies[pair.rule] = Assembly(shape_of(leaf), dtype_of(leaf), leaf)
+        return copies[pair.rule]
+
+    def _copy(self, name: str, pairs: list[Pair]) -> None:
+        if not pairs:
+            return
+        tensor = self.read(name)
+        prepared: dict[tuple[ParsedRule, DType], np.ndarray] = {}
+        for pair in pairs:
+            assembly = self._assembly(pair)
+            key = (pair.rule, assembly.dtype)
+            if key not in prepared:
+                prepared[key] = cast(tensor, assembly.dtype)
+                if pair.rule.functions:
+                    prepared[key] = apply(pair.rule.functions[0], prepared[key])
+            assembly.write(prepared[key], pair.tensor, pair.leaf, pair.lengths)
+
+    def _finish(self, path: str) -> None:
+        (first, assembly), *others = self.assemblies.pop(path).items()
+        for rule, other in others:
+            index = assembly.difference(other)
+            if index is not None:
+                ours, theirs = (self._tensor_at(path, each, index) for each in (first, rule))
+                detail = (
+                    f"disagrees with {ours} at {index} of {path}, "
+                    f"to which {first.text} and {rule.text} tie them"
+                )
+                self.faults.append(Fault("value", theirs, detail))
+        self.values[path] = fit(path, assembly.finish(), self.checked.expected[path])
+
+    def _tensor_at(self, path: str, rule: ParsedRule, index: list[int]) -> str:
+        return next(
+            pair.tensor.name
+            for pair in self.checked.pairs[path]
+            if pair.rule is rule
+            and all(i in line for i, line in zip(index, pair.leaf.positions, strict=True))
+        )
+
+
+def _largest_tensor(pairs: list[Pair]) -> int:
+    return max(math.prod(pair.tensor.shape) for pair in pairs)

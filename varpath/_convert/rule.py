@@ -1,0 +1,253 @@
+"""One rule of a conversion, checked where it is written."""
+
+import functools
+import itertools
+import numbers
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from varpath._convert.layouts import parse_layout
+from varpath._convert.names import Name, Placeholder
+from varpath._core.errors import VarpathError
+from varpath._core.spelling import unescape
+from varpath._core.types import Array
+
+Function = Callable[[np.ndarray], Array]
+Values = dict[str, str]  # Of placeholders, by name.
+
+
+class Rule:
+    """How some of a checkpoint's tensors correspond to some leaves, in both directions.
+
+    In a name, `{name}` stands for text with no `.` or `/`, `{name:a|b}` for one of those values,
+    and `{name*}` for several segments. A placeholder on both sides is carried over. One on a
+    single side becomes the axis of that name, and counts from 0 unless it lists its values.
+
+    Args:
+        source: The tensor's name, or a list of names that make up one leaf.
+        target: The leaf's path, a list of paths that make up one tensor, or `None` to drop it.
+        layout: An einops pattern from tensor to leaf. Without one, new axes lead.
+        sizes: The lengths of axes that the leaf's shape does not give.
+        split: With a list: `(axis, lengths)` of its pieces in the one array on the other side.
+            `layout` applies to each piece.
+        functions: `(on_load, on_export)`, which change the values of a whole tensor in the
+            checkpoint's layout and the leaf's dtype.
+        optional: Allow the rule to match nothing.
+
+    Raises:
+        VarpathError: If the rule is malformed, or could not be reversed.
+
+    Examples:
+        >>> vp.Rule("h.{layer}.fc.weight", "/blocks/fc/kernel", "o i -> layer i o")
+        Rule('h.{layer}.fc.weight', '/blocks/fc/kernel', 'o i -> layer i o')
+    """
+
+    def __init__(
+        self,
+        source: str | Sequence[str],
+        target: str | Sequence[str] | None,
+        layout: str | None = None,
+        *,
+        sizes: Mapping[str, int] | None = None,
+        split: tuple[int, Sequence[int]] | None = None,
+        functions: tuple[Function, Function] | None = None,
+        optional: bool = False,
+    ) -> None:
+        self._arguments = (source, target) if layout is None else (source, target, layout)
+        options = {
+            "sizes": sizes,
+            "split": split,
+            "functions": functions,
+            "optional": optional or None,
+        }
+        self._options: dict[str, Any] = {
+            name: value for name, value in options.items() if value is not None
+        }
+        try:
+            self._parsed = ParsedRule(
+                repr(self), source, target, layout, sizes, split, functions, optional
+            )
+        except VarpathError as error:
+            raise VarpathError(f"{self!r}: {error}.") from None
+
+    def __repr__(self) -> str:
+        options = [
+            f"{name}={value!r}" for name, value in self._options.items() if name != "functions"
+        ]
+        return f"Rule({', '.join([*map(repr, self._arguments), *options])})"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return functools.partial(Rule, **self._options), self._arguments
+
+
+class Cut(NamedTuple):
+    """A piece of an array, along one axis."""
+
+    axis: int
+    start: int
+    length: int
+    total: int
+
+
+class Link(NamedTuple):
+    """One source name and one target path of a rule. Either may be only a piece of its array."""
+
+    source: Name
+    target: Name
+    source_cut: Cut | None = None
+    target_cut: Cut | None = None
+
+
+class ParsedRule:
+    """A rule's names, axes and pieces."""
+
+    def __init__(
+        self,
+        text: str,
+        source: object,
+        target: object,
+        layout: str | None,
+        sizes: Mapping[str, int] | None,
+        split: object,
+        functions: tuple[Function, Function] | None,
+        optional: bool,
+    ) -> None:
+        self.text = text
+        self.optional = bool(optional)
+        self.functions = functions
+        self.sources = _names(source)
+        self.targets = [] if target is None else _names(target)
+        ours = self.sources[0].placeholders
+        theirs = self.targets[0].placeholders if self.targets else ours
+        self.stacked = [name for name in ours if name not in theirs]
+        self.split = [name for name in theirs if name not in ours]
+        self.carried = [name for name in ours if name in theirs]
+        self._ours, self._theirs = ours, theirs
+        self._separator = "/" if "/" in self.sources[0].text else "."
+        self._check_placeholders()
+        self.source_regexes = [name.regex(self._allowed(ours, theirs)) for name in self.sources]
+        self.target_regexes = [name.regex(self._allowed(theirs, ours)) for name in self.targets]
+        if target is None:
+            if any(option is not None for option in (layout, sizes, split, functions)):
+                raise VarpathError("a rule that drops its source takes no other options")
+            return
+        for path in self.targets:
+            if not path.text.startswith("/"):
+                raise VarpathError(f"a target is a path, so it starts with '/': '/{path.text}'")
+        if not (functions is None or (_is_pair(functions) and all(map(callable, functions)))):
+            raise VarpathError(
+                "functions is a pair, (on_load, on_export), so that it can be reversed"
+            )
+        self.sizes = self._with_listed(sizes or {})
+        self.layout = parse_layout(layout, self.stacked, self.split, set(self.sizes))
+        self.links = _links(self.sources, self.targets, split)
+
+    def _check_placeholders(self) -> None:
+        for name in self.carried:
+            ours, theirs = self._ours[name], self._theirs[name]
+            if ours.spans != theirs.spans:
+                raise VarpathError(f"{{{name}*}} needs its star on both sides")
+            if ours.values and theirs.values and len(ours.values) != len(theirs.values):
+                raise VarpathError(f"{{{name}}} lists more values on one side than on the other")
+        for name in (*self.stacked, *self.split):
+            if {**self._ours, **self._theirs}[name].spans:
+                raise VarpathError(f"{{{name}*}} cannot be an axis, so it must be on both sides")
+
+    def _with_listed(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """Add the lengths of the placeholders that list their values."""
+        if not (isinstance(sizes, Mapping) and all(map(_is_length, sizes.values()))):
+            raise VarpathError("sizes is {axis: length}, with lengths of 1 or more")
+        known = {axis: int(length) for axis, length in sizes.items()}
+        for name in (*self.stacked, *self.split):
+            count = len(self.listed(name))
+            if count and known.setdefault(name, count) != count:
+                raise VarpathError(f"{{{name}}} lists {count} values, but sizes says {known[name]}")
+        return known
+
+    @staticmethod
+    def _allowed(own: Mapping[str, Placeholder], other: Mapping[str, Placeholder]) -> Values:
+        """Return a regex for each placeholder of one side."""
+        allowed = {}
+        for name, placeholder in own.items():
+            values = placeholder.values or (other[name].values if name in other else ())
+            if values:
+                allowed[name] = "|".join(map(re.escape, values))
+            elif name not in other:
+                allowed[name] = "0|[1-9][0-9]*"
+            else:
+                allowed[name] = ".+" if placeholder.spans else "[^./]+"
+        return allowed
+
+    def listed(self, axis: str) -> tuple[str, ...]:
+        """Return the values that a one-sided placeholder lists, if any."""
+        return {**self._ours, **self._theirs}[axis].values
+
+    def number_of(self, axis: str, value: str) -> int:
+        """Return the index along its axis that a one-sided placeholder's value stands for."""
+        listed = self.listed(axis)
+        return listed.index(value) if listed else int(value)
+
+    def spell(self, indices: Mapping[str, int]) -> Values:
+        """Undo `number_of`."""
+        return {a: self.listed(a)[i] if self.listed(a) else str(i) for a, i in indices.items()}
+
+    def in_source(self, values: Values) -> Values:
+        """Respell the carried placeholders of a target path for a source name."""
+        respelled = {}
+        for name in self.carried:
+            ours, theirs, value = self._ours[name], self._theirs[name], values[name]
+            if ours.values and theirs.values:
+                value = ours.values[theirs.values.index(value)]
+            elif self._separator == ".":
+                value = unescape(value.replace("/", "."))
+            respelled[name] = value
+        return respelled
+
+    def takes_source(self, name: str) -> bool:
+        """Tell whether the rule matches a tensor's name."""
+        return any(regex.fullmatch(name) for regex in self.source_regexes)
+
+
+def combinations(axes: Sequence[str], lengths: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    """Yield every choice of an index along each axis."""
+    for indices in itertools.product(*(range(lengths[axis]) for axis in axes)):
+        yield dict(zip(axes, indices, strict=True))
+
+
+def _is_pair(value: object) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2
+
+
+def _is_length(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and int(value) > 0
+
+
+def _names(side: object) -> list[Name]:
+    names = [Name(text) for text in side] if isinstance(side, list | tuple) else [Name(side)]
+    if not names or len({name.text for name in names}) < len(names):
+        raise VarpathError("a list of names must not be empty, or have one twice")
+    if any(name.placeholders != names[0].placeholders for name in names):
+        raise VarpathError("the names in a list must have the same placeholders")
+    return names
+
+
+def _links(sources: list[Name], targets: list[Name], split: Any) -> list[Link]:
+    count = max(len(sources), len(targets))
+    if len(sources) > 1 and len(targets) > 1:
+        raise VarpathError("only one side may be a list")
+    if count == 1:
+        if split is not None:
+            raise VarpathError("split is for a list of names")
+        return [Link(sources[0], targets[0])]
+    axis, lengths = split if _is_pair(split) else (split, split)
+    is_valid = isinstance(axis, numbers.Integral) and isinstance(lengths, list | tuple)
+    if not (is_valid and len(lengths) == count and all(map(_is_length, lengths))):
+        raise VarpathError(f"a list of {count} names needs split=(axis, {count} lengths)")
+    starts = itertools.accumulate(lengths, initial=0)
+    cuts = [Cut(axis, start, n, sum(lengths)) for start, n in zip(starts, lengths, strict=False)]
+    if len(sources) > 1:
+        return [Link(s, targets[0], target_cut=cut) for s, cut in zip(sources, cuts, strict=True)]
+    return [Link(sources[0], t, source_cut=cut) for t, cut in zip(targets, cuts, strict=True)]

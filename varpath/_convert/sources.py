@@ -1,0 +1,158 @@
+"""Where a conversion reads from: names and shapes first, then one tensor at a time."""
+
+import contextlib
+import json
+import os
+import pathlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from varpath._core.errors import FormatError, VarpathError, brief, first_few
+from varpath._core.index import index_tree
+from varpath._core.leaves import Spec, is_array, is_python_number, spec_of
+from varpath._core.placement import to_host
+from varpath._core.roles import refuse_hidden
+from varpath._core.types import Leaf, Tree
+
+MAX_INDEX_BYTES = 2**27
+
+_DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+class Source(NamedTuple):
+    """What a checkpoint has, and how to read one tensor of it."""
+
+    specs: dict[str, Spec | None]  # `None` for what is not an array.
+    read: Callable[[str], np.ndarray]
+
+
+@contextlib.contextmanager
+def open_source(source: Tree, *, prefer_paths: bool) -> Iterator[Source]:
+    """Open any kind of source. `prefer_paths` decides for a flat dict, which is also a tree."""
+    if isinstance(source, str | os.PathLike):
+        with contextlib.ExitStack() as files:
+            yield _open_files(pathlib.Path(source), files)
+        return
+    indexed = index_tree(source)
+    paths = indexed.index.paths
+    if isinstance(source, Mapping) and all(isinstance(name, str) for name in source):
+        is_flat = len(indexed.index.nodes) == 1
+        has_paths = any(name.startswith("/") for name in source)
+        if paths == ("",) or (is_flat and (has_paths or not prefer_paths)):
+            yield _from_mapping(source)
+            return
+    if paths == ("",):
+        raise VarpathError(
+            f"a source is a mapping, a tree or the path of a safetensors file, not {brief(source)}."
+        )
+    yield _from_mapping(indexed.by_path())
+
+
+def _from_mapping(tensors: Mapping[str, Leaf]) -> Source:
+    # A lazy mapping is asked for each tensor here and again later, and neither answer is kept.
+    specs = {name: _spec(name, tensors[name]) for name in tensors}
+    return Source(specs, lambda name: to_host(name, tensors[name]))
+
+
+def _spec(name: str, tensor: Leaf) -> Spec | None:
+    if is_array(tensor) or is_python_number(tensor):
+        return spec_of(tensor)
+    if isinstance(getattr(tensor, "dtype", None), np.dtype):  # Such as an HDF5 dataset.
+        return Spec(tuple(tensor.shape), tensor.dtype.newbyteorder("="))
+    refuse_hidden({name: tensor})
+    return None
+
+
+def _open_files(path: pathlib.Path, files: contextlib.ExitStack) -> Source:
+    if path.is_dir():
+        path = _main_file(path)
+    listed = _read_index(path) if path.suffix == ".json" else {}
+    shards = dict.fromkeys(listed.values()) or [path]
+    if absent := [shard.name for shard in shards if listed and not shard.is_file()]:
+        raise FormatError(f"{path} lists shards that are missing: {first_few(absent)}.")
+
+    specs: dict[str, Spec | None] = {}
+    homes: dict[str, tuple[pathlib.Path, Any]] = {}
+    for shard in shards:
+        file = files.enter_context(_open_shard(shard))
+        for name in file.keys():  # noqa: SIM118 (It is no dict.)
+            if name in homes:
+                raise FormatError(f"{name!r} is in both {homes[name][0]} and {shard}.")
+            described = file.get_slice(name)
+            dtype = _DTYPES.get(described.get_dtype())
+            specs[name] = Spec(tuple(described.get_shape()), jnp.dtype(dtype)) if dtype else None
+            homes[name] = (shard, file)
+    if lost := [name for name in listed if name not in homes]:
+        raise FormatError(f"{path} lists tensors that its shards lack: {first_few(lost)}.")
+
+    def read(name: str) -> np.ndarray:
+        from safetensors import SafetensorError
+
+        shard, file = homes[name]
+        try:
+            return np.asarray(file.get_tensor(name))
+        except (SafetensorError, AttributeError, TypeError) as error:
+            raise FormatError(f"safetensors cannot read {name!r} in {shard}: {error}.") from None
+
+    return Source(specs, read)
+
+
+def _main_file(folder: pathlib.Path) -> pathlib.Path:
+    found = sorted(folder.glob("*.safetensors.index.json")) or sorted(folder.glob("*.safetensors"))
+    if len(found) == 1:
+        return found[0]
+    if not found:
+        raise FormatError(f"{folder} has no .safetensors file, and no index of some.")
+    raise FormatError(
+        f"{folder} has {first_few([file.name for file in found])}. Name one checkpoint's file or "
+        "index; shards need their .safetensors.index.json."
+    )
+
+
+def _read_index(path: pathlib.Path) -> dict[str, pathlib.Path]:
+    """Return the shard of each tensor."""
+    if path.stat().st_size > MAX_INDEX_BYTES:
+        raise FormatError(
+            f"{path} is longer than {MAX_INDEX_BYTES:,} bytes, the limit of an index."
+        )
+    try:
+        document = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path} is not JSON: {error}.") from None
+    listed = document.get("weight_map") if isinstance(document, dict) else None
+    if not (listed and isinstance(listed, dict) and all(type(x) is str for x in listed.values())):
+        raise FormatError(f'{path} is not a safetensors index, with "weight_map": {{name: file}}.')
+    for shard in set(listed.values()):
+        # By its spelling, not by where it resolves: a hub's cache links each file to a blob.
+        spelling = pathlib.PureWindowsPath(shard)  # Which knows both kinds of slash.
+        if spelling.anchor or ".." in spelling.parts:
+            raise FormatError(f"{path} points outside its folder, at {brief(shard)}.")
+    return {name: path.parent / shard for name, shard in listed.items()}
+
+
+def _open_shard(path: pathlib.Path) -> Any:
+    try:
+        import safetensors  # Optional.
+    except ImportError:
+        raise VarpathError(f"reading {path} needs varpath's extra `safetensors`.") from None
+    try:
+        # Not mapped into memory, where every page that was read would count until the end.
+        return safetensors.safe_open(path, framework="np", backend="pread")
+    except safetensors.SafetensorError as error:
+        raise FormatError(
+            f"{path} is truncated, or is not a safetensors file ({error}). A pickle, such as a "
+            ".bin or .pt file, is never opened."
+        ) from None

@@ -1,0 +1,236 @@
+"""Between a sub-tree for each layer, and one sub-tree whose leaves have an axis of layers."""
+
+import collections
+import re
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from varpath._core.batches import usual
+from varpath._core.compare import Fault, compare, refuse
+from varpath._core.dicts import Keys, keys_by_path, nest
+from varpath._core.errors import MismatchError, VarpathError, brief, first_few
+from varpath._core.index import IndexedTree, index_tree
+from varpath._core.leaves import NUMPY, describe, is_abstract, is_python_number, shape_of, spec_of
+from varpath._core.placement import carrying_non_finite, is_explicit, put, sharding_of, why_masked
+from varpath._core.roles import refuse_hidden
+from varpath._core.spelling import common_subtree, join_path, prefix
+from varpath._core.types import ArrayIndex, Leaf, Tree
+from varpath._select.along import numbered_leaves
+from varpath._select.patterns import Pattern, first_span, matched_subtrees, numbered, whole_segments
+from varpath._select.resolve import whole_leaves
+from varpath._select.selectors import SelectorLike
+
+
+def stack(tree: Tree, /, layers: Pattern, name: str, *, axis: int = 0) -> Tree:
+    r"""Stack numbered sub-trees into one, as `nn.scan` lays them out. Returns plain dicts.
+
+    Args:
+        tree: Any pytree, concrete or abstract. Layers are stacked wherever they are found, so in
+            an optimizer's slots too.
+        layers: A regex with one group of digits, such as `r"block_(\d+)"` or `r"layers/(\d+)"`.
+        name: The key that takes their place.
+        axis: Where the new axis goes.
+
+    Raises:
+        NoMatchError: If `layers` matches nothing.
+        MismatchError: If a number from 0 up is missing, the layers differ in paths, shapes or
+            dtypes, or `name` is taken.
+
+    Examples:
+        >>> vp.stack({"b0": {"w": np.array([1, 2])}, "b1": {"w": np.array([3, 4])}}, r"b(\d+)", "b")
+        {'b': {'w': array([[1, 2],
+               [3, 4]])}}
+    """
+    if not (isinstance(layers, str | re.Pattern) and isinstance(name, str) and name):
+        raise VarpathError(
+            r"stack(tree, layers, name) takes a regex such as r'block_(\d+)', and a key."
+        )
+    indexed = index_tree(tree)
+    whole_leaves(numbered(layers), indexed)  # For its error.
+    layer_of = numbered_leaves(indexed.index, layers)
+    refuse_hidden(indexed.by_path(layer_of))
+    keys = keys_by_path(indexed)
+    placed: list[tuple[Keys, Leaf]] = []
+    found: dict[Keys, dict[int, dict[Keys, str]]] = {}  # By parent, layer, and keys in the layer.
+    for i, path in enumerate(indexed.index.paths):
+        span = first_span(layers, path, 1) if i in layer_of else None
+        if span is None:
+            placed.append((keys[path], indexed.leaves[i]))
+            continue
+        first, number, _ = span
+        # A list's name goes with its positions, if the pattern has it.
+        is_position = str(keys[path][number]).isdecimal() and first < number
+        parent = keys[path][: number - is_position]
+        found.setdefault(parent, {}).setdefault(layer_of[i], {})[keys[path][number + 1 :]] = path
+
+    leaves, faults = indexed.by_path(), []
+    for parent, members in found.items():
+        if problems := _unlike_layers(parent, members, leaves, axis):
+            faults += problems
+            continue
+        for inner in members[0]:
+            column = [leaves[members[layer][inner]] for layer in range(len(members))]
+            placed.append(((*parent, *name.split("/"), *inner), _stacked(column, axis)))
+    refuse("cannot stack these layers", faults)
+    return _nested(placed)
+
+
+def _unlike_layers(
+    parent: Keys, members: dict[int, dict[Keys, str]], leaves: dict[str, Leaf], axis: int
+) -> list[Fault]:
+    if absent := [str(layer) for layer in range(len(members)) if layer not in members]:
+        detail = f"has layers up to {max(members)}, but not {first_few(absent)}"
+        return [Fault("value", join_path(*parent), detail)]
+    faults = []
+    for path in members[0].values():
+        ndim = len(shape_of(leaves[path]))
+        if spec_of(leaves[path]) and not -ndim - 1 <= axis <= ndim:
+            faults.append(
+                Fault("value", path, f"{describe(leaves[path])} cannot get an axis {axis}")
+            )
+    for layer, paths in sorted(members.items()):
+        for inner in members[0].keys() - paths.keys():
+            faults.append(
+                Fault("value", members[0][inner], f"has nothing like it in layer {layer}")
+            )
+        for inner, path in paths.items():
+            if inner not in members[0]:
+                faults.append(Fault("value", path, "has nothing like it in layer 0"))
+                continue
+            model = leaves[members[0][inner]]
+            faults += compare({path: model}, {path: leaves[path]})
+            if spec_of(model) is None and model != leaves[path]:
+                faults.append(Fault("value", path, "is not an array, and differs from layer 0's"))
+            elif reason := why_masked(leaves[path]):
+                faults.append(Fault("value", path, reason))
+    return faults
+
+
+def _stacked(column: list[Leaf], axis: int) -> Leaf:
+    first, spec = column[0], spec_of(column[0])
+    if spec is None:  # The same function or text in every layer.
+        return first
+    if all(isinstance(leaf, NUMPY) or is_python_number(leaf) for leaf in column):
+        return np.ascontiguousarray(np.stack(column, axis))
+    axis %= len(spec.shape) + 1
+    sharding = _respecified(first, axis, insert=True)
+    if any(map(is_abstract, column)):
+        shape = (*spec.shape[:axis], len(column), *spec.shape[axis:])
+        return jax.ShapeDtypeStruct(shape, spec.dtype, sharding=sharding)
+    with carrying_non_finite():
+        return put(jnp.stack(column, axis), sharding)
+
+
+def unstack(tree: Tree, /, where: SelectorLike, name: str, *, axis: int = 0) -> Tree:
+    """Give each layer of a stacked sub-tree a sub-tree of its own. Returns plain dicts.
+
+    Args:
+        tree: Any pytree, concrete or abstract.
+        where: A pattern, for each sub-tree that it matches; or any other selector of all the
+            leaves of one sub-tree.
+        name: The keys that take its place, with `{}` for the number: `"block_{}"`, or
+            `"layers/{}"` for a list's positions.
+        axis: The axis of layers.
+
+    Raises:
+        NoMatchError: If part of `where` matches nothing.
+        MismatchError: If the leaves lack the axis or differ in its length, or a name is taken.
+
+    Examples:
+        >>> vp.unstack({"b": {"w": np.array([[1, 2], [3, 4]])}}, "b", "b{}")
+        {'b0': {'w': array([1, 2])}, 'b1': {'w': array([3, 4])}}
+    """
+    if not (isinstance(name, str) and name.count("{}") == 1):
+        raise VarpathError(
+            f"name has one {{}} for the number, as in 'block_{{}}', not {brief(name)}."
+        )
+    indexed = index_tree(tree)
+    chosen = indexed.by_path(
+        whole_leaves(where, indexed, "Unstack all layers, then select some.", strict=True)
+    )
+    refuse_hidden(chosen)
+    keys = keys_by_path(indexed)
+    placed = [(keys[path], leaf) for path, leaf in indexed.by_path().items() if path not in chosen]
+    faults = []
+    for subtree, paths in _subtrees(indexed, where, list(chosen)).items():
+        count, problems = _count_layers({path: chosen[path] for path in paths}, axis)
+        faults += problems
+        depth = len(keys[subtree])
+        for layer in range(0 if problems else count):
+            new = [
+                layer if key == "{}" else key.replace("{}", str(layer)) for key in name.split("/")
+            ]
+            for path in paths:
+                leaf_keys = (*keys[subtree][:-1], *new, *keys[path][depth:])
+                placed.append((leaf_keys, _layer_of(chosen[path], layer, axis)))
+    refuse("cannot unstack these leaves", faults)
+    return _nested(placed)
+
+
+def _subtrees(
+    indexed: IndexedTree[Tree], where: SelectorLike, paths: list[str]
+) -> dict[str, list[str]]:
+    """Group the selected leaves by the sub-tree whose key gives way to the layers' keys."""
+    if isinstance(where, str | re.Pattern):
+        groups: dict[str, list[str]] = {}
+        for path in paths:
+            groups.setdefault(matched_subtrees(whole_segments(where), path)[0], []).append(path)
+        return groups
+    subtree = common_subtree(paths)
+    if not paths or len(indexed.index.below(subtree)) != len(paths):
+        raise MismatchError("`where` must select all of one sub-tree. For several, pass a pattern.")
+    return {subtree: paths}
+
+
+def _count_layers(leaves: dict[str, Leaf], axis: int) -> tuple[int, list[Fault]]:
+    shapes = {path: shape_of(leaf) for path, leaf in leaves.items() if spec_of(leaf)}
+    lengths = {
+        path: shape[axis] for path, shape in shapes.items() if -len(shape) <= axis < len(shape)
+    }
+    count = usual(lengths.values(), 0)
+    wanted = f"{count} layers along axis {axis}" if count else f"layers along axis {axis}"
+    odd = [path for path in shapes or leaves if not count or lengths.get(path) != count]
+    return count, [
+        Fault("shape", p, f"expected {wanted}, found {describe(leaves[p])}") for p in odd
+    ]
+
+
+def _layer_of(leaf: Leaf, layer: int, axis: int) -> Leaf:
+    if spec_of(leaf) is None:
+        return leaf
+    axis %= leaf.ndim
+    index: ArrayIndex = (*[slice(None)] * axis, layer, ...)
+    if isinstance(leaf, np.ndarray):
+        return leaf[index].copy(order="C")
+    sharding = _respecified(leaf, axis, insert=False)
+    if is_abstract(leaf):
+        shape = leaf.shape[:axis] + leaf.shape[axis + 1 :]
+        return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding)
+    with carrying_non_finite():
+        if is_explicit(sharding):
+            return leaf.at[index].get(out_sharding=sharding)
+        return put(leaf[index], sharding)
+
+
+def _respecified(leaf: Leaf, axis: int, *, insert: bool) -> Sharding | None:
+    """Return a leaf's sharding, with an unsharded axis put in, or an axis taken out."""
+    sharding = sharding_of(leaf)
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    entries = [*sharding.spec, *[None] * (leaf.ndim - len(sharding.spec))]
+    entries[axis : axis + (not insert)] = [None] * insert
+    return sharding.update(spec=PartitionSpec(*entries))
+
+
+def _nested(placed: Sequence[tuple[Keys, Leaf]]) -> Tree:
+    """Nest leaves, unless a new key would land on, or in, something that is already there."""
+    paths = [join_path(*keys) for keys, _ in placed]
+    containers = {prefix(path, depth) for path in paths for depth in range(path.count("/"))}
+    counts = collections.Counter(paths)
+    taken = [path for path, count in counts.items() if count > 1 or path in containers]
+    refuse("the name is taken", [Fault("value", path, "would hold two things") for path in taken])
+    return nest(placed)

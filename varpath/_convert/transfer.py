@@ -1,0 +1,185 @@
+"""Filling a template from another tree, leaf for leaf."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from varpath._convert.resize import resize_all
+from varpath._core.compare import Fault, Fixes, refuse
+from varpath._core.dicts import joined_names
+from varpath._core.errors import (
+    MAX_LISTED,
+    NoMatchError,
+    VarpathError,
+    brief,
+    first_few,
+    listing,
+    nearest,
+    warn,
+)
+from varpath._core.filling import OPTION_FIXES, Options, fill, nothing_used, unfilled
+from varpath._core.index import IndexedTree, index_tree
+from varpath._core.leaves import describe, is_abstract
+from varpath._core.spelling import join_path, joined_name
+from varpath._core.types import Leaf, Leaves, T, Tree
+from varpath._select.patterns import Pattern, compile_regex
+from varpath._select.resolve import first_match, whole_leaves
+from varpath._select.selectors import SelectorLike
+
+Rename = tuple[Pattern, str | Callable[[re.Match[str]], str] | None]
+Transforms = Mapping[Any, Callable[[Leaf], Leaf]]  # The keys are selectors.
+
+LOAD_THEN_RESET = "Load whole leaves, then take the part with reset(template, where, loaded)."
+
+_FIXES: Fixes = OPTION_FIXES | {
+    "missing": f"To map other names, pass rename=... {OPTION_FIXES['missing']}",
+    "shape": "To transpose or reshape, pass transform={where: function}. To copy the overlap of "
+    "a longer or shorter leaf, pass resize=where.",
+}
+
+
+def transfer(
+    template: T,
+    source: Tree,
+    /,
+    *,
+    where: SelectorLike = None,
+    rename: Iterable[Rename] = (),
+    transform: Transforms | None = None,
+    cast: bool = False,
+    allow_missing: bool = False,
+    allow_extra: bool = False,
+    resize: SelectorLike = None,
+    sep: str | None = None,
+) -> T:
+    r"""Fill the template's selected leaves from a source tree, by path.
+
+    Args:
+        template: The tree to fill, concrete or abstract. Unselected leaves keep their values.
+        source: Any pytree, such as the flat `{name: array}` of a safetensors file.
+        where: The template's leaves to fill; all by default.
+        rename: `(regex, replacement)` pairs, applied in order with `re.sub` to the source's
+            paths. A replacement of `None` drops the leaves that match.
+        transform: `{where: function}` on the template's paths. The first that matches is
+            applied to the source's value.
+        cast: Convert dtypes. Floats may round; any other change of value is an error.
+        allow_missing: Keep the template's value where the source has none.
+        allow_extra: Ignore source paths that the template lacks.
+        resize: In these leaves the source may be longer or shorter along any axis. The overlap
+            is copied, and the rest keeps the template's values.
+        sep: Read the source's keys as names joined by this, as `to_dict(sep=)` writes them.
+            `rename` sees them split into paths.
+
+    Raises:
+        NoMatchError: If a rule, or part of `where`, matches nothing.
+        MismatchError: If paths, shapes or dtypes disagree, two sources end at one path,
+            or an abstract leaf is left unfilled.
+
+    Examples:
+        >>> template = {"fc": {"kernel": jnp.zeros((2, 1))}}
+        >>> source = {"fc.weight": np.array([[1, 2]], "float32")}
+        >>> rename = [(r"\.", "/"), ("weight$", "kernel")]
+        >>> model = vp.transfer(template, source, rename=rename, transform={"kernel": np.transpose})
+        >>> model["fc"]["kernel"].tolist()
+        [[1.0], [2.0]]
+    """
+    indexed = index_tree(template)
+    expected = indexed.by_path(whole_leaves(where, indexed, LOAD_THEN_RESET))
+    offered, faults = _by_template_path(index_tree(source).by_path(), indexed, rename, sep)
+    is_unselected = indexed.index.position.keys() - expected.keys()
+    twins = indexed.twin_paths()
+    found = {path: leaf for path, leaf in offered.items() if path not in is_unselected}
+
+    for fault in _transform(found, indexed, {} if transform is None else transform):
+        faults.append(fault)
+        del found[fault.path], expected[fault.path]
+    overlap = resize_all(found, indexed, resize)
+    values, misfits = fill(expected, found, Options(cast, allow_missing, allow_extra), twins)
+    faults += misfits
+    faults += left_abstract(indexed, [*values, *(fault.path for fault in faults)])
+    unused = (path for path in found if path not in expected)
+    refuse("the source does not match the template", faults, _FIXES, unused)
+    if expected and offered and not values:
+        advice = "Map its names with rename=..., or pass the sub-tree that has the weights."
+        warn(f"{nothing_used('the source', expected, offered)} {advice}")
+    return overlap.replace(indexed, values)
+
+
+def left_abstract(indexed: IndexedTree[Tree], settled: Iterable[str]) -> list[Fault]:
+    """Report a template's abstract leaves, but for those already filled or reported."""
+    done = set(settled)
+    leaves = indexed.by_path().items()
+    return [unfilled(path) for path, leaf in leaves if is_abstract(leaf) and path not in done]
+
+
+def _by_template_path(
+    leaves: Leaves, indexed: IndexedTree[Tree], rename: Iterable[Rename], sep: str | None
+) -> tuple[dict[str, Leaf], list[Fault]]:
+    """Give the source's leaves the paths that they have in the template."""
+    paths = {path: path for path in leaves}
+    if sep is not None:
+        template_paths = joined_names(indexed.index.paths, sep)
+        paths = {path: join_path(*joined_name(path, sep).split(sep)) for path in leaves}
+    origins: dict[str, str] = {}
+    faults = []
+    for old, new in _renamed(paths, rename).items():
+        if sep is not None:  # The template's own keys may have the separator in them.
+            new = template_paths.get(joined_name(new, sep), new)
+        new = indexed.index.unboxed(new)
+        if origins.setdefault(new, old) != old:
+            faults.append(Fault("value", new, f"has two sources, {origins[new]} and {old}"))
+    return {new: leaves[old] for new, old in origins.items()}, faults
+
+
+def _transform(
+    found: dict[str, Leaf], indexed: IndexedTree[Tree], transforms: Transforms
+) -> list[Fault]:
+    """Apply the transforms to the found values, in place; return where they failed."""
+    if not (isinstance(transforms, Mapping) and all(map(callable, transforms.values()))):
+        raise VarpathError("transform is {where: function}, as in {'kernel': np.transpose}.")
+    functions = list(transforms.values())
+    winners = first_match(list(transforms), indexed, LOAD_THEN_RESET)
+    faults = []
+    for path, winner in zip(indexed.index.paths, winners, strict=True):
+        if winner is None or path not in found:
+            continue
+        try:
+            found[path] = functions[winner](found[path])
+        except (TypeError, ValueError, IndexError) as error:
+            detail = f"the transform fails on {describe(found[path])}: {error}"
+            faults.append(Fault("value", path, detail))
+    return faults
+
+
+def _renamed(paths: dict[str, str], rules: Iterable[Rename]) -> dict[str, str]:
+    """Map each source path that is not dropped to its new path."""
+    current = dict(paths)
+    idle: list[str] = []
+    for rule in rules.items() if isinstance(rules, Mapping) else rules:
+        if not (isinstance(rule, tuple | list) and len(rule) == 2):
+            raise VarpathError(f"rename is a list of (regex, replacement), but has {brief(rule)}.")
+        if not isinstance(rule[0], str | re.Pattern):
+            raise VarpathError(f"a rename rule starts with a regex, not {brief(rule[0])}.")
+        regex, replacement = compile_regex(rule[0]), rule[1]
+        if not (replacement is None or isinstance(replacement, str) or callable(replacement)):
+            raise VarpathError(
+                f"a replacement is text, a function or None, not {brief(replacement)}. "
+                "To fill several leaves from one, use a Conversion."
+            )
+        hits = [old for old, new in current.items() if regex.search(new)]
+        if not hits:
+            now = list(current.values())
+            close = nearest(regex.pattern, now, 3) if len(idle) < MAX_LISTED else []
+            idle.append(f"{regex.pattern!r}; the paths by then include {first_few(close or now)}")
+        for old in hits:
+            if replacement is None:
+                del current[old]
+                continue
+            try:
+                current[old] = regex.sub(replacement, current[old])
+            except (re.error, IndexError) as error:
+                raise VarpathError(f"replacement {replacement!r} is invalid: {error}.") from None
+    if idle:
+        fix = "Each rule sees the paths as the rules before it left them."
+        raise NoMatchError(listing("these rename rules match no path of the source", idle, fix))
+    return current

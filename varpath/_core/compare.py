@@ -1,0 +1,80 @@
+"""The one by-path comparison, under `reset`, `transfer`, `diff`, JSON and the flat view."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from varpath._core.errors import MAX_LISTED, MismatchError, at, listing, nearest
+from varpath._core.leaves import describe, is_python_number, kind_of, spec_of
+from varpath._core.types import Leaf, Leaves
+
+FaultKind = Literal["missing", "extra", "shape", "dtype", "value"]
+Fixes = Mapping[FaultKind, str]
+
+
+class Fault(NamedTuple):
+    """One way in which what was found at a path is not what was expected."""
+
+    kind: FaultKind
+    path: str
+    detail: str
+
+
+def compare_paths(expected: Leaves, found: Leaves) -> list[Fault]:
+    """List the paths that only one side has."""
+    missing = [Fault("missing", p, describe(x)) for p, x in expected.items() if p not in found]
+    return missing + [Fault("extra", p, describe(x)) for p, x in found.items() if p not in expected]
+
+
+def differences(expected: Leaf, found: Leaf) -> list[FaultKind]:
+    """Tell whether two leaves differ in shape, in dtype, or in both."""
+    ours, theirs = spec_of(expected), spec_of(found)
+    if ours is None or theirs is None:
+        return [] if ours is theirs else ["dtype"]
+    kinds: list[FaultKind] = [] if ours.shape == theirs.shape else ["shape"]
+    # A Python number has a kind but no width: a new TrainState's step is 0, a used one's int32.
+    loose = is_python_number(expected) or is_python_number(found)
+    same = kind_of(expected) == kind_of(found) if loose else ours.dtype == theirs.dtype
+    return kinds if same else [*kinds, "dtype"]
+
+
+def compare(expected: Leaves, found: Leaves) -> list[Fault]:
+    """List the differences in paths, shapes and dtypes."""
+    return compare_paths(expected, found) + [
+        Fault(kind, path, f"expected {describe(leaf)}, found {describe(found[path])}")
+        for path, leaf in expected.items()
+        if path in found
+        for kind in differences(leaf, found[path])
+    ]
+
+
+def refuse(
+    title: str,
+    faults: Sequence[Fault],
+    fixes: Fixes | None = None,
+    unused: Iterable[str] = (),
+    *,
+    error: type[MismatchError] = MismatchError,
+) -> None:
+    """Raise one `MismatchError` for all the faults, if there are any.
+
+    A missing path comes with the nearest of the extra paths and of those `unused`.
+    """
+    if not faults:
+        return
+    spare = [*unused, *(fault.path for fault in faults if fault.kind == "extra")]
+    lines: list[str] = []
+    # A leaf that differs in both shape and dtype has one line.
+    for (path, detail), kind in {fault[1:]: fault.kind for fault in faults}.items():
+        if kind == "missing":
+            close = nearest(path, spare, floor=0) if len(lines) < MAX_LISTED else []
+            hint = f"; the nearest unused path is {close[0]}" if any(close) else ""
+            lines.append(f"{at(path)}: missing, expected {detail}{hint}")
+        elif kind == "extra":
+            lines.append(f"{at(path)}: extra, found {detail}")
+        else:
+            lines.append(f"{at(path)}: {detail}")
+    kinds = {fault.kind for fault in faults}
+    advice = [fix for kind, fix in (fixes or {}).items() if kind in kinds]
+    if "" in spare:
+        title += ": it is a single leaf, not a tree. The faults"
+    raise error(listing(title, lines, *advice))

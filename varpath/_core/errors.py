@@ -1,0 +1,87 @@
+"""The errors and the warning, and the pieces that their messages are built from."""
+
+import difflib
+import heapq
+import inspect
+import warnings
+from collections.abc import Iterable, Sequence
+
+MAX_LISTED = 20
+
+_LIBRARIES = ("varpath", "jax", "contextlib")
+
+
+class VarpathError(Exception):
+    """The base of every refusal; raised itself when an argument is of the wrong kind."""
+
+
+class NoMatchError(VarpathError, LookupError):
+    """A path, pattern, class or rule matches nothing."""
+
+
+class MismatchError(VarpathError, ValueError):
+    """Trees, or a tree and a vector or document, disagree in paths, shapes, dtypes or values."""
+
+
+class FormatError(VarpathError, ValueError):
+    """A tree or a document is malformed, cannot be stored, or is past a limit."""
+
+
+class VarpathWarning(UserWarning):
+    """A call has a result, but probably not the one that was meant."""
+
+
+def warn(message: str) -> None:
+    """Issue a `VarpathWarning` at the caller's line, however deep in varpath or JAX we are."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, VarpathWarning, stacklevel=level)
+
+
+def listing(title: str, lines: Sequence[str], *fixes: str) -> str:
+    """Lay out a message: the title, the first faults, a count of the others, the fixes."""
+    shown = [f"  {line}" for line in lines[:MAX_LISTED]]
+    if len(lines) > MAX_LISTED:
+        shown.append(f"  ... and {len(lines) - MAX_LISTED} more")
+    return "\n".join([f"{title}:", *shown, *fixes])
+
+
+def at(path: str) -> str:
+    """Name a path in a message, where the empty one would be invisible."""
+    return path or "(root)"
+
+
+def brief(value: object) -> str:
+    """Quote a value without letting a whole tree or document into the message."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return f"an integer of {value.bit_length()} bits"
+    if value is None or isinstance(value, str | int | float | complex):
+        text = repr(value)
+        return text if len(text) <= 80 else f"{text[:77]}..."
+    return f"a value of type {type(value).__name__}"
+
+
+def first_few(paths: Sequence[str], count: int = 3) -> str:
+    """Join the first paths, and mark that there are more."""
+    return ", ".join(map(at, paths[:count])) + (", ..." if len(paths) > count else "")
+
+
+def nearest(text: str, candidates: Iterable[str], count: int = 1, floor: float = 0.6) -> list[str]:
+    """Return the candidates that look most like `text`, best first, down to a likeness `floor`."""
+    # difflib is too slow for thousands of paths, so shared letter pairs make a short list.
+    wanted = _letter_pairs(text)
+
+    def overlap(candidate: str) -> float:
+        pairs = _letter_pairs(candidate)
+        return len(pairs & wanted) / len(pairs | wanted)
+
+    def likeness(candidate: str) -> float:
+        return difflib.SequenceMatcher(None, text.lower(), candidate.lower()).ratio()
+
+    ranked = sorted(heapq.nlargest(30, candidates, overlap), key=likeness, reverse=True)
+    return [candidate for candidate in ranked[:count] if likeness(candidate) >= floor]
+
+
+def _letter_pairs(text: str) -> set[tuple[str, str]]:
+    return set(zip(f"/{text.lower()}", f"{text.lower()}/", strict=True))

@@ -1,0 +1,196 @@
+"""Filling a template's leaves with values from elsewhere: checked first, then fitted."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from jax.sharding import NamedSharding
+
+from varpath._core.casting import LossyError, convert, only_rounds
+from varpath._core.compare import Fault, FaultKind, compare, differences
+from varpath._core.errors import at, brief, first_few, nearest, warn
+from varpath._core.leaves import (
+    NUMERIC,
+    NUMPY,
+    describe,
+    is_abstract,
+    is_array,
+    is_python_number,
+    is_traced,
+    jax_dtype,
+    kind_of,
+    spec_of,
+)
+from varpath._core.placement import (
+    carrying_non_finite,
+    place_like,
+    to_host,
+    why_masked,
+    why_unplaceable,
+)
+from varpath._core.roles import HOW_TO_REVEAL, Role, hidden_arrays, role_of
+from varpath._core.sharing import same_value
+from varpath._core.spelling import lies_in
+from varpath._core.types import Array, DType, Leaf, Leaves
+
+OPTION_FIXES: dict[FaultKind, str] = {
+    "missing": "To keep the template's value where there is none, pass allow_missing=True.",
+    "extra": "To ignore what the template has no place for, pass allow_extra=True.",
+    "dtype": "To convert to the template's dtypes, pass cast=True.",
+}
+
+
+class Options(NamedTuple):
+    """The differences that a caller accepts."""
+
+    cast: bool = False
+    allow_missing: bool = False
+    allow_extra: bool = False
+
+
+STRICT = Options()
+
+
+def fill(
+    expected: Leaves,
+    found: Leaves,
+    options: Options = STRICT,
+    twins: Mapping[str, str] | None = None,
+) -> tuple[dict[str, Leaf], list[Fault]]:
+    """Fit the found values to the expected leaves; return them by path, and the faults.
+
+    `twins` maps the later paths of a shared variable to its first. One value fills them all.
+    """
+    twins = twins or {}
+    if twins:
+        found = lend_to_twins(found, expected, twins)
+    faults = check(expected, found, options)
+    at_fault = {fault.path for fault in faults}
+    values: dict[str, Leaf] = {}
+    with carrying_non_finite():
+        for path, leaf in expected.items():
+            if path not in found or path in at_fault:
+                continue
+            first = twins.get(path)
+            if first in values and same_value(found[first], found[path]):
+                values[path] = values[first]
+                continue
+            try:
+                values[path] = fit(path, found[path], leaf)
+            except LossyError as error:
+                faults.append(Fault("value", path, str(error)))
+    return values, faults
+
+
+def lend_to_twins(found: Leaves, expected: Leaves, twins: Mapping[str, str]) -> Leaves:
+    """Add the expected paths of shared variables that were found under another path."""
+    lent = {twins.get(path, path): found[path] for path in found}
+    firsts = {path: twins.get(path, path) for path in expected if path not in found}
+    return {**found, **{path: lent[first] for path, first in firsts.items() if first in lent}}
+
+
+def check(expected: Leaves, found: Leaves, options: Options) -> list[Fault]:
+    """List the faults in paths, shapes and dtypes that the options do not excuse."""
+    faults = []
+    for path, leaf in expected.items():
+        if path not in found:
+            faults += _check_absent(path, leaf, found, options)
+    if not options.allow_extra:
+        faults += [Fault("extra", p, describe(x)) for p, x in found.items() if p not in expected]
+    for path, leaf in expected.items():
+        if path in found:
+            faults += _check_present(path, leaf, found[path], options)
+    return faults
+
+
+def _check_absent(path: str, leaf: Leaf, found: Leaves, options: Options) -> list[Fault]:
+    role = role_of(leaf)
+    if role is Role.CODE:  # A function is part of the model, not something a source would hold.
+        return []
+    if role is Role.HIDDEN:
+        is_wanted = not options.allow_missing or any(lies_in(other, path) for other in found)
+        return [hidden_fault(path, leaf)] if is_wanted else []
+    if not options.allow_missing:
+        return [Fault("missing", path, describe(leaf))]
+    return [unfilled(path)] if is_abstract(leaf) else []
+
+
+def _check_present(path: str, leaf: Leaf, value: Leaf, options: Options) -> list[Fault]:
+    if role_of(leaf) is Role.HIDDEN:
+        if type(value) is not type(leaf):
+            return [hidden_fault(path, leaf)]
+        inside = compare(hidden_arrays(leaf, path), hidden_arrays(value, path))
+        return [
+            Fault("value", path, f"{at(f.path)} differs ({f.kind}): {f.detail}") for f in inside
+        ]
+    faults = []
+    for kind in differences(leaf, value):
+        if kind == "dtype" and not (kind_of(leaf) in NUMERIC and kind_of(value) in NUMERIC):
+            kind = "value"  # No cast would help.
+        if not (kind == "dtype" and options.cast):
+            faults.append(Fault(kind, path, f"expected {describe(leaf)}, found {describe(value)}"))
+    if not faults and (reason := _why_unfillable(leaf)):
+        faults.append(Fault("value", path, reason))
+    return faults
+
+
+def _why_unfillable(leaf: Leaf) -> str | None:
+    if not is_array(leaf) or isinstance(leaf, NUMPY):
+        return None
+    if jax_dtype(leaf.dtype) != leaf.dtype:
+        return f"JAX would narrow {leaf.dtype}; enable x64, or use a NumPy template"
+    if is_abstract(leaf) and isinstance(leaf.sharding, NamedSharding):
+        return why_unplaceable(leaf.shape, leaf.sharding.spec, leaf.sharding.mesh.shape)
+    return None
+
+
+def hidden_fault(path: str, leaf: Leaf) -> Fault:
+    """Report a leaf whose arrays cannot be filled."""
+    return Fault("value", path, f"{brief(leaf)} holds arrays out of JAX's sight. {HOW_TO_REVEAL}")
+
+
+def unfilled(path: str) -> Fault:
+    """Report an abstract leaf that would be returned as it is."""
+    return Fault("value", path, "nothing fills it, and an abstract leaf has no value to keep")
+
+
+def fit(path: str, value: Leaf, like: Leaf) -> Leaf:
+    """Give a checked value the dtype and place of `like`, or raise `LossyError`."""
+    ours, theirs = spec_of(like), spec_of(value)
+    if ours is None or theirs is None:
+        return value
+    if is_abstract(value):
+        raise LossyError("the source's leaf is abstract, so it has no value")
+    if reason := why_masked(value):
+        raise LossyError(f"the source's leaf {reason}")
+    if is_python_number(like):
+        if kind_of(value) != kind_of(like):
+            value = _cast(path, value, jax_dtype(ours.dtype) if is_traced(value) else ours.dtype)
+        return value.item() if isinstance(value, NUMPY) else value
+    if ours.dtype != theirs.dtype:
+        value = _cast(path, value, ours.dtype)
+    return place_like(value, like)
+
+
+def _cast(path: str, value: Leaf, dtype: DType) -> Array:
+    if not is_traced(value):
+        array = to_host(path, value)
+        if array.dtype == object:
+            raise LossyError(f"{describe(value)} does not fit in 64 bits")
+        return convert(array, dtype)
+    if only_rounds(value.dtype, dtype):
+        return value.astype(dtype)
+    warn(
+        f"{at(path)} is traced, so its cast from {value.dtype} to {dtype} cannot be checked, and "
+        "may change values. Make this call outside jit, or convert it yourself with astype()."
+    )
+    return (value.real if kind_of(value) == "complex" else value).astype(dtype)
+
+
+def nothing_used(source: str, wanted: Iterable[str], offered: Iterable[str]) -> str:
+    """Word the complaint that no path of a source is one of the template's."""
+    wanted, offered = list(wanted), list(offered)
+    close = nearest(wanted[0], offered, 3, floor=0) if wanted else offered
+    return (
+        f"none of {source} was used: the template has {first_few(wanted) or 'no leaves'}, and "
+        f"the nearest there are {first_few(close)}."
+    )

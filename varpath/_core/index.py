@@ -1,0 +1,235 @@
+"""The path index: a structure's paths and node types, built once and cached."""
+
+import bisect
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Generic, NamedTuple
+
+import jax
+
+from varpath._core.cache import StructureCache
+from varpath._core.errors import FormatError, at, first_few, warn
+from varpath._core.leaves import non_jax_types
+from varpath._core.nodes import Level, is_box_type, open_node
+from varpath._core.roles import Role, role_of
+from varpath._core.sharing import Aliases, find_aliases, same_value, share
+from varpath._core.spelling import prefix
+from varpath._core.types import IsLeaf, Leaf, Leaves, T, Tree, TreeDef
+from varpath._core.walk import Walk
+
+MAX_ANSWERS = 512
+
+
+class Node(NamedTuple):
+    """A container, and the run of leaves below it."""
+
+    path: str
+    type: type
+    start: int
+    stop: int
+
+
+class Index:
+    """What a structure's leaves are called, and what they lie in. It holds no leaves."""
+
+    def __init__(self, paths: Iterable[str], nodes: Iterable[Node]) -> None:
+        self.paths = tuple(paths)
+        self.nodes = tuple(nodes)  # Children come before their parent.
+        self._answers: dict[Hashable, Any] = {}
+
+    @functools.cached_property
+    def position(self) -> dict[str, int]:
+        """Each leaf's place in JAX's order, by path."""
+        return {path: i for i, path in enumerate(self.paths)}
+
+    @functools.cached_property
+    def spans(self) -> dict[str, slice]:
+        """The leaves at or below each path, of a leaf or of a container."""
+        leaves = {path: slice(i, i + 1) for path, i in self.position.items()}
+        return leaves | {node.path: slice(node.start, node.stop) for node in self.nodes}
+
+    @functools.cached_property
+    def boxes(self) -> frozenset[str]:
+        """The paths of the boxes."""
+        return frozenset(node.path for node in self.nodes if is_box_type(node.type))
+
+    def below(self, path: str) -> range:
+        """Return the positions of the leaves at or below a path."""
+        span = self.spans.get(path, slice(0, 0))
+        return range(span.start, span.stop)
+
+    def remember(self, question: Hashable, work: Callable[[], T]) -> T:
+        """Return the answer to a question about the structure alone, worked out once."""
+        answer: T | None = self._answers.get(question)
+        if answer is None:
+            if len(self._answers) >= MAX_ANSWERS:
+                self._answers.clear()
+            answer = self._answers[question] = work()
+        return answer
+
+    def restrict(self, kept: Sequence[int]) -> "Index":
+        """Return the index of the leaves at the ascending positions `kept`."""
+        rank = functools.partial(bisect.bisect_left, kept)
+        nodes = [Node(n.path, n.type, rank(n.start), rank(n.stop)) for n in self.nodes]
+        return Index([self.paths[i] for i in kept], nodes)
+
+    def unboxed(self, path: str) -> str:
+        """Drop the `/value` that Flax and Orbax add to the path of one of these boxes."""
+        if path in self.position:
+            return path
+        box, found, rest = f"{path}/".rpartition("/value/")
+        inner = f"{box}/{rest}"[:-1]
+        return inner if found and box in self.boxes and inner in self.position else path
+
+
+class IndexedTree(Generic[T]):
+    """A tree, its leaves and their index.
+
+    Results are rebuilt from its own treedef, never from a cached equal one.
+    """
+
+    def __init__(
+        self, tree: T, leaves: list[Leaf], treedef: TreeDef, index: Index, is_leaf: IsLeaf = None
+    ) -> None:
+        self.tree = tree
+        self.leaves = leaves
+        self.treedef = treedef
+        self.index = index
+        self.is_leaf = is_leaf
+
+    def at(self, positions: Sequence[int]) -> list[Leaf]:
+        """Return the leaves at some ascending positions."""
+        if len(positions) == len(self.leaves):
+            return self.leaves
+        return [self.leaves[i] for i in positions]
+
+    def by_path(self, positions: Iterable[int] | None = None) -> dict[str, Leaf]:
+        """Return all the leaves, or those at `positions`, by path."""
+        if positions is None:
+            return dict(zip(self.index.paths, self.leaves, strict=True))
+        return {self.index.paths[i]: self.leaves[i] for i in positions}
+
+    def hidden(self) -> list[int]:
+        """Return the positions of the leaves that hide arrays."""
+        unusual = non_jax_types(self.leaves) - {bool, int, float, str}
+        if not unusual:
+            return []
+        suspects = (i for i, leaf in enumerate(self.leaves) if type(leaf) in unusual)
+        return [i for i in suspects if role_of(self.leaves[i]) is Role.HIDDEN]
+
+    @functools.cached_property
+    def aliases(self) -> Aliases:
+        """The later paths of shared NNX variables and modules, each with its first."""
+        if not self.index.boxes or len(set(map(id, self.leaves))) == len(self.leaves):
+            return {}
+        return find_aliases(self.tree, self.is_leaf)
+
+    def twins(self) -> dict[int, int]:
+        """Map the later positions of each shared variable to its first."""
+        twins: dict[int, int] = {}
+        for later, first in self.aliases.items():
+            for i, j in zip(self.index.below(later), self.index.below(first), strict=True):
+                twins[i] = twins.get(j, j)
+        return twins
+
+    def twin_paths(self) -> dict[str, str]:
+        """Return `twins`, by path."""
+        return {self.index.paths[i]: self.index.paths[j] for i, j in self.twins().items()}
+
+    def with_values(self, values: Iterable[object]) -> Tree:
+        """Build the structure around values that describe the leaves, such as their paths."""
+        return self.treedef.unflatten(values)
+
+    def rebuild(self, leaves: Sequence[Leaf]) -> T:
+        """Build the tree with other leaves. What it shared stays shared, or there is a warning."""
+        tree: T = self.treedef.unflatten(leaves)
+        if not self.aliases:
+            return tree
+        parted = {i: j for i, j in self.twins().items() if not same_value(leaves[i], leaves[j])}
+        if parted:
+            paths = self.index.paths
+            pairs = [f"{paths[i]} and {paths[j]}" for i, j in parted.items()]
+            warn(
+                f"{first_few(pairs)} were one variable, but get different values, so the result "
+                "has two. Select both and treat them alike, or work on nnx.state(model), which "
+                "lists a shared variable once, and put it back with nnx.update."
+            )
+        whole = {
+            later: first
+            for later, first in self.aliases.items()
+            if parted.keys().isdisjoint([*self.index.below(later), *self.index.below(first)])
+        }
+        return share(tree, whole)
+
+    def replace(self, values: Leaves) -> T:
+        """Rebuild the tree, with new leaves at some paths."""
+        return self.rebuild(list(map(values.get, self.index.paths, self.leaves)))
+
+
+def index_tree(tree: T, is_leaf: IsLeaf = None) -> IndexedTree[T]:
+    """Flatten a tree and find its index."""
+    treedef: TreeDef
+    try:
+        leaves, treedef = jax.tree.flatten(tree, is_leaf)
+    except (TypeError, ValueError, RecursionError, SystemError):
+        Indexer(is_leaf).run(tree)  # JAX names no path; this does, if the tree is at fault.
+        raise
+    top_keys = frozenset(tree) if isinstance(tree, dict) else None
+    key = (treedef.num_leaves, treedef.num_nodes, hash(top_keys))
+    index = _CACHE.find(key, treedef)
+    if index is None:
+        index = Indexer(is_leaf, leaves).run(tree)
+        _CACHE.add(key, treedef, index)
+    return IndexedTree(tree, leaves, treedef, index, is_leaf)
+
+
+def index_with_holes(tree: T) -> IndexedTree[T]:
+    """Flatten a tree so that each `None` is a leaf, and can be filled."""
+    return index_tree(tree, lambda node: node is None)
+
+
+class Indexer(Walk):
+    """Lists a tree's leaves and containers, with their paths."""
+
+    def __init__(self, is_leaf: IsLeaf = None, known_leaves: Sequence[Leaf] = ()) -> None:
+        self.is_leaf = is_leaf
+        self.known_leaves = known_leaves
+        self.leaves: list[Leaf] = []
+        self.paths: list[str] = []
+        self.nodes: list[Node] = []
+        self.latest = ""
+
+    def run(self, tree: Tree) -> Index:
+        """Return a tree's index."""
+        try:
+            self.visit(tree)
+        except RecursionError:
+            place = at(prefix(self.latest, 8))
+            raise FormatError(
+                f"the tree contains itself, or is nested too deeply, below {place}."
+            ) from None
+        return Index(self.paths, self.nodes)
+
+    def open(self, node: Tree, path: str, depth: int) -> Level | None:
+        """Open what JAX opens."""
+        # Most nodes are the next known leaf, and seeing so is far cheaper than asking JAX.
+        count = len(self.paths)
+        if count < len(self.known_leaves) and node is self.known_leaves[count]:
+            return None
+        self.latest = path
+        return None if self.is_leaf and self.is_leaf(node) else open_node(node, path)
+
+    def leaf(self, node: Tree, path: str) -> int:
+        """Note a leaf. Each result is a number of leaves."""
+        self.leaves.append(node)
+        self.paths.append(path)
+        return 1
+
+    def branch(self, node: Tree, path: str, level: Level, results: list[int]) -> int:
+        """Note a container."""
+        count, stop = sum(results), len(self.paths)
+        self.nodes.append(Node(path, type(node), stop - count, stop))
+        return count
+
+
+_CACHE: StructureCache[Index] = StructureCache()

@@ -1,0 +1,139 @@
+"""One level of a tree: a node's keys and children. The only code that reads JAX key paths."""
+
+import collections
+import copy
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+
+from varpath._core.errors import FormatError, at
+from varpath._core.leaves import is_array
+from varpath._core.spelling import spell
+from varpath._core.types import Key, Tree
+
+# Each kind of JAX key entry keeps the user's key under another name.
+_KEY_FIELDS = {
+    jax.tree_util.DictKey: "key",
+    jax.tree_util.GetAttrKey: "name",
+    jax.tree_util.SequenceKey: "idx",
+    jax.tree_util.FlattenedIndexKey: "key",
+}
+
+
+class Level(NamedTuple):
+    """A node, opened."""
+
+    keys: Sequence[Key]
+    children: Sequence[Tree]
+    rebuild: Callable[[list[Tree]], Tree]  # New children, to a node of the same type.
+    is_box: bool = False  # A box has one child, and adds no segment to its path.
+
+    def names(self, path: str) -> Sequence[str]:
+        """Return the text of each key, given the node's path for the error."""
+        if set(map(type, self.keys)) <= {str}:
+            names: Sequence[str] = self.keys
+        else:
+            names = [spell(key) for key in self.keys]
+        if len(set(names)) < len(names):
+            twins = [k for k, name in zip(self.keys, names, strict=True) if names.count(name) > 1]
+            raise FormatError(
+                f"{at(path)} has keys that spell the same path: {twins[:6]}. Rename one of them."
+            )
+        return names
+
+
+@functools.lru_cache(maxsize=256)
+def is_box_type(cls: type) -> bool:
+    """Tell whether a class only attaches metadata to a value."""
+    return is_flax(cls, "nnx", "Variable") or is_flax(cls, "core.meta", "AxisMetadata")
+
+
+def is_box(node: Tree) -> bool:
+    """Tell whether a node only attaches metadata to a value."""
+    cls: type = type(node)
+    return is_box_type(cls)
+
+
+def is_flax(cls: type, module: str, *names: str) -> bool:
+    """Tell whether a class is one of Flax's, without importing Flax, which is slow.
+
+    No such class can exist before the program has imported its module.
+    """
+    loaded = sys.modules.get(f"flax.{module}")
+    return any(issubclass(cls, getattr(loaded, name, ())) for name in names)
+
+
+def open_node(node: Tree, path: str) -> Level | None:
+    """Return a node's children in JAX's order, or `None` if it is a leaf."""
+    if type(node) is dict:
+        try:
+            keys = sorted(node)
+        except TypeError:
+            raise _unsortable(node, path) from None
+        return Level(
+            keys, [node[key] for key in keys], lambda new: dict(zip(keys, new, strict=True))
+        )
+
+    at_root = iter([False])  # By order, not identity: a node may contain itself.
+    try:
+        entries, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda _: next(at_root, True))
+    except (TypeError, ValueError):
+        if hasattr(node, "keys") and len(set(map(type, node.keys()))) > 1:
+            raise _unsortable(node, path) from None
+        raise
+    if entries and not entries[0][0]:  # A leaf is its own only entry, with an empty key path.
+        return None
+    keys = [getattr(key, _KEY_FIELDS.get(type(key), ""), key) for (key,), _ in entries]
+    rebuild = functools.partial(jax.tree.unflatten, treedef)
+    return Level(keys, [child for _, child in entries], rebuild, len(keys) == 1 and is_box(node))
+
+
+def _unsortable(node: Tree, path: str) -> FormatError:
+    types = " and ".join(sorted({type(key).__name__ for key in node.keys()}))  # noqa: SIM118
+    return FormatError(
+        f"{at(path)} has keys that JAX cannot sort ({types}). "
+        "Use keys of one type, or a collections.OrderedDict."
+    )
+
+
+def open_container(node: Tree, path: str) -> Level | None:
+    """Open a node for JSON: dicts keep their order, and mappings and dataclasses all count."""
+    if type(node) is dict:
+        return Level([*node], [*node.values()], lambda new: dict(zip(node, new, strict=True)))
+    if type(node) in (bool, int, float, str) or is_array(node):
+        return None
+    if type(node) is not collections.defaultdict and (level := open_node(node, path)):
+        return level
+    if isinstance(node, Mapping):
+        keys = [*node]
+        if isinstance(node, dict):
+            return Level(keys, [*node.values()], _refill(node, keys, type(node).__setitem__))
+        make: Callable[..., Tree] = type(node)
+        return Level(keys, [*node.values()], lambda new: make(dict(zip(keys, new, strict=True))))
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        keys = [field.name for field in dataclasses.fields(node)]
+        return Level(
+            keys, [getattr(node, k) for k in keys], _refill(node, keys, object.__setattr__)
+        )
+    return None
+
+
+def _refill(
+    node: Tree, keys: list[Key], assign: Callable[..., None]
+) -> Callable[[list[Tree]], Tree]:
+    def rebuild(children: list[Tree]) -> Tree:
+        twin = copy.copy(node)
+        for key, child in zip(keys, children, strict=True):
+            assign(twin, key, child)
+        return twin
+
+    return rebuild
+
+
+def is_bookkeeping(node: Tree, name: str) -> bool:
+    """Tell whether a child is the leafless one that NNX adds to every module."""
+    return name == "_pytree__state" and not isinstance(node, dict)

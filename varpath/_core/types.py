@@ -1,0 +1,22 @@
+"""Names for the types that the whole package passes around."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+import chex
+
+# A type checker cannot see into these, so their names are for the reader.
+Tree: TypeAlias = Any  # Any pytree, or one node of it.
+Leaf: TypeAlias = Any  # Whatever JAX does not open: an array, a number, text, a function.
+Key: TypeAlias = Any  # A dict's key, a list's position or an attribute's name.
+ArrayIndex: TypeAlias = Any  # What goes between an array's square brackets.
+DType: TypeAlias = Any  # NumPy's, or that of a typed PRNG key, which has no public class.
+
+Array: TypeAlias = chex.Array  # NumPy's or JAX's, traced or not.
+TreeDef: TypeAlias = chex.PyTreeDef
+PRNGKey: TypeAlias = chex.PRNGKey
+Shape: TypeAlias = tuple[int, ...]
+Leaves: TypeAlias = Mapping[str, Leaf]  # By path.
+IsLeaf: TypeAlias = Callable[[Tree], bool] | None
+
+T = TypeVar("T")

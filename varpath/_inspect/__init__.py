@@ -1,0 +1,1 @@
+"""Summaries, diffs and `assert_close`."""

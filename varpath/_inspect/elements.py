@@ -1,0 +1,117 @@
+"""How the elements of two leaves of one shape differ."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from varpath._core.leaves import FLOATING, NUMERIC, dtype_kind, is_python_number, kind_of, spec_of
+from varpath._core.placement import to_host
+from varpath._core.types import Leaf
+from varpath._select.parts import Part
+
+CHUNK = 2**16  # Elements compared at a time, so that the widened copies stay small.
+
+
+class Tolerance(NamedTuple):
+    """Elements agree when `abs(a - b) <= atol + rtol * abs(b)`."""
+
+    rtol: float
+    atol: float
+    equal_nan: bool
+
+
+@dataclasses.dataclass
+class _Tally:
+    """The elements that differ, so far."""
+
+    count: int = 0
+    non_finite: int = 0  # Those of them that have no finite distance.
+    largest_gap: float = -1
+    largest_at: int = 0
+    first_non_finite_at: int = 0
+
+    def add(self, positions: np.ndarray, gaps: np.ndarray) -> None:
+        finite = np.isfinite(gaps)
+        if not self.non_finite and not finite.all():
+            self.first_non_finite_at = int(positions[~finite][0])
+        self.count += len(gaps)
+        self.non_finite += int((~finite).sum())
+        if finite.any() and gaps[finite].max() > self.largest_gap:
+            self.largest_gap = float(gaps[finite].max())
+            self.largest_at = int(positions[finite][gaps[finite].argmax()])
+
+
+def value_difference(
+    path: str, a: Leaf, b: Leaf, tolerance: Tolerance, part: Part | None
+) -> str | None:
+    """Say how two leaves differ: `None` if they do not, and `""` if they are not numbers."""
+    if a is b and (tolerance.equal_nan or kind_of(a) not in FLOATING):
+        return None
+    if spec_of(a) is None:
+        return None if np.array_equal(a, b) else ""
+    x, y = to_host(path, a), to_host(path, b)
+    if kind_of(a) not in NUMERIC:
+        if part is not None:
+            mask = np.broadcast_to(part.mask(a.ndim), a.shape)
+            x, y = x[mask], y[mask]
+        return None if np.array_equal(x, y) else ""
+    with np.errstate(all="ignore"):
+        if kind_of(a) == kind_of(b) and kind_of(a) in FLOATING:
+            # As in JAX, a Python float takes the other's precision.
+            x = x.astype(y.dtype) if is_python_number(a) else x
+            y = y.astype(x.dtype) if is_python_number(b) else y
+        tally = _compare(x, y, tolerance, part)
+    return (
+        _report(x, y, tally, x.size if part is None else part.count(x.shape))
+        if tally.count
+        else None
+    )
+
+
+def _compare(x: np.ndarray, y: np.ndarray, tolerance: Tolerance, part: Part | None) -> _Tally:
+    tally = _Tally()
+    left, right = x.reshape(-1), y.reshape(-1)
+    for start in range(0, x.size, CHUNK):
+        ours, theirs = left[start : start + CHUNK], right[start : start + CHUNK]
+        if x.dtype != y.dtype:
+            ours, theirs = _widened(ours, theirs)
+        unequal = ours != theirs
+        if tolerance.equal_nan:
+            unequal &= (ours == ours) | (theirs == theirs)
+        (places,) = unequal.nonzero()
+        if part is not None:
+            places = places[part.at(np.unravel_index(start + places, x.shape))]
+        ours, theirs = _widened(ours[places], theirs[places])
+        gaps = np.abs(ours - theirs).astype(np.float64)
+        allowed = tolerance.atol + tolerance.rtol * np.abs(theirs).astype(np.float64)
+        apart = ~np.isfinite(gaps) | (gaps > allowed)
+        tally.add(start + places[apart], gaps[apart])
+    return tally
+
+
+def _widened(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Convert to one dtype in which both are exact, and so is their difference."""
+    kinds = {dtype_kind(x.dtype), dtype_kind(y.dtype)}
+    wide: type
+    if "complex" in kinds:
+        wide = np.complex128
+    elif "float" in kinds or max(x.itemsize, y.itemsize) < 8:
+        wide = np.float64
+    else:
+        wide = object  # Python's ints are exact, where int64 would wrap and float64 round.
+    return x.astype(wide), y.astype(wide)
+
+
+def _report(x: np.ndarray, y: np.ndarray, tally: _Tally, total: int) -> str:
+    sizes = []
+    if tally.count > tally.non_finite:
+        sizes.append(f"by up to {tally.largest_gap:.3g}")
+    if tally.non_finite:
+        sizes.append(f"{tally.non_finite:,} not finite")
+    worst = tally.first_non_finite_at if tally.non_finite else tally.largest_at
+    index = tuple(map(int, np.unravel_index(worst, x.shape)))
+    values = f"{x[index]!s} vs {y[index]!s}"
+    if x.ndim:
+        values = f"{tally.count:,} of {total:,} differ, most at {list(index)}: {values}"
+    return f"{' and '.join(sizes)}: {values}"

@@ -1,0 +1,1 @@
+"""The JSON format, with its text, files and logs."""

@@ -1,0 +1,103 @@
+"""The values of one column of a log, in a dtype that changes none of them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from varpath._core.errors import FormatError
+from varpath._core.leaves import FLOATING, dtype_kind
+from varpath._json.format import NON_FINITE, Json
+
+_EXACT = 2**53  # float64 holds every integer up to here.
+
+
+class Cells(NamedTuple):
+    """Some rows of a column, and a value for each along the first axis."""
+
+    rows: np.ndarray
+    values: np.ndarray
+
+
+def from_values(rows: np.ndarray, values: Sequence[Json]) -> Cells:
+    """Pack numbers, bools and text."""
+    types = set(map(type, values))
+    if types in ({float}, {bool}):
+        return Cells(rows, np.array(values, types.pop()))
+    if types == {int} and min(values) >= -(2**63) and max(values) < 2**63:
+        return Cells(rows, np.array(values, np.int64))
+    if types == {int, float} and all(abs(x) <= _EXACT for x in values if type(x) is int):
+        return Cells(rows, np.array(values, np.float64))
+    return Cells(rows, _objects(values))
+
+
+def from_arrays(rows: np.ndarray, arrays: Sequence[np.ndarray]) -> list[Cells]:
+    """Stack the arrays of each shape and dtype. JAX's own dtypes widen to ones that pandas has."""
+    places: dict[object, list[int]] = {}
+    for place, array in enumerate(arrays):
+        places.setdefault((array.shape, array.dtype), []).append(place)
+    found = []
+    for own in places.values():
+        values = np.stack([arrays[i] for i in own])
+        if not issubclass(values.dtype.type, np.number | np.bool_):
+            values = values.astype(np.float32 if dtype_kind(values.dtype) == "float" else np.int8)
+        found.append(Cells(rows[own], values))
+    return found
+
+
+def merge(name: str, pieces: list[Cells]) -> Cells:
+    """Join a column's pieces, in the order of their rows."""
+    rows = np.concatenate([piece.rows for piece in pieces])
+    values = _joined([piece.values for piece in pieces])
+    if (rows[1:] <= rows[:-1]).any():
+        order = np.argsort(rows, kind="stable")
+        rows, values = rows[order], values[order]
+        twice = rows[1:][rows[1:] == rows[:-1]]
+        if twice.size:
+            raise FormatError(
+                f"record {twice[0] + 1} has two leaves named {name!r}. Use read_jsonl() for it."
+            )
+    return Cells(rows, values)
+
+
+def _joined(arrays: list[np.ndarray]) -> np.ndarray:
+    if len({array.shape[1:] for array in arrays}) == 1:
+        kinds = {dtype_kind(array.dtype) for array in arrays}
+        is_one_dtype = len({array.dtype for array in arrays}) == 1
+        if kinds.isdisjoint(("other", "bool")) or kinds == {"bool"}:
+            becomes_float = np.result_type(*{array.dtype for array in arrays}).kind in "fc"
+            if is_one_dtype or not becomes_float or all(map(_is_exact_as_float, arrays)):
+                return np.concatenate(arrays)
+    items = [item for array in arrays for item in (array if array.ndim > 1 else array.tolist())]
+    texts = {item for item in items if type(item) is str}
+    if texts <= NON_FINITE.keys():  # Among other text, "NaN" is text too.
+        items = [NON_FINITE[item] if type(item) is str else item for item in items]
+    return from_values(np.zeros(0, int), items).values
+
+
+def _is_exact_as_float(values: np.ndarray) -> bool:
+    if dtype_kind(values.dtype) != "int":
+        return True
+    return int(values.min(initial=0)) >= -_EXACT and int(values.max(initial=0)) <= _EXACT
+
+
+def _objects(items: Sequence[object]) -> np.ndarray:
+    return np.fromiter(items, object, len(items))
+
+
+def with_gaps(cells: Cells, count: int) -> np.ndarray:
+    """Return a column of `count` rows, with NaN or `None` in those that have no value."""
+    rows, values = cells
+    if len(rows) == count:
+        return np.ascontiguousarray(values)
+    kind = dtype_kind(values.dtype)
+    shape = (count, *values.shape[1:])
+    if kind in FLOATING:
+        column = np.full(shape, np.nan, values.dtype)
+    elif kind == "int" and _is_exact_as_float(values):
+        column = np.full(shape, np.nan)
+    else:
+        is_numeric = kind == "int" or set(map(type, values.flat)) <= {int, float}
+        column = np.full(shape, np.nan if is_numeric else None, object)
+    column[rows] = values
+    return column

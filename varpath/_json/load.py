@@ -1,0 +1,190 @@
+"""A whole tree, from parsed JSON and a template."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from varpath._core.casting import LossyError
+from varpath._core.compare import Fault, refuse
+from varpath._core.errors import warn
+from varpath._core.filling import OPTION_FIXES, STRICT, Options, fill, hidden_fault, nothing_used
+from varpath._core.index import index_with_holes
+from varpath._core.nodes import Level, open_container
+from varpath._core.roles import Role, role_of
+from varpath._core.spelling import escape
+from varpath._core.types import Leaf, Tree
+from varpath._core.walk import Walk
+from varpath._json.decode import decode_plain, decode_spelled_out, is_spelled_out, is_tagged
+from varpath._json.format import MAX_DEPTH, Json, too_deep
+from varpath._json.untyped import AsStored, members_of
+
+_ABSENT: Json = object()
+_PLAIN = frozenset({bool, int, float, str})
+
+
+class Loaded(NamedTuple):
+    """A tree, and a complaint if the document had values and none of them went into it."""
+
+    tree: Tree
+    unused: str | None
+
+
+def load(document: Json, template: Tree, options: Options = STRICT) -> Tree:
+    """Fit a parsed document to a template, or list every way in which it does not fit."""
+    tree, unused = load_quietly(document, template, options)
+    if unused:
+        warn(unused)
+    return tree
+
+
+def load_quietly(document: Json, template: Tree, options: Options) -> Loaded:
+    """Load a document, and leave any warning to the caller."""
+    reader = _Reader(options)
+    root = reader.visit(_Pair(template, document))
+    reader.untyped.check()
+    indexed = index_with_holes(template) if reader.has_shared_boxes else None
+    twins = indexed.twin_paths() if indexed else None
+    values, faults = fill(reader.expected, reader.found, options, twins)
+    refuse("the document does not match the template", reader.faults + faults, OPTION_FIXES)
+    tree = reader.build(root, reader.expected | values)
+    if indexed:
+        tree = indexed.rebuild(indexed.treedef.flatten_up_to(tree))
+    if values or reader.took_a_value or not (reader.expected and reader.ignored):
+        return Loaded(tree, None)
+    complaint = nothing_used("the document", reader.expected, reader.ignored)
+    return Loaded(tree, f"{complaint} Give the template the document's structure, or pass none.")
+
+
+class _Pair(NamedTuple):
+    """A node of the template, and what is stored for it."""
+
+    template: Tree
+    stored: Json
+
+
+class _Pending(NamedTuple):
+    """A leaf whose value is known once the whole document has been checked."""
+
+    path: str
+
+
+class _Branch:
+    """A container, to be built then."""
+
+    def __init__(self, rebuild: Callable[[list[Tree]], Tree], children: list[Tree]) -> None:
+        self.rebuild = rebuild
+        self.children = children
+        self.built: Tree = None
+
+
+class _Reader(Walk):
+    """Goes down a template and a document together, and lists the leaves of both by path."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.untyped = AsStored()
+        self.expected: dict[str, Leaf] = {}
+        self.found: dict[str, Leaf] = {}
+        self.ignored: list[str] = []  # The paths that `allow_extra` passed over.
+        self.took_a_value = False  # Other than through `found`.
+        self.faults: list[Fault] = []
+        self.branches: list[_Branch] = []  # Children come before their parent.
+        self.boxes: dict[int, Tree] = {}
+        self.has_shared_boxes = False
+
+    def is_done(self, child: Tree) -> bool:
+        return type(child) is not _Pair
+
+    def open(self, node: _Pair, path: str, depth: int) -> Level | None:
+        template, stored = node
+        level = None if template is ... else open_container(template, path)
+        if level is None:
+            return None
+        if level.is_box:
+            self.has_shared_boxes |= id(template) in self.boxes
+            self.boxes[id(template)] = template
+            (inner,) = level.children
+            return level._replace(children=[_Pair(inner, _unbox(inner, stored))])
+        if depth == MAX_DEPTH and template is not None:
+            raise too_deep(path)
+
+        members, names = members_of(stored), level.names(path)
+        if members is None:
+            members = {}
+            if stored is not None and stored is not _ABSENT:
+                self._extra(stored, path)
+        for name in sorted(members.keys() - names):
+            self._extra(members[name], f"{path}/{escape(name)}")
+        children = []
+        for name, child in zip(names, level.children, strict=True):
+            item = members.get(name, _ABSENT)
+            if type(item) is type(child) and type(item) in _PLAIN:  # Most of a metrics dict.
+                children.append(item)
+                self.took_a_value = True
+            else:
+                children.append(_Pair(child, item))
+        return Level(names, children, level.rebuild)
+
+    def branch(self, node: _Pair, path: str, level: Level, results: list[Tree]) -> _Branch:
+        self.branches.append(_Branch(level.rebuild, results))
+        return self.branches[-1]
+
+    def leaf(self, node: _Pair, path: str) -> Tree:
+        template, stored = node
+        try:
+            if template is ... or is_spelled_out(template):
+                return self._without_shape(template, stored, path)
+            self._note(template, stored, path)
+        except LossyError as error:
+            self.faults.append(Fault("value", path, str(error)))
+        return _Pending(path)
+
+    def _without_shape(self, template: Leaf, stored: Json, path: str) -> Tree:
+        """Read for `...`, an enum, a path or a date, none of which has a shape to check."""
+        if stored is _ABSENT or (stored is None and template is not ...):
+            # Like a function, an enum or a path may have been left out on purpose.
+            if template is ... and not self.options.allow_missing:
+                self.faults.append(Fault("missing", path, "any value"))
+            return None if template is ... else template
+        self.took_a_value = True
+        if template is ...:
+            return self.untyped.visit(stored, path)
+        return decode_spelled_out(stored, template)
+
+    def _note(self, template: Leaf, stored: Json, path: str) -> None:
+        role = role_of(template)
+        if role is Role.HIDDEN and stored is not _ABSENT:
+            self.faults.append(hidden_fault(path, template))
+            return
+        if is_tagged(stored):
+            self.found[path] = self.untyped.array(stored, path, template)
+        elif not (stored is _ABSENT or (role is Role.CODE and stored is None)):
+            self.found[path] = decode_plain(stored, template, cast=self.options.cast)
+        self.expected[path] = template
+
+    def _extra(self, stored: Json, path: str) -> None:
+        """Note a stored value that the template has no place for."""
+        if self.options.allow_extra:
+            self.ignored.append(path)
+        else:
+            self.found[path] = self.untyped.visit(stored, path)
+
+    def build(self, root: Tree, values: dict[str, Leaf]) -> Tree:
+        """Build the result, given the value of each pending leaf."""
+
+        def settled(plan: Tree) -> Tree:
+            if type(plan) is _Branch:
+                return plan.built
+            return values[plan.path] if type(plan) is _Pending else plan
+
+        for branch in self.branches:
+            children = [x if type(x) in _PLAIN else settled(x) for x in branch.children]
+            branch.built = branch.rebuild(children)
+        return settled(root)
+
+
+def _unbox(inner: Tree, stored: Json) -> Json:
+    """Undo the `{"value": ...}` that Flax's state dicts put around a box's contents."""
+    if type(stored) is not dict or list(stored) != ["value"] or inner is ...:
+        return stored
+    level = open_container(inner, "")
+    return stored if level and not level.is_box and "value" in level.keys else stored["value"]

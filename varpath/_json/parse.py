@@ -1,0 +1,120 @@
+"""JSON text to plain Python values, with nothing dropped or rounded on the way."""
+
+import collections
+import dataclasses
+import itertools
+import json
+import math
+
+import orjson
+
+from varpath._core.errors import FormatError, brief
+from varpath._json.format import MAX_DEPTH, NON_FINITE, TAG, Json, too_deep
+
+
+def check_size(size: int, max_bytes: int) -> None:
+    """Refuse input past the caller's limit."""
+    if size > max_bytes:
+        raise FormatError(f"there are more than {max_bytes:,} bytes. To read on, raise max_bytes.")
+
+
+def parse(data: bytes, first_line: int = 1) -> Json:
+    """Parse a document that starts on line `first_line` of its file.
+
+    orjson is fast, but keeps only the last of two equal keys and rounds integers past 64 bits,
+    both silently. Where it may have, or where it refuses, the standard parser decides.
+    """
+    try:
+        document = orjson.loads(data)
+    except orjson.JSONDecodeError:
+        pass
+    else:
+        if survey([document]).accounts_for(data):
+            return document
+    try:
+        document = json.loads(data, object_pairs_hook=_unique_keys, parse_float=_finite)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno + first_line - 1}, column {error.colno}"
+        raise FormatError(f"not JSON at {place}: {error.msg}.{_syntax_hint(error)}") from None
+    except UnicodeDecodeError as error:
+        raise FormatError(f"not Unicode text ({error}). Save it as UTF-8.") from None
+    except RecursionError:
+        raise too_deep() from None
+    except ValueError as error:  # From the hooks, or from an integer of thousands of digits.
+        raise FormatError(f"{error}.") from None
+    survey([document])  # For its limit on nesting.
+    return document
+
+
+@dataclasses.dataclass
+class Survey:
+    """What some parsed documents hold, outside their arrays' data."""
+
+    colons: int = 0  # One after each key, and those within keys and text.
+    has_huge_floats: bool = False  # Which orjson may have made of integers.
+    needs_decoding: bool = False  # There is a tagged array, or the name of a non-finite float.
+
+    def accounts_for(self, text: bytes) -> bool:
+        """Tell whether orjson lost nothing. A member that it dropped leaves a colon over."""
+        colons = text.count(b":")
+        if b"\\" in text:
+            colons += text.count(rb"\u003a") + text.count(rb"\u003A")
+        return colons == self.colons and not self.has_huge_floats
+
+
+def survey(documents: list[Json]) -> Survey:
+    """Look over parsed documents, and refuse nesting past the limit.
+
+    It takes all the values at one depth together, so that the loops over them run in C.
+    """
+    found, values = Survey(), documents
+    for depth in itertools.count():
+        types = set(map(type, values))
+        floats, texts, objects, lists = (
+            _only(cls, values, types) for cls in (float, str, dict, list)
+        )
+        if floats and not -(2.0**63) < min(floats) <= max(floats) < 2.0**63:
+            found.has_huge_floats = True
+        keys = list(itertools.chain.from_iterable(objects))
+        found.colons += len(keys) + "".join(keys).count(":") + "".join(texts).count(":")
+        if not NON_FINITE.keys().isdisjoint(texts):
+            found.needs_decoding = True
+        if TAG in keys:  # An array is a leaf. Its data is checked when it is read.
+            found.needs_decoding = True
+            objects = [members for members in objects if TAG not in members]
+        if not (objects or lists):
+            break
+        if depth == MAX_DEPTH:
+            raise too_deep()
+        values = [*itertools.chain.from_iterable([*map(dict.values, objects), *lists])]
+    return found
+
+
+def _only(cls: type, values: list[Json], types: set[type]) -> list[Json]:
+    if cls not in types:
+        return []
+    return values if len(types) == 1 else [value for value in values if type(value) is cls]
+
+
+def _unique_keys(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        ((key, count),) = collections.Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"an object has the key {brief(key)} {count} times. Keep one")
+    return members
+
+
+def _finite(digits: str) -> float:
+    value = float(digits)
+    if math.isinf(value):
+        raise ValueError(f"the number {brief(digits)} is too large for any float")
+    return value
+
+
+def _syntax_hint(error: json.JSONDecodeError) -> str:
+    text = error.doc
+    if not text.strip():
+        return " It is empty."
+    if error.msg == "Extra data" and error.colno == 1:
+        return " If it has one record a line, use read_jsonl()."
+    return f" Found {text[error.pos : error.pos + 20]!r}." if error.pos < len(text) else ""

@@ -1,0 +1,167 @@
+"""The reduction under every measure: a group's leaves, as pieces that reduce to one shape."""
+
+import enum
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from varpath._core.leaves import kind_of
+from varpath._core.placement import is_explicit, sharding_of, unshard
+from varpath._core.types import Array, DType, Shape
+from varpath._select.axes import Axis, spread
+from varpath._select.parts import Part, upright
+
+# XLA's time to compile a concatenation grows faster than its number of operands.
+MAX_JOINED = 128
+
+
+class Fold(enum.Enum):
+    """A way to reduce: over axes, over pieces, and the value that changes nothing."""
+
+    SUM = (jnp.sum, jnp.add, 0)
+    MAX = (jnp.max, jnp.maximum, -math.inf)
+    MIN = (jnp.min, jnp.minimum, math.inf)
+
+
+class Member(NamedTuple):
+    """One leaf of a group, from each tree that is measured, and what counts of it."""
+
+    leaves: tuple[jax.Array, ...]
+    part: Part | None
+    kept: tuple[Axis, ...]
+
+
+class Piece(NamedTuple):
+    """A leaf, or several small ones that are joined before they are reduced."""
+
+    leaves: Sequence[tuple[jax.Array, ...]]
+    mask: Array | None  # Broadcasts against the leaf; `None` if every element counts.
+    kept: Axis | None
+    batch_dims: int
+    dtype: DType  # Real, and at least float32.
+
+    def values(self, tree: int = 0) -> jax.Array:
+        """Return one tree's values, widened. Those that do not count are 0, even if NaN."""
+        arrays = [_widened(leaves[tree], self.dtype) for leaves in self.leaves]
+        if len(arrays) > 1:
+            batch = arrays[0].shape[: self.batch_dims]
+            rows = [x.reshape(*batch, math.prod(x.shape[self.batch_dims :])) for x in arrays]
+            return jax.lax.concatenate(rows, self.batch_dims)
+        return self.masked(arrays[0], 0)
+
+    def masked(self, values: jax.Array, other: float) -> jax.Array:
+        """Put `other` at the elements that do not count."""
+        if self.mask is None:
+            return values
+        return jnp.where(self.mask, values, jnp.asarray(other, values.dtype))
+
+    def fold(self, values: jax.Array, how: Fold) -> Array:
+        """Reduce the elements that count, to the batch axes and one value for each unit."""
+        over_axes, _, neutral = how.value
+        axes = list(range(self.batch_dims, values.ndim))
+        if self.kept is None:
+            return over_axes(self.masked(values, neutral), tuple(axes), initial=neutral)
+        axes.remove(self.kept.axis)
+        line = over_axes(self.masked(values, neutral), tuple(axes), initial=neutral)
+        *batch, length = line.shape
+        outer, inner = self.kept.outer, self.kept.inner
+        grid = unshard(line, len(batch)).reshape(*batch, outer, length // (outer * inner), inner)
+        return over_axes(grid, (-3, -1))
+
+    def against(self, folded: jax.Array, values: jax.Array) -> Array:
+        """Make a result of `fold`, with no batch axes, broadcast against the values."""
+        if self.kept is None:
+            return folded
+        return upright(spread(folded, self.kept), self.kept.axis, values.ndim)
+
+
+def pieces_of(members: Sequence[Member], batch_dims: int, join_up_to: int) -> list[Piece]:
+    """Lay out a group. Leaves of up to `join_up_to` elements are joined, if they count whole."""
+    is_wide = any(jnp.finfo(x.dtype).bits == 64 for member in members for x in member.leaves)
+    dtype = np.dtype(np.float64 if is_wide else np.float32)
+    pieces: list[Piece] = []
+    small: dict[object, list[tuple[jax.Array, ...]]] = {}
+    for leaves, part, kept in members:
+        shape = leaves[0].shape
+        is_sharded = any(is_explicit(sharding_of(x)) for x in leaves)
+        if math.prod(shape[batch_dims:]) <= join_up_to and not (part or kept or is_sharded):
+            small.setdefault(tuple(map(kind_of, leaves)), []).append(leaves)
+            continue
+        mask = part.mask(len(shape)) if part else None
+        for number, axis in enumerate(kept or [None]):
+            own = _not_yet_counted(mask, shape, kept[:number], axis) if axis else mask
+            pieces.append(Piece([leaves], own, axis, batch_dims, dtype))
+    for pile in small.values():
+        for start in range(0, len(pile), MAX_JOINED):
+            pieces.append(Piece(pile[start : start + MAX_JOINED], None, None, batch_dims, dtype))
+    return pieces
+
+
+def _not_yet_counted(mask: Array, shape: Shape, earlier: Sequence[Axis], axis: Axis) -> Array:
+    """Leave out the elements where a unit's row meets its column, which count once."""
+
+    def unit_numbers(along: Axis) -> Array:
+        units = jnp.arange(shape[along.axis] // (along.outer * along.inner))
+        return upright(spread(units, along), along.axis, len(shape))
+
+    for other in earlier:
+        apart = unit_numbers(axis) != unit_numbers(other)
+        mask = apart if mask is None else mask & apart
+    return mask
+
+
+def _widened(leaf: jax.Array, dtype: DType) -> jax.Array:
+    return leaf.astype(np.result_type(dtype, np.complex64) if kind_of(leaf) == "complex" else dtype)
+
+
+def fold_all(pieces: Sequence[Piece], f: Callable[[Piece], jax.Array], how: Fold) -> jax.Array:
+    """Reduce a function of each piece's elements over a whole group."""
+    over_pieces = how.value[1]
+    return functools.reduce(over_pieces, [piece.fold(f(piece), how) for piece in pieces])
+
+
+def product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Multiply element by element, taking a complex number for a pair of real ones."""
+    if kind_of(a) == kind_of(b) == "complex":
+        return a.real * b.real + a.imag * b.imag
+    return jnp.square(a) if a is b else a.real * b.real
+
+
+def root(total: jax.Array) -> jax.Array:
+    """Take a square root whose gradient at 0 is 0."""
+    # The inner `where` keeps the square root's infinite slope at 0 out of the gradient.
+    return jnp.where(total == 0, 0, jnp.sqrt(jnp.where(total == 0, 1, total)))
+
+
+def sum_of_squares(pieces: Sequence[Piece]) -> jax.Array:
+    """Return a group's squared norm."""
+    totals = [
+        _joined_squares(piece.leaves, piece._replace(leaves=()))
+        if len(piece.leaves) > 1
+        else _dot(piece, 0, 0)
+        for piece in pieces
+    ]
+    return functools.reduce(jnp.add, totals)
+
+
+def _dot(piece: Piece, left: int, right: int) -> jax.Array:
+    a = piece.values(left)
+    return piece.fold(product(a, a if left == right else piece.values(right)), Fold.SUM)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _joined_squares(leaves: Sequence[tuple[jax.Array, ...]], form: Piece) -> jax.Array:
+    return _dot(form._replace(leaves=leaves), 0, 0)
+
+
+@_joined_squares.defjvp
+def _slope(form: Piece, primals: Array, tangents: Array) -> tuple[jax.Array, jax.Array]:
+    # Leaf by leaf. The gradient of a join would be cut up again, with a kernel for each cut.
+    pairs = zip(*primals, *tangents, strict=True)
+    dots = [_dot(form._replace(leaves=[(*x, *dx)]), 0, 1) for x, dx in pairs]
+    return _joined_squares(primals[0], form), 2 * functools.reduce(jnp.add, dots)

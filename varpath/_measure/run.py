@@ -1,0 +1,180 @@
+"""Checking what is to be measured, and measuring every group in one compiled call."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+
+from varpath._core.batches import check_batch_dims, shared_batch
+from varpath._core.compare import Fault, refuse
+from varpath._core.errors import NoMatchError, first_few
+from varpath._core.index import IndexedTree
+from varpath._core.leaves import FLOATING, NUMERIC, is_abstract, kind_of, non_jax_types
+from varpath._core.placement import for_computing, private_copy, why_masked
+from varpath._core.roles import check_measurable
+from varpath._core.types import Leaf, Tree
+from varpath._measure.pieces import Member, pieces_of
+from varpath._select.axes import AxesLike, Axis, LeafAxes, named_axes
+from varpath._select.groups import Groups
+from varpath._select.parts import Part
+
+# Leaves up to this many elements are joined and reduced together, which compiles five times
+# as fast. Larger ones run faster when reduced where they lie.
+JOIN_UP_TO = 2048
+
+
+class Measure(NamedTuple):
+    """A function of a group's pieces, and its setting. Compiled code is keyed on both."""
+
+    function: Callable[..., Tree]
+    setting: Hashable = None
+
+
+class _Plan(NamedTuple):
+    """Everything else that compiled code is keyed on: never a user's tree."""
+
+    used: Sequence[int]
+    members: tuple[Sequence[int], ...]
+    kept: tuple[tuple[int, tuple[Axis, ...]], ...]
+    batch_dims: int
+    join_up_to: int
+
+
+def measure_groups(
+    measure: Measure,
+    indexed: IndexedTree[Tree],
+    groups: Groups,
+    kept: LeafAxes | None = None,
+    batch_dims: int = 0,
+    other: Sequence[Leaf] | None = None,
+) -> list[Tree | None]:
+    """Measure each group's floating leaves; `None` for a group with none.
+
+    `other` has a second tree's leaves, at the same positions.
+    """
+    check_batch_dims(batch_dims)
+    if batch_dims:
+        _check_batches(indexed, groups, batch_dims, kept or {})
+    if kept:
+        _check_kept(indexed, groups, kept)
+    members = groups.members
+    used = members[0] if len(members) == 1 else tuple(sorted(set().union(*members)))
+    columns = [_arguments(indexed.at(used), indexed, used)]
+    if other is not None:
+        columns.append(_arguments([other[i] for i in used], indexed, used))
+    join_up_to = JOIN_UP_TO if all(map(_on_one_device, columns)) else -1
+    plan = _Plan(used, members, tuple((kept or {}).items()), batch_dims, join_up_to)
+    results: list[Tree | None] = _run(columns, groups.parts, measure, plan)
+    return results
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _run(
+    columns: list[list[Leaf]], parts: Sequence[dict[int, Part]], measure: Measure, plan: _Plan
+) -> list[Tree | None]:
+    # Leaves are sorted by dtype here, while tracing, so that a warm call does no work for each.
+    floating = {
+        i: tuple(map(for_computing, leaves))
+        for i, *leaves in zip(plan.used, *columns, strict=True)
+        if all(kind_of(leaf) in FLOATING for leaf in leaves)
+    }
+    kept, results = dict(plan.kept), []
+    for number, positions in enumerate(plan.members):
+        own_parts = parts[number] if parts else {}
+        members = [
+            Member(floating[i], own_parts.get(i), kept.get(i, ()))
+            for i in positions
+            if i in floating
+        ]
+        pieces = pieces_of(members, plan.batch_dims, plan.join_up_to)
+        results.append(measure.function(pieces, measure.setting) if pieces else None)
+    return results
+
+
+def _arguments(leaves: list[Leaf], indexed: IndexedTree[Tree], used: Sequence[int]) -> list[Leaf]:
+    """Make leaves fit to pass to `jit`: checked, and `None` if they are not floating."""
+    foreign = non_jax_types(leaves)
+    if not foreign:
+        return leaves
+    places = [place for place, leaf in enumerate(leaves) if type(leaf) in foreign]
+    by_path = {indexed.index.paths[used[place]]: leaves[place] for place in places}
+    check_measurable(by_path)
+    arguments, faults = list(leaves), []
+    for place, (path, leaf) in zip(places, by_path.items(), strict=True):
+        if kind_of(leaf) not in FLOATING:
+            arguments[place] = None
+        elif reason := "is abstract" if is_abstract(leaf) else why_masked(leaf):
+            faults.append(Fault("value", path, reason))
+        else:
+            arguments[place] = private_copy(leaf)
+    refuse("a measure needs values", faults)
+    return arguments
+
+
+def _on_one_device(leaves: list[Leaf]) -> bool:
+    # Joining sharded leaves could gather them, and a tracer does not show its sharding.
+    return jax.device_count() == 1 or all(
+        leaf is None or (hasattr(leaf, "sharding") and leaf.sharding.num_devices == 1)
+        for leaf in leaves
+    )
+
+
+def _floating(indexed: IndexedTree[Tree], positions: Sequence[int]) -> list[int]:
+    return [i for i in positions if kind_of(indexed.leaves[i]) in FLOATING]
+
+
+def _check_batches(
+    indexed: IndexedTree[Tree], groups: Groups, batch_dims: int, kept: LeafAxes
+) -> None:
+    faults = []
+    for positions in groups.members:
+        leaves = indexed.by_path(_floating(indexed, positions))
+        faults += shared_batch(leaves, dict.fromkeys(leaves, batch_dims))[1]
+    for i, axes in kept.items():
+        if axes[0].axis < batch_dims:
+            faults.append(Fault("value", indexed.index.paths[i], "keep names a batch axis"))
+    fix = "Select only the leaves that are stacked or batched."
+    refuse(f"the leaves do not share batch_dims={batch_dims} axes", faults, {"shape": fix})
+
+
+def _check_kept(indexed: IndexedTree[Tree], groups: Groups, kept: LeafAxes) -> None:
+    faults = []
+    for name, positions in zip(groups.names, groups.members, strict=True):
+        floating = _floating(indexed, positions)
+        unnamed = [indexed.index.paths[i] for i in floating if i not in kept]
+        if 0 < len(unnamed) < len(floating):
+            faults += [Fault("value", path, f"is in group {name!r}") for path in unnamed]
+    fix = "Name an axis of each in keep, or give them a group of their own."
+    refuse("keep names only part of a group, and not these", faults, {"value": fix})
+
+
+def kept_axes(indexed: IndexedTree[Tree], keep: AxesLike | None) -> LeafAxes | None:
+    """Evaluate `keep`."""
+    return None if keep is None else named_axes(indexed, keep).of
+
+
+def why_empty(indexed: IndexedTree[Tree], positions: Sequence[int]) -> str | None:
+    """Explain that a group with no floating leaves has other numbers, if it has."""
+    numeric = [i for i in positions if kind_of(indexed.leaves[i]) in NUMERIC]
+    if not numeric:
+        return None
+    return (
+        f"only floating and complex leaves are measured, and none is among "
+        f"{first_few([indexed.index.paths[i] for i in numeric])}. Convert them with astype(), "
+        "or leave them out with `where & floating`."
+    )
+
+
+def by_name(
+    groups: Groups, given: object, results: list[Tree | None], empty: Callable[[int], Tree]
+) -> dict[str, Tree]:
+    """Name the results. A user's group with no floats is `empty`; one made by path is dropped."""
+    if isinstance(given, Mapping):
+        filled = [empty(n) if result is None else result for n, result in enumerate(results)]
+        return dict(zip(groups.names, filled, strict=True))
+    pairs = zip(groups.names, results, strict=True)
+    named = {name: result for name, result in pairs if result is not None}
+    if not (named or isinstance(given, int)):
+        raise NoMatchError(f"pattern {given!r} matches no floating or complex leaf.")
+    return named

@@ -1,0 +1,180 @@
+"""Statistics of groups of leaves."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from varpath._core.errors import MismatchError, VarpathError, brief, first_few, nearest
+from varpath._core.index import Index, IndexedTree, index_tree
+from varpath._core.leaves import kind_of
+from varpath._core.types import Leaves, Tree
+from varpath._measure.pieces import Fold, Piece, fold_all, product, root, sum_of_squares
+from varpath._measure.run import Measure, by_name, kept_axes, measure_groups, why_empty
+from varpath._select.axes import AxesLike
+from varpath._select.groups import Groups, GroupsLike, find_groups
+from varpath._select.parts import Part
+
+STATS = ("norm", "rms", "max_abs", "nonfinite", "mean", "std", "min", "max", "zeros")
+
+
+def group_stats(
+    tree: Tree,
+    /,
+    groups: GroupsLike,
+    stats: Sequence[str] = ("norm", "rms", "max_abs", "nonfinite"),
+    *,
+    keep: AxesLike | None = None,
+) -> dict[str, dict[str, jax.Array]]:
+    """Return statistics of each group's floating and complex elements, taken together.
+
+    They are computed in at least float32. With no elements, `mean` and `std` are NaN, `min` is
+    infinity, `max` is minus infinity, and the others are 0.
+
+    Args:
+        tree: Any pytree.
+        groups: As in `group_norms`.
+        stats: Any of `norm`, `rms`, `max_abs`, `mean`, `std`, `min` and `max`; and the counts
+            `nonfinite` and `zeros`, which are int32, or float32 for 2**31 elements or more.
+        keep: As in `group_norms`.
+
+    Raises:
+        NoMatchError: If part of a selector matches nothing.
+        MismatchError: If `keep` names part of a group, a named group has numbers but no floats,
+            or `min` or `max` is asked of complex leaves.
+
+    Examples:
+        >>> grads = {"body": jnp.array([3.0, -4.0]), "head": jnp.array([1.0, jnp.nan])}
+        >>> stats = vp.group_stats(grads, 1, ["max_abs", "nonfinite"])
+        >>> float(stats["/body"]["max_abs"]), int(stats["/head"]["nonfinite"])
+        (4.0, 1)
+    """
+    names = _checked(stats)
+    indexed = index_tree(tree)
+    found = find_groups(groups, indexed, strict=True)
+    if {"min", "max"} & {*names}:
+        _refuse_complex(indexed, found)
+    results = measure_groups(Measure(_compute, names), indexed, found, kept_axes(indexed, keep))
+
+    def empty(number: int) -> tuple[jax.Array, ...]:
+        if reason := why_empty(indexed, found.members[number]):
+            raise MismatchError(f"group {found.names[number]!r}: {reason}")
+        return _compute([Piece([(jnp.zeros(0),)], None, None, 0, np.dtype(np.float32))], names)
+
+    named = by_name(found, groups, results, empty)
+    return {name: dict(zip(names, values, strict=True)) for name, values in named.items()}
+
+
+def statistics_of(
+    leaves: Leaves, parts: dict[int, Part], names: tuple[str, ...]
+) -> dict[str, jax.Array]:
+    """Return the statistics of some floating leaves as one group. `parts` is by their order."""
+    indexed = IndexedTree(None, list(leaves.values()), None, Index(leaves, ()))
+    group = Groups([""], (range(len(leaves)),), [parts])
+    (values,) = measure_groups(Measure(_compute, names), indexed, group)
+    return dict(zip(names, values or (), strict=True))
+
+
+def _checked(stats: Sequence[str]) -> tuple[str, ...]:
+    names = (stats,) if isinstance(stats, str) else tuple(stats)
+    for name in names or [None]:
+        if name not in STATS:
+            close = "".join(f" Did you mean {x!r}?" for x in nearest(str(name), STATS))
+            raise VarpathError(f"stats takes {', '.join(STATS)}, not {brief(name)}.{close}")
+    return names
+
+
+def _refuse_complex(indexed: IndexedTree[Tree], groups: Groups) -> None:
+    leaves = indexed.by_path(sorted(set().union(*groups.members)))
+    paths = [path for path, leaf in leaves.items() if kind_of(leaf) == "complex"]
+    if paths:
+        raise MismatchError(f"complex leaves have no min or max: {first_few(paths)}. Use max_abs.")
+
+
+def _compute(pieces: list[Piece], names: tuple[str, ...]) -> tuple[jax.Array, ...]:
+    statistics = _Statistics(pieces)
+    return tuple(getattr(statistics, name) for name in names)
+
+
+class _Statistics:
+    """An attribute for each of `STATS`, which computes only what it needs."""
+
+    def __init__(self, pieces: list[Piece]) -> None:
+        self.pieces = pieces
+        self.dtype = pieces[0].dtype
+        self.total = sum(leaves[0].size for piece in pieces for leaves in piece.leaves)
+
+    @functools.cached_property
+    def _squares(self) -> jax.Array:
+        return sum_of_squares(self.pieces)
+
+    @functools.cached_property
+    def _count(self) -> jax.Array:
+        if all(piece.mask is None and piece.kept is None for piece in self.pieces):
+            return jnp.asarray(float(self.total), self.dtype)
+        return self._how_many(lambda values: jnp.ones_like(values, bool)).astype(self.dtype)
+
+    def _how_many(self, test: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        dtype = jnp.int32 if self.total < 2**31 else jnp.float32
+        counts = fold_all(self.pieces, lambda piece: test(piece.values()).astype(dtype), Fold.SUM)
+        return counts.astype(dtype)
+
+    def _average(self, f: Callable[[Piece], jax.Array]) -> jax.Array:
+        """Average over the elements; 0 if there are none."""
+        totals = [piece.fold(f(piece), Fold.SUM) for piece in self.pieces]
+        dtype = np.result_type(*(total.dtype for total in totals))  # Some may be complex.
+        total = functools.reduce(jnp.add, [total.astype(dtype) for total in totals])
+        return total / jnp.maximum(self._count, 1).astype(dtype)
+
+    @functools.cached_property
+    def _centre(self) -> jax.Array:
+        return self._average(Piece.values)
+
+    def _or_nan(self, value: jax.Array) -> jax.Array:
+        return jnp.where(self._count > 0, value, jnp.nan)
+
+    @property
+    def norm(self) -> jax.Array:
+        return root(self._squares)
+
+    @property
+    def rms(self) -> jax.Array:
+        return root(self._squares / jnp.maximum(self._count, 1))
+
+    @property
+    def max_abs(self) -> jax.Array:
+        return jnp.maximum(fold_all(self.pieces, lambda piece: abs(piece.values()), Fold.MAX), 0)
+
+    @property
+    def nonfinite(self) -> jax.Array:
+        return self._how_many(lambda values: ~jnp.isfinite(values))
+
+    @property
+    def zeros(self) -> jax.Array:
+        return self._how_many(lambda values: values == 0)
+
+    @property
+    def mean(self) -> jax.Array:
+        return self._or_nan(self._centre)
+
+    @property
+    def std(self) -> jax.Array:
+        # From the deviations, since the mean square less the squared mean cancels to noise far
+        # from 0. Their own mean, which would be 0 but for rounding, corrects for the centre's.
+        def deviation(piece: Piece) -> jax.Array:
+            values = piece.values().astype(self._centre.dtype)
+            return values - piece.against(self._centre, values)
+
+        drift = self._average(deviation)
+        squares = self._average(lambda piece: product(deviation(piece), deviation(piece)))
+        return self._or_nan(root(jnp.maximum(squares - product(drift, drift), 0)))
+
+    @property
+    def min(self) -> jax.Array:
+        return fold_all(self.pieces, Piece.values, Fold.MIN)
+
+    @property
+    def max(self) -> jax.Array:
+        return fold_all(self.pieces, Piece.values, Fold.MAX)

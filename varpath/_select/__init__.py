@@ -1,0 +1,1 @@
+"""Which leaves, and which of their elements, a call is about."""

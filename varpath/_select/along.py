@@ -1,0 +1,216 @@
+"""`along`: the selector of some layers or units, stacked in a leaf or numbered in paths."""
+
+import dataclasses
+import re
+from collections.abc import Hashable
+
+import jax.numpy as jnp
+import numpy as np
+
+from varpath._core.compare import Fault, refuse
+from varpath._core.errors import MismatchError, VarpathError
+from varpath._core.index import Index
+from varpath._core.leaves import describe, is_traced
+from varpath._core.types import Array
+from varpath._select.axes import (
+    AXIS_FIXES,
+    MASK_OR_INDICES,
+    AxesLike,
+    Axis,
+    asked_axes,
+    check_axes,
+    check_indices,
+    looks_like_a_mask,
+    parse_axes,
+    parse_indices,
+    spread,
+)
+from varpath._select.parts import WHOLE, Part
+from varpath._select.patterns import Pattern, numbered, numbers_in
+from varpath._select.rules import Recipe, Regex, Rule, Scope
+from varpath._select.selection import Selection
+from varpath._select.selectors import Selector, parse, selector_of
+
+
+def along(indices: Array, axes: AxesLike | Pattern) -> Selector:
+    r"""Select some layers or units, inside the leaves that hold them.
+
+    Args:
+        indices: Ints from 0, or one bool for each unit. Bools may be traced.
+        axes: `{where: axis}`, as in `take`. A leaf named along two axes has both its rows and
+            its columns selected. For layers that are not stacked, a regex with one group of
+            digits, such as `r"block_(\d+)"`.
+
+    Raises:
+        VarpathError: If ints are traced, or an argument is of the wrong kind.
+        MismatchError: When it is used, if an axis does not exist, the axes' lengths differ, a
+            mask has another length, or an index is out of range.
+
+    Examples:
+        >>> tree = {"blocks": jnp.ones((3, 2)), "head": jnp.ones(2)}
+        >>> vp.tree_map(jnp.zeros_like, tree, where=vp.along([0, 2], {"blocks": 0}))["blocks"]
+        Array([[0., 0.],
+               [1., 1.],
+               [0., 0.]], dtype=float32)
+    """
+    if isinstance(axes, str | re.Pattern):
+        return selector_of(_Layers(_Indices(indices, repr(axes)), numbered(axes)))
+    entries = parse_axes(axes)
+    return selector_of(
+        _Units(_Indices(indices, repr(axes)), tuple(map(parse, axes)), tuple(entries))
+    )
+
+
+class _Indices:
+    """The user's indices. Concrete ones are held as a tuple, which hashes and cannot change."""
+
+    def __init__(self, indices: Array, place: str) -> None:
+        self.given_as_tuple = isinstance(indices, tuple | range)
+        if isinstance(indices, list | tuple) and any(map(is_traced, indices)):
+            indices = jnp.stack(indices)
+        self.traced: Array = indices if is_traced(indices) else None
+        self.values: tuple[int, ...] = ()
+        if self.traced is None:
+            self.values = tuple(parse_indices(indices).tolist())
+        elif indices.dtype != bool or indices.ndim != 1:
+            raise VarpathError(
+                f"along(..., {place}) was given traced {describe(indices)}. Traced indices "
+                "cannot be checked, so pass one bool for each unit: "
+                "jnp.zeros(units, bool).at[indices].set(True)."
+            )
+
+    def array(self) -> Array:
+        return parse_indices(self.values) if self.traced is None else self.traced
+
+    def typed(self) -> object:
+        if self.traced is not None:
+            return self.traced
+        return self.values if self.given_as_tuple else list(self.values)
+
+    def flags(self, units: int) -> Array:
+        """Return one bool for each unit."""
+        indices = self.array()
+        if indices.dtype == bool:
+            return indices
+        if looks_like_a_mask(self.typed(), units):
+            raise MismatchError(MASK_OR_INDICES)
+        return np.isin(np.arange(units), indices)
+
+    def _key(self) -> Hashable:
+        return id(self.traced), self.values, self.array().dtype  # The last, since True == 1.
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Indices) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        if self.traced is None and len(self.values) <= 16:
+            return repr(list(self.values))
+        return f"<{describe(self.array())}>"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Units(Rule):
+    """Units along axes."""
+
+    indices: _Indices
+    wheres: tuple[Rule, ...]
+    axes: tuple[tuple[Axis, ...], ...]
+
+    def select(self, scope: Scope) -> Selection:
+        indexed = scope.indexed
+        selections = [rule.select(scope) for rule in self.wheres]
+        named, faults = check_axes(indexed, asked_axes(indexed, selections, self.axes))
+        faults += check_indices(indexed, named, self.indices.array())
+        refuse("cannot select these units", faults, AXIS_FIXES)
+        marks = scope.nothing()
+        marks[list(named.of)] = True
+        if not named.of:
+            return Selection(marks)
+        flags = self.indices.flags(named.units)
+        # One line for all the axes that are laid out alike, so that equal parts are seen to be.
+        layouts = {(axis.outer, axis.inner): axis for axes in named.of.values() for axis in axes}
+        lines = {layout: spread(flags, axis) for layout, axis in layouts.items()}
+        parts = {
+            i: Part({axis.axis: lines[axis.outer, axis.inner] for axis in axes})
+            for i, axes in named.of.items()
+        }
+        return Selection(marks, parts)
+
+    def show(self) -> str:
+        entries = []
+        for where, axes in zip(self.wheres, self.axes, strict=True):
+            plain = tuple(axis.axis if axis == Axis(axis.axis) else axis for axis in axes)
+            entries.append(f"{where.show()}: {plain if len(plain) > 1 else plain[0]}")
+        return f"along({self.indices}, {{{', '.join(entries)}}})"
+
+    def recipe(self) -> Recipe:
+        axes = dict(zip(map(selector_of, self.wheres), self.axes, strict=True))
+        return along, (self.indices.typed(), axes)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Layers(Rule):
+    """Layers whose number is in their path."""
+
+    indices: _Indices
+    pattern: Pattern
+
+    def select(self, scope: Scope) -> Selection:
+        Regex(self.pattern).select(scope)  # So that a miss is reported.
+        layer_of = numbered_leaves(scope.indexed.index, self.pattern)
+        marks = scope.nothing()
+        if not layer_of:
+            return Selection(marks)
+        self._check(scope.indexed.index, layer_of)
+        flags = self.indices.flags(max(layer_of.values()) + 1)
+        if not is_traced(flags):
+            marks[list(layer_of)] = flags[list(layer_of.values())]
+            return Selection(marks)
+        # Whether a leaf is selected is not known yet, so it is a part: one flag for all of it.
+        marks[list(layer_of)] = True
+        lines = {layer: Part({WHOLE: flags[layer]}) for layer in set(layer_of.values())}
+        return Selection(marks, {i: lines[layer] for i, layer in layer_of.items()})
+
+    def _check(self, index: Index, layer_of: dict[int, int]) -> None:
+        indices, present = self.indices.array(), set(layer_of.values())
+        if indices.dtype == bool:
+            if len(indices) == max(present) + 1:
+                return
+            problem = f"the mask has {len(indices)} bools; give one for each number from 0"
+        else:
+            absent = sorted(set(indices.tolist()) - present)
+            if not absent:
+                return
+            problem = f"index {absent[0]} is out of range"
+        last = index.paths[max(layer_of, key=layer_of.__getitem__)]
+        raise MismatchError(
+            f"{self.pattern!r} finds {len(present)} layers, numbered {min(present)} to "
+            f"{max(present)} ({last}), but {problem}."
+        )
+
+    def show(self) -> str:
+        return f"along({self.indices}, {self.pattern!r})"
+
+    def recipe(self) -> Recipe:
+        return along, (self.indices.typed(), self.pattern)
+
+
+def numbered_leaves(index: Index, pattern: Pattern) -> dict[int, int]:
+    """Return the layer of each leaf that a pattern with one group of digits matches."""
+
+    def work() -> dict[int, int]:
+        layer_of, faults = {}, []
+        for i, path in enumerate(index.paths):
+            numbers = numbers_in(pattern, path)
+            if len(numbers) > 1:
+                faults.append(Fault("value", path, f"has the numbers {numbers}"))
+            elif numbers:
+                layer_of[i] = numbers[0]
+        fix = "Anchor the pattern, so that it matches once in a path."
+        refuse(f"{pattern!r} gives a leaf more than one layer", faults, {"value": fix})
+        return layer_of
+
+    return index.remember(("layers", pattern), work)

@@ -1,0 +1,141 @@
+"""Evaluating selectors on a tree, and refusing those that match nothing or too little."""
+
+from collections.abc import Iterable, Sequence
+
+from varpath._core.errors import (
+    MAX_LISTED,
+    MismatchError,
+    NoMatchError,
+    first_few,
+    listing,
+    warn,
+)
+from varpath._core.index import IndexedTree, index_tree
+from varpath._core.roles import refuse_hidden
+from varpath._core.types import Tree
+from varpath._select.rules import Path, Rule, Scope, Test, all_paths
+from varpath._select.selection import Selection
+from varpath._select.selectors import SelectorLike, is_optional, parse
+
+CUT_OUT = (
+    "To cut units out use take(); to mark them, mask(); to change them, tree_map() or reset()."
+)
+
+
+def resolve(where: SelectorLike, indexed: IndexedTree[Tree], *, strict: bool = False) -> Selection:
+    """Evaluate one selector. With `strict`, what would be a warning is an error."""
+    return resolve_each([where], indexed, strict=strict)[0]
+
+
+def resolve_each(
+    wheres: Iterable[SelectorLike], indexed: IndexedTree[Tree], *, strict: bool = False
+) -> list[Selection]:
+    """Evaluate several selectors, and report together all that match nothing."""
+    scope = Scope(indexed)
+    selections = _select(list(map(parse, wheres)), scope)
+    _report_misses([scope], strict)
+    return selections
+
+
+def resolve_in_both(
+    where: SelectorLike, a: IndexedTree[Tree], b: IndexedTree[Tree], *, strict: bool = False
+) -> tuple[Selection, Selection]:
+    """Evaluate a selector on two trees. Each part of it need only match in one."""
+    first = Scope(a)
+    second = Scope(b, first.found)
+    (in_a,), (in_b,) = (_select([parse(where)], scope) for scope in (first, second))
+    _report_misses([first, second], strict)
+    return in_a, in_b
+
+
+class RunningSelection:
+    """One selector, on leaves that become known a few at a time. Misses are judged at the end."""
+
+    def __init__(self, where: SelectorLike) -> None:
+        self._rule = parse(where)
+        self._scopes = [Scope(index_tree(None))]
+        self._rule.select(self._scopes[0])  # So that a miss is noted even if no leaf ever comes.
+
+    def select(self, indexed: IndexedTree[Tree]) -> Selection:
+        """Evaluate the selector on some more leaves."""
+        selection = self._rule.select(Scope(indexed, self._scopes[0].found))
+        self._scopes.append(Scope(IndexedTree(None, [], None, indexed.index)))
+        return selection
+
+    def finish(self) -> None:
+        """Raise if part of the selector has matched nothing at all."""
+        _report_misses(self._scopes, strict=True)
+
+
+def whole_leaves(
+    where: SelectorLike, indexed: IndexedTree[Tree], fix: str = CUT_OUT, *, strict: bool = False
+) -> Sequence[int]:
+    """Return the positions of the selected leaves, for a caller that cannot use part of one."""
+    if where is None:
+        return range(len(indexed.leaves))
+    return resolve(where, indexed, strict=strict).whole(indexed.index.paths, fix).positions
+
+
+def first_match(
+    wheres: Sequence[SelectorLike], indexed: IndexedTree[Tree], fix: str, *, strict: bool = False
+) -> list[int | None]:
+    """Return, for each whole leaf, the number of the first selector that takes it."""
+    paths = indexed.index.paths
+    winners: list[int | None] = [None] * len(paths)
+    idle = []
+    for number, selection in enumerate(resolve_each(wheres, indexed, strict=strict)):
+        matched = selection.whole(paths, fix).positions
+        won = [i for i in matched if winners[i] is None]
+        for i in won:
+            winners[i] = number
+        if won or len(matched) == len(paths) or is_optional(wheres[number]):
+            continue
+        shown = parse(wheres[number]).show()
+        if matched:
+            idle.append(f"{shown}: earlier rules take {first_few([paths[i] for i in matched])}")
+        elif strict:
+            idle.append(f"{shown}: it selects nothing")
+    if idle:
+        advice = (
+            "The first match wins, so put narrow rules first. If this is meant, use optional()."
+        )
+        message = listing("these rules win no leaf", idle, advice)
+        if strict:
+            raise MismatchError(message)
+        warn(message)
+    return winners
+
+
+def _select(rules: list[Rule], scope: Scope) -> list[Selection]:
+    """Evaluate rules, unless an answer would change if JAX could see into some leaf."""
+    indexed = scope.indexed
+    selections = [rule.select(scope) for rule in rules]
+    hidden = indexed.hidden()
+    if hidden:
+        seeing = Scope(indexed, look_inside=tuple(hidden))
+        for rule, selection in zip(rules, selections, strict=True):
+            changed = rule.select(seeing).marks != selection.marks
+            refuse_hidden(indexed.by_path(i for i in hidden if changed[i]))
+    return selections
+
+
+def _report_misses(scopes: list[Scope], strict: bool) -> None:
+    misses = [test for test, matched in scopes[0].found.items() if not matched]
+    if not misses:
+        return
+    if strict or not all(miss.is_mild for miss in misses):
+        raise NoMatchError(_explain(misses, scopes))
+    warn(_explain(misses, scopes))
+
+
+def _explain(misses: list[Test], scopes: list[Scope]) -> str:
+    indexes = [scope.indexed.index for scope in scopes]
+    count = len(all_paths(indexes))
+    lines = [f"{miss.noun} {miss.show()} matches none of the {count} leaves." for miss in misses]
+    for i, miss in enumerate(misses[:MAX_LISTED]):
+        lines[i] += f" {miss.hint(indexes)}"
+    shown = f"exact({misses[0].show()})" if isinstance(misses[0], Path) else misses[0].show()
+    fix = f"If it may be absent, use optional({shown})."
+    if len(lines) == 1:
+        return f"{lines[0]}\n{fix}"
+    return listing(f"{len(lines)} selectors match nothing", lines, fix)

@@ -1,0 +1,241 @@
+"""The forms of selector that test a leaf by its path, class or dtype. One class for each."""
+
+import dataclasses
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from typing import ClassVar
+
+import jax
+import numpy as np
+
+from varpath._core.errors import MAX_LISTED, VarpathError, at
+from varpath._core.index import Index, IndexedTree
+from varpath._core.leaves import (
+    FLOATING,
+    describe,
+    is_abstract,
+    is_array,
+    is_traced,
+    kind_of,
+    spec_of,
+)
+from varpath._core.roles import contents
+from varpath._core.types import Leaf, Tree
+from varpath._select.patterns import Pattern, matches, path_hint, pattern_hint, whole_segments
+from varpath._select.selection import Selection
+
+# How to make a selector again from public names: what `__reduce__` returns.
+Recipe = tuple[Callable[..., object], tuple[object, ...]] | str
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """A tree that rules are evaluated on, and where they note what they found."""
+
+    indexed: IndexedTree[Tree]
+    found: dict["Test", bool] = dataclasses.field(default_factory=dict)
+    look_inside: tuple[int, ...] = ()  # Hidden leaves that count as matching if a part would.
+
+    def nothing(self) -> np.ndarray:
+        """Return a false mark for each leaf."""
+        return np.zeros(len(self.indexed.leaves), bool)
+
+    def note(self, test: "Test", matched: bool) -> None:
+        """Record that a test which must match something did, or did not, on this tree."""
+        self.found[test] = matched or self.found.get(test, False)
+
+
+class Rule:
+    """A parsed selector. Rules are equal, and hash, by value."""
+
+    def select(self, scope: Scope) -> Selection:
+        """Evaluate the rule."""
+        raise NotImplementedError
+
+    def show(self) -> str:
+        """Print the rule as it was typed."""
+        raise NotImplementedError
+
+    def recipe(self) -> Recipe | None:
+        """Say how to make a `Selector` of it; `None` for `Selector(self.typed())`."""
+        return None
+
+    def typed(self) -> object:
+        """Return the plain value that was parsed, for a rule with no recipe."""
+        raise NotImplementedError
+
+
+class Test(Rule):
+    """A rule that asks each leaf one question."""
+
+    noun: ClassVar[str] = ""  # What to call it when it matches nothing; empty if that is fine.
+    is_mild: ClassVar[bool] = False  # Whether matching nothing is only a warning.
+
+    def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
+        """Mark the leaves that pass."""
+        raise NotImplementedError
+
+    def passes_inside(self, path: str, part: object) -> bool:
+        """Tell whether something that a leaf hides would pass."""
+        return False
+
+    def hint(self, indexes: list[Index]) -> str:
+        """Guess what was meant, given that nothing passed."""
+        return ""
+
+    def select(self, scope: Scope) -> Selection:
+        """Mark the leaves, and note whether there were any."""
+        indexed = scope.indexed
+        marks = self.mark(indexed)
+        for i in scope.look_inside:
+            inside = contents(indexed.leaves[i])
+            if any(self.passes_inside(indexed.index.paths[i] + p, x) for p, x in inside):
+                marks = marks | (np.arange(len(marks)) == i)
+        if self.noun:
+            scope.note(self, bool(marks.any()))
+        return Selection(marks)
+
+    def show(self) -> str:
+        """Print a class or function by its name, and anything else as Python does."""
+        return getattr(self.typed(), "__name__", None) or repr(self.typed())
+
+
+def all_paths(indexes: Iterable[Index]) -> list[str]:
+    """Return the leaf paths of several trees, each once."""
+    return list(dict.fromkeys(path for index in indexes for path in index.paths))
+
+
+@dataclasses.dataclass(frozen=True)
+class Everything(Test):
+    """`None`."""
+
+    def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
+        return np.ones(len(indexed.leaves), bool)
+
+    def typed(self) -> None:
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Regex(Test):
+    """A pattern that covers whole segments."""
+
+    pattern: Pattern
+    noun = "pattern"
+
+    def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
+        def search() -> np.ndarray:
+            regex = whole_segments(self.pattern)
+            marks = np.array([matches(regex, path) for path in indexed.index.paths], bool)
+            marks.flags.writeable = False
+            return marks
+
+        return indexed.index.remember(self.pattern, search)
+
+    def passes_inside(self, path: str, part: object) -> bool:
+        return matches(whole_segments(self.pattern), path)
+
+    def hint(self, indexes: list[Index]) -> str:
+        return pattern_hint(self.pattern, all_paths(indexes))
+
+    def typed(self) -> str | re.Pattern[str]:
+        return self.pattern
+
+
+@dataclasses.dataclass(frozen=True)
+class Path(Test):
+    """One path of `exact`."""
+
+    path: str
+    noun = "path"
+
+    def hint(self, indexes: list[Index]) -> str:
+        subtrees = [path for index in indexes for path in index.spans if index.below(path)]
+        return path_hint(self.path, subtrees)
+
+    def typed(self) -> str:
+        return self.path
+
+
+@dataclasses.dataclass(frozen=True)
+class Instance(Test):
+    """A class: its instances among the leaves, and the leaves below those among the nodes."""
+
+    cls: type
+    noun = "class"
+
+    def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
+        marks = np.array([self.passes_inside("", leaf) for leaf in indexed.leaves], bool)
+        for node in indexed.index.nodes:
+            if issubclass(node.type, self.cls):
+                marks[node.start : node.stop] = True
+        return marks
+
+    def passes_inside(self, path: str, part: object) -> bool:
+        # An abstract leaf stands for a JAX array, so that `eval_shape` trees select alike.
+        return isinstance(part, self.cls) or (self.cls is jax.Array and is_abstract(part))
+
+    def hint(self, indexes: list[Index]) -> str:
+        present = {node.type.__name__ for index in indexes for node in index.nodes}
+        return f"The tree's containers are: {', '.join(sorted(present)[:MAX_LISTED])}."
+
+    def typed(self) -> type:
+        return self.cls
+
+
+@dataclasses.dataclass(frozen=True)
+class Floating(Test):
+    """The floating and complex leaves."""
+
+    def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
+        return np.array([kind_of(leaf) in FLOATING for leaf in indexed.leaves], bool)
+
+    def passes_inside(self, path: str, part: object) -> bool:
+        return kind_of(part) in FLOATING or isinstance(part, jax.Ref)
+
+    def show(self) -> str:
+        return "floating"
+
+    def recipe(self) -> str:
+        return "floating"
+
+
+@dataclasses.dataclass(frozen=True)
+class Predicate(Test):
+    """A `(path, leaf) -> bool` function."""
+
+    function: Callable[[str, Leaf], object]
+
+    def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
+        return np.array([self._ask(*pair) for pair in indexed.by_path().items()], bool)
+
+    def typed(self) -> object:
+        return self.function
+
+    def _ask(self, path: str, leaf: Leaf) -> bool:
+        try:
+            answer = self.function(path, leaf)
+        except (TypeError, AttributeError) as error:
+            error.add_note(f"The predicate was called as predicate({path!r}, leaf).")
+            try:
+                inspect.signature(self.function).bind(path, leaf)
+            except TypeError:
+                raise VarpathError(
+                    "a predicate takes two arguments, (path, leaf). For a test f of one of them, "
+                    "pass `lambda path, leaf: f(leaf)` or `lambda path, leaf: f(path)`."
+                ) from None
+            raise
+        if isinstance(answer, bool):
+            return answer
+        if is_traced(answer):
+            raise VarpathError(
+                f"the predicate returned a tracer for {at(path)}. Under jit a predicate can read "
+                "paths, shapes and dtypes only; to choose by value, use along() or jnp.where."
+            )
+        if not (is_array(answer) and spec_of(answer) == ((), np.bool_)):
+            raise VarpathError(
+                f"the predicate returned {describe(answer)} for {at(path)}, not a bool. "
+                "Wrap the result in bool(), or reduce an array with .any() or .all()."
+            )
+        return bool(answer)

@@ -1,0 +1,1 @@
+"""Changing a model: `reset`, `reinit` and `take`."""

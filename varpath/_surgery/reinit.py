@@ -1,0 +1,113 @@
+"""Drawing new values for the selected leaves."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from varpath._core.batches import check_batch_dims, shared_batch
+from varpath._core.compare import Fault, refuse
+from varpath._core.errors import VarpathError, first_few, warn
+from varpath._core.filling import fill
+from varpath._core.index import IndexedTree, index_tree
+from varpath._core.leaves import NUMERIC, NUMPY, describe, is_traced, jax_dtype, kind_of, spec_of
+from varpath._core.types import Array, DType, Leaves, PRNGKey, Shape, T, Tree
+from varpath._select.resolve import resolve
+from varpath._select.selectors import SelectorLike
+from varpath._select.states import States
+
+Initializer = Callable[..., Array]
+
+
+def reinit(
+    tree: T, /, where: SelectorLike, initializer: Initializer, key: PRNGKey, *, batch_dims: int = 0
+) -> T:
+    """Draw new values for the selected leaves.
+
+    A leaf's key depends on `key` and its path alone: not on the process, nor on what else
+    is selected.
+
+    Args:
+        tree: Any pytree, concrete or abstract.
+        where: The leaves, or parts of leaves, to replace.
+        initializer: `initializer(key, shape, dtype)`, as in JAX and Flax.
+        key: A PRNG key.
+        batch_dims: How many leading axes count layers or members. Each index gets its own
+            draw, with the fan-in of one layer, as `nn.scan` would make.
+
+    Raises:
+        NoMatchError: If part of `where` matches nothing.
+        MismatchError: If the initializer fails on a leaf, or gives another shape or dtype.
+
+    Examples:
+        >>> zeros = jax.nn.initializers.zeros
+        >>> vp.reinit({"b": jnp.ones(2)}, "b", zeros, jax.random.key(0))
+        {'b': Array([0., 0.], dtype=float32)}
+    """
+    if not callable(initializer) or spec_of(key) is None or np.isscalar(key):
+        raise VarpathError(
+            "reinit(tree, where, initializer, key) takes a function and then a key such as "
+            f"jax.random.key(0), but found {describe(initializer)} and {describe(key)}."
+        )
+    check_batch_dims(batch_dims)
+    indexed = index_tree(tree)
+    selection = resolve(where, indexed)
+    expected, drawn, faults = {}, {}, []
+    for path, leaf in indexed.by_path(selection.positions).items():
+        spec = spec_of(leaf)
+        if spec is None or kind_of(leaf) not in NUMERIC:
+            faults.append(Fault("value", path, f"{describe(leaf)} holds no numbers"))
+            continue
+        if len(spec.shape) < batch_dims:
+            faults += shared_batch({path: leaf}, {path: batch_dims})[1]
+            continue
+        leaf_key, dtype = _key_for(key, path), jax_dtype(spec.dtype)
+        try:
+            value = _draw(initializer, spec.shape, dtype, batch_dims, leaf_key)
+        except (TypeError, ValueError, IndexError) as error:
+            faults.append(Fault("value", path, f"the initializer fails on {spec}: {error}"))
+            continue
+        # Without x64, JAX draws 32 bits for a 64-bit NumPy leaf.
+        if isinstance(leaf, NUMPY) and dtype != spec.dtype and not is_traced(value):
+            value = np.asarray(value, spec.dtype)
+        expected[path], drawn[path] = leaf, value
+    values, misfits = fill(expected, drawn, twins=indexed.twin_paths())
+    fix = "Pass an initializer, such as normal(0.02), and select only the leaves that suit it."
+    refuse("cannot re-initialise", faults + misfits, {"value": fix})
+    if initializer is not jax.nn.initializers.zeros:
+        _warn_of_drawn_slots(indexed, drawn)
+    return selection.replace(indexed, values)
+
+
+def _draw(
+    initializer: Initializer, shape: Shape, dtype: DType, batch_dims: int, key: PRNGKey
+) -> Array:
+    if not batch_dims:
+        return initializer(key, shape, dtype)
+    one = functools.partial(_draw, initializer, shape[1:], dtype, batch_dims - 1)
+    return jax.vmap(one)(jax.random.split(key, shape[0]))
+
+
+def _key_for(key: PRNGKey, path: str) -> PRNGKey:
+    # Not hash(), which differs between processes; and 64 bits, as 32 collide in large models.
+    digest = hashlib.sha256(path.encode(errors="surrogatepass")).digest()
+    for word in np.frombuffer(digest[:8], "<u4"):
+        key = jax.random.fold_in(key, word)
+    return key
+
+
+def _warn_of_drawn_slots(indexed: IndexedTree[Tree], drawn: Leaves) -> None:
+    """Warn if a selector that was meant for parameters has reached their optimizer too."""
+    in_states = States(indexed).inside
+    slots = [path for path in drawn if indexed.index.position[path] in in_states]
+    if len(slots) == len(drawn):
+        return
+    nonzero = [path for path in slots if is_traced(drawn[path]) or np.any(drawn[path])]
+    if nonzero:
+        warn(
+            f"reinit draws values for optimizer slots too: {first_few(nonzero)}. A negative second "
+            "moment makes the next update NaN. Anchor the selector, as in '/params/head', and "
+            "treat the slots in a call of their own, or use reset() with a fresh state."
+        )

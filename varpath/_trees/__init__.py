@@ -1,0 +1,1 @@
+"""Paths, maps, partitions, masks and other trees of values."""

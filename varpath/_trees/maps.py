@@ -1,0 +1,134 @@
+"""Mapping a function over the selected leaves of a tree."""
+
+from collections.abc import Callable, Sequence
+
+from varpath._core.compare import Fault, compare_paths, differences, refuse
+from varpath._core.errors import VarpathError, brief
+from varpath._core.index import IndexedTree, index_tree
+from varpath._core.leaves import describe
+from varpath._core.types import IsLeaf, Leaf, T, Tree
+from varpath._select.resolve import resolve
+from varpath._select.selection import Selection
+from varpath._select.selectors import SelectorLike
+
+
+def tree_map(
+    f: Callable[..., Tree],
+    tree: T,
+    /,
+    *rest: Tree,
+    where: SelectorLike = None,
+    is_leaf: IsLeaf = None,
+) -> T:
+    """Apply `f(leaf, *others)` to the selected leaves; the others stay as they are.
+
+    Args:
+        f: Takes a leaf, then the leaf at the same path in each of `rest`.
+        tree: Any pytree. The result has its structure.
+        *rest: More trees, matched by path. They may lack the unselected leaves.
+        where: The leaves to change; all by default. If it takes part of a leaf, `f` gets
+            the whole leaf and must keep its shape and dtype; its result is used in that part.
+        is_leaf: Marks containers to treat as leaves, in every tree.
+
+    Raises:
+        NoMatchError: If part of `where` matches nothing.
+        MismatchError: If one of `rest` lacks a selected path, or has a path that `tree` lacks.
+
+    Examples:
+        >>> vp.tree_map(lambda x: x * 10, {"bias": 1, "kernel": 2}, where="kernel")
+        {'bias': 1, 'kernel': 20}
+    """
+    return _map(f, tree, rest, where, is_leaf, with_path=False)
+
+
+def tree_map_with_path(
+    f: Callable[..., Tree],
+    tree: T,
+    /,
+    *rest: Tree,
+    where: SelectorLike = None,
+    is_leaf: IsLeaf = None,
+) -> T:
+    """Apply `f(path, leaf, *others)` to the selected leaves; otherwise like `tree_map`.
+
+    Examples:
+        >>> vp.tree_map_with_path(lambda path, x: f"{path}={x}", {"a": [1]})
+        {'a': ['/a/0=1']}
+    """
+    return _map(f, tree, rest, where, is_leaf, with_path=True)
+
+
+def _map(
+    f: Callable[..., Tree],
+    tree: T,
+    rest: Sequence[Tree],
+    where: SelectorLike,
+    is_leaf: IsLeaf,
+    *,
+    with_path: bool,
+) -> T:
+    if not callable(f):
+        raise VarpathError(f"the function comes first, then the tree, but found {brief(f)} there.")
+    indexed = index_tree(tree, is_leaf)
+    selection = None if where is None else resolve(where, indexed)
+    chosen = range(len(indexed.leaves)) if selection is None else selection.positions
+    columns: list[Sequence[Leaf]] = [indexed.leaves]
+    if with_path:
+        columns.insert(0, indexed.index.paths)
+    for number, other in enumerate(rest, 2):
+        columns.append(_align(indexed, chosen, index_tree(other, is_leaf), number))
+
+    copies = _repeated_calls(indexed, chosen, columns)
+    called = [i for i in chosen if i not in copies] if copies else chosen
+    leaves = list(indexed.leaves)
+    results = map(f, *(map(column.__getitem__, called) for column in columns))
+    for i, result in zip(called, results, strict=True):
+        leaves[i] = result
+    for i, first in copies.items():
+        leaves[i] = leaves[first]
+    if selection is not None and selection.parts:
+        _check_kept_form(indexed, selection, leaves)
+        return selection.replace(indexed, {indexed.index.paths[i]: leaves[i] for i in chosen})
+    return indexed.rebuild(leaves)
+
+
+def _repeated_calls(
+    indexed: IndexedTree[Tree], chosen: Sequence[int], columns: list[Sequence[Leaf]]
+) -> dict[int, int]:
+    """Find the shared variables for which `f` would get the same arguments a second time."""
+    twins = indexed.twins()
+    selected = set(chosen) if twins else set()
+    return {
+        i: first
+        for i, first in twins.items()
+        if {i, first} <= selected and all(column[i] is column[first] for column in columns)
+    }
+
+
+def _check_kept_form(indexed: IndexedTree[Tree], selection: Selection, results: list[Leaf]) -> None:
+    faults = []
+    for i in sorted(selection.parts):
+        leaf, result = indexed.leaves[i], results[i]
+        if differences(leaf, result):
+            detail = f"expected {describe(leaf)}, found {describe(result)}"
+            faults.append(Fault("value", indexed.index.paths[i], detail))
+    title = "where part of a leaf is selected, the function must keep its shape and dtype"
+    refuse(title, faults, {"value": "For a constant, use jnp.full_like(leaf, value)."})
+
+
+def _align(
+    indexed: IndexedTree[Tree], chosen: Sequence[int], other: IndexedTree[Tree], number: int
+) -> list[Leaf]:
+    """Return the other tree's leaves in the first one's order."""
+    if other.index.paths == indexed.index.paths:
+        return other.leaves
+    found = other.by_path()
+    faults = [
+        fault
+        for fault in compare_paths(indexed.by_path(chosen), found)
+        if fault.kind == "missing" or fault.path not in indexed.index.spans
+    ]
+    swapped = "A selector is passed by keyword, as where=..." if list(found) == [""] else ""
+    fix = swapped or "To map over part of the first tree, pass where=..."
+    refuse(f"tree {number} does not match the first", faults, {"missing": fix})
+    return [found.get(path) for path in indexed.index.paths]

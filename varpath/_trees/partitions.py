@@ -1,0 +1,84 @@
+"""Splitting a tree into parts with holes, and putting them together."""
+
+from varpath._core.compare import Fault, compare_paths, refuse
+from varpath._core.errors import VarpathError
+from varpath._core.index import IndexedTree, index_tree, index_with_holes
+from varpath._core.types import Leaf, T
+from varpath._select.resolve import CUT_OUT, first_match
+from varpath._select.selectors import SelectorLike
+
+
+def select(tree: T, /, where: SelectorLike) -> T:
+    """Keep the selected leaves, with `None` in place of the others.
+
+    Args:
+        tree: Any pytree.
+        where: The leaves to keep.
+
+    Raises:
+        NoMatchError: If part of `where` matches nothing.
+
+    Examples:
+        >>> vp.select({"bias": 1, "kernel": 2}, "kernel")
+        {'bias': None, 'kernel': 2}
+    """
+    indexed = index_tree(tree)
+    return _keep_won_by(0, indexed, first_match([where], indexed, CUT_OUT))
+
+
+def partition(tree: T, /, *wheres: SelectorLike) -> tuple[T, ...]:
+    """Split a tree into one part for each selector, and then the rest.
+
+    Args:
+        tree: Any pytree.
+        *wheres: Selectors. A leaf goes to the first that takes it. One that gets none of the
+            leaves it matches is a warning, unless it is `optional` or matches everything.
+
+    Raises:
+        NoMatchError: If part of a selector matches nothing.
+
+    Examples:
+        >>> vp.partition({"bias": 1, "kernel": 2}, "kernel")
+        ({'bias': None, 'kernel': 2}, {'bias': 1, 'kernel': None})
+    """
+    indexed = index_tree(tree)
+    winners = first_match(wheres, indexed, CUT_OUT)
+    return tuple(_keep_won_by(number, indexed, winners) for number in (*range(len(wheres)), None))
+
+
+def _keep_won_by(number: int | None, indexed: IndexedTree[T], winners: list[int | None]) -> T:
+    pairs = zip(indexed.leaves, winners, strict=True)
+    return indexed.rebuild([leaf if winner == number else None for leaf, winner in pairs])
+
+
+def combine(*parts: T) -> T:
+    """Put the parts of a tree together again, by path: the inverse of `partition`.
+
+    Args:
+        *parts: Trees with `None` holes. The result has the structure of the first
+            one that has a place for every value.
+
+    Raises:
+        MismatchError: If two parts have a value at one path, or none has a place for all.
+
+    Examples:
+        >>> vp.combine({"bias": None, "kernel": 2}, {"bias": 1, "kernel": None})
+        {'bias': 1, 'kernel': 2}
+    """
+    if not parts:
+        raise VarpathError("combine() needs at least one part.")
+    trees = [index_with_holes(part) for part in parts]
+    values: dict[str, Leaf] = {}
+    faults = []
+    for number, indexed in enumerate(trees, 1):
+        for path, leaf in indexed.by_path().items():
+            if leaf is not None and path in values:
+                faults.append(Fault("value", path, f"part {number} has a second value for it"))
+            elif leaf is not None:
+                values[path] = leaf
+    roomy = (indexed for indexed in trees if values.keys() <= indexed.index.position.keys())
+    home = next(roomy, trees[0])
+    faults += [fault for fault in compare_paths(home.by_path(), values) if fault.kind == "extra"]
+    fix = "Make the parts with partition(), or with select() and selectors that do not overlap."
+    refuse("the parts do not fit together", faults, {"value": fix})
+    return home.replace(values)

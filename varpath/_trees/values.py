@@ -1,0 +1,221 @@
+"""Trees that describe another's leaves: masks, labels, layer numbers and any other values."""
+
+import re
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from varpath._core.compare import Fault, refuse
+from varpath._core.errors import MismatchError, VarpathError, at, brief, listing
+from varpath._core.index import IndexedTree, index_tree
+from varpath._core.leaves import shape_of
+from varpath._core.nodes import is_box
+from varpath._core.placement import why_unplaceable
+from varpath._core.sharing import same_value
+from varpath._core.types import Leaf, Shape, Tree
+from varpath._select.along import numbered_leaves
+from varpath._select.axes import AxesLike, named_axes, spread
+from varpath._select.parts import upright
+from varpath._select.patterns import Pattern, numbered
+from varpath._select.resolve import first_match, resolve
+from varpath._select.selectors import SelectorLike
+
+_ONE_VALUE = (
+    "A leaf gets one value. To treat its layers or units differently, use mask(), "
+    "layer_numbers(), or tree_map(..., where=along(...)) on the updates."
+)
+
+
+def mask(tree: Tree, /, where: SelectorLike) -> Tree:
+    """Replace each leaf, or the box around it, by whether it is selected.
+
+    Args:
+        tree: Any pytree. The result has its containers, as optax requires.
+        where: The leaves that become `True`. A leaf that is selected in part becomes a bool
+            array that broadcasts against it.
+
+    Raises:
+        NoMatchError: If part of `where` matches nothing.
+        MismatchError: If only some of the leaves in one box are selected.
+
+    Examples:
+        >>> vp.mask({"bias": 1.0, "kernel": 2.0}, "kernel")
+        {'bias': False, 'kernel': True}
+    """
+    indexed = index_tree(tree)
+    selection = resolve(where, indexed)
+    values = selection.marks.tolist()
+    for i, part in selection.parts.items():
+        values[i] = part.mask(len(shape_of(indexed.leaves[i]))).copy()
+    return _in_place_of_boxes(indexed, values)
+
+
+def labels(
+    tree: Tree, /, groups: Mapping[Any, SelectorLike], *, default: Hashable | None = None
+) -> Tree:
+    """Replace each leaf, or the box around it, by its group's label, for `multi_transform`.
+
+    Args:
+        tree: Any pytree.
+        groups: `{label: where}`. A leaf gets the first label whose selector takes it.
+            A group that gets none of the leaves it matches is a warning, unless it is
+            `optional` or matches everything.
+        default: The label of the leaves that no group takes.
+
+    Raises:
+        NoMatchError: If part of a selector matches nothing.
+        MismatchError: If a leaf is in no group and there is no `default`.
+
+    Examples:
+        >>> vp.labels({"body": 1.0, "head": 2.0}, {"train": "head"}, default="frozen")
+        {'body': 'frozen', 'head': 'train'}
+    """
+    if not isinstance(groups, Mapping):
+        raise VarpathError(f"labels(tree, groups) takes {{label: where}}, not {brief(groups)}.")
+    indexed = index_tree(tree)
+    winners = first_match(list(groups.values()), indexed, _ONE_VALUE)
+    if default is None:
+        _refuse_uncovered(indexed, winners, "group")
+    return _in_place_of_boxes(indexed, _values_of(winners, list(groups), default))
+
+
+def assign(
+    tree: Tree,
+    /,
+    rules: Iterable[tuple[SelectorLike, object]] | Mapping[Any, object],
+    *,
+    default: object = ...,
+) -> Tree:
+    """Replace each leaf, or the box around it, by the value of the first rule that takes it.
+
+    Args:
+        tree: Any pytree, concrete or abstract.
+        rules: `[(where, value), ...]` or `{where: value}`. A `PartitionSpec` or a sharding is
+            checked against the rank and lengths of each leaf that gets it.
+        default: The value of the leaves that no rule takes.
+
+    Raises:
+        NoMatchError: If part of a selector matches nothing.
+        MismatchError: If a leaf has no rule and there is no `default`; a rule wins no leaf,
+            unless it is `optional` or matches everything; or a sharding does not fit.
+
+    Examples:
+        >>> vp.assign({"bias": 1.0, "kernel": 2.0}, {"kernel": 0.1}, default=0.0)
+        {'bias': 0.0, 'kernel': 0.1}
+    """
+    pairs = _pairs(rules)
+    indexed = index_tree(tree)
+    winners = first_match([where for where, _ in pairs], indexed, _ONE_VALUE, strict=True)
+    if default is ...:
+        _refuse_uncovered(indexed, winners, "rule")
+    values = _values_of(winners, [value for _, value in pairs], default)
+    faults = []
+    for (path, leaf), value in zip(indexed.by_path().items(), values, strict=True):
+        if reason := _why_unfit(value, shape_of(leaf)):
+            faults.append(Fault("shape", path, reason))
+    refuse("these shardings do not fit", faults, {"shape": "Give these leaves an earlier rule."})
+    return _in_place_of_boxes(indexed, values)
+
+
+def _pairs(rules: object) -> list[tuple[SelectorLike, object]]:
+    if isinstance(rules, Mapping):
+        return list(rules.items())
+    pairs: list[Any] = list(rules) if isinstance(rules, Iterable) else [rules]
+    for pair in pairs:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2):
+            raise VarpathError(f"rules is a list of (where, value), but has {brief(pair)}.")
+    return pairs
+
+
+def _why_unfit(value: Leaf, shape: Shape) -> str | None:
+    if isinstance(value, NamedSharding):
+        return why_unplaceable(shape, value.spec, value.mesh.shape)
+    if isinstance(value, PartitionSpec):  # Its lengths are known only under a mesh.
+        return why_unplaceable(shape, value, jax.sharding.get_abstract_mesh().shape)
+    return None
+
+
+def layer_numbers(tree: Tree, /, axes: AxesLike | Pattern, *, default: object = None) -> Tree:
+    r"""Replace each leaf, or the box around it, by the number of its layer.
+
+    Args:
+        tree: Any pytree, concrete or abstract.
+        axes: `{where: axis}` for stacked layers: each such leaf gets an array that broadcasts
+            against it. For others, a regex with one group of digits: each gets an int.
+        default: The number of the leaves that are in no layer.
+
+    Raises:
+        NoMatchError: If part of a selector matches nothing.
+        MismatchError: If a leaf is in no layer and there is no `default`, or the axes do not
+            exist or differ in length.
+
+    Examples:
+        >>> vp.layer_numbers({"block_9": 1.0, "head": 1.0}, r"block_(\d+)", default=10)
+        {'block_9': 9, 'head': 10}
+        >>> vp.layer_numbers({"blocks": jnp.ones((2, 8))}, {"blocks": 0})["blocks"].tolist()
+        [[0], [1]]
+    """
+    indexed = index_tree(tree)
+    numbers: Mapping[int, object]
+    if isinstance(axes, str | re.Pattern):
+        resolve(numbered(axes), indexed)  # For its error.
+        numbers = numbered_leaves(indexed.index, axes)
+    else:
+        numbers = _stacked_numbers(indexed, axes)
+    values = [numbers.get(i, default) for i in range(len(indexed.leaves))]
+    _refuse_uncovered(indexed, values, "layer")
+    return _in_place_of_boxes(indexed, values)
+
+
+def _stacked_numbers(indexed: IndexedTree[Tree], axes: AxesLike) -> dict[int, jax.Array]:
+    named = named_axes(indexed, axes)
+    numbers, faults = {}, []
+    for i, (axis, *others) in named.of.items():
+        if others:
+            faults.append(Fault("value", indexed.index.paths[i], "is named along several axes"))
+        line = spread(np.arange(named.units, dtype=np.int32), axis)
+        # JAX's, so that `0.9 ** numbers` is weakly typed as it is for an int.
+        numbers[i] = jnp.asarray(upright(line, axis.axis, indexed.leaves[i].ndim))
+    refuse("a leaf has one axis of layers", faults)
+    return numbers
+
+
+def _values_of(winners: list[int | None], values: list[object], default: object) -> list[object]:
+    return [default if winner is None else values[winner] for winner in winners]
+
+
+def _refuse_uncovered(indexed: IndexedTree[Tree], found: Sequence[object], noun: str) -> None:
+    bare = [at(path) for path, x in zip(indexed.index.paths, found, strict=True) if x is None]
+    if bare:
+        raise MismatchError(
+            listing(f"no {noun} covers", bare, f"Add a {noun}, or pass default=...")
+        )
+
+
+def _in_place_of_boxes(indexed: IndexedTree[Tree], values: Sequence[object]) -> Tree:
+    """Rebuild a tree from one value for each leaf, with no boxes around them.
+
+    `nnx.Optimizer` shows optax boxed parameters at first and bare ones later. A value in
+    place of the box is the only form that is a prefix of both.
+    """
+    if not indexed.index.boxes:
+        return indexed.with_values(values)
+    items, treedef = jax.tree.flatten(indexed.tree, is_box)
+    stop, faults = 0, []
+    for i, item in enumerate(items):
+        start, stop = stop, stop + len(jax.tree.leaves(item))
+        if not all(_alike(values[start], value) for value in values[start + 1 : stop]):
+            detail = "shares a box with leaves that are selected differently"
+            faults.append(Fault("value", indexed.index.paths[start], detail))
+        elif start < stop:
+            items[i] = values[start]
+    refuse("a box takes one value", faults, {"value": "Select the whole box."})
+    return jax.tree.unflatten(treedef, items)
+
+
+def _alike(a: object, b: object) -> bool:
+    return same_value(a, b) or (isinstance(a, str | tuple) and type(a) is type(b) and a == b)

@@ -1,0 +1,143 @@
+"""Where each leaf lies in a flat vector."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from varpath._core.casting import holds
+from varpath._core.compare import Fault, refuse
+from varpath._core.errors import VarpathError, brief
+from varpath._core.leaves import FLOATING, Spec, dtype_kind, is_array, is_weak, jax_dtype, spec_of
+from varpath._core.types import DType, Leaf, Leaves, Shape
+from varpath._select.patterns import path_hint
+
+Ties = Iterable[Iterable[str]]
+
+_USUAL_DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64, jnp.complex64, jnp.complex128)
+
+
+class Stretch(NamedTuple):
+    """One leaf's stretch of the vector."""
+
+    path: str
+    shape: Shape
+    dtype: DType
+    weak: bool
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        """The number of elements."""
+        return self.stop - self.start
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """Where it starts and stops. Tied leaves have the same."""
+        return self.start, self.stop
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The stretches of a vector. Compiled code is keyed on this, never on a user's tree."""
+
+    stretches: tuple[Stretch, ...]  # One for each leaf, in JAX's order.
+    owners: tuple[int, ...]  # The stretches that make up the vector: all but the later of a tie.
+    dtype: DType
+
+    @functools.cached_property
+    def size(self) -> int:
+        """The vector's length."""
+        return self.stretches[self.owners[-1]].stop if self.owners else 0
+
+    @functools.cached_property
+    def owned(self) -> tuple[Stretch, ...]:
+        """The owners' stretches, which tile the vector."""
+        return tuple(self.stretches[i] for i in self.owners)
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.stretches, self.dtype))
+
+    def __hash__(self) -> int:
+        # Every jitted call hashes its layout, so the hash is computed once.
+        return self._hash
+
+
+def lay_out(leaves: Leaves, dtype: DType, ties: Ties) -> Layout:
+    """Give each floating leaf a stretch, in order."""
+    specs = {path: _spec(leaf) for path, leaf in leaves.items()}
+    first_of = _tied_to(specs, ties)
+    stretches: dict[str, Stretch] = {}
+    owners, stop = [], 0
+    for i, (path, spec) in enumerate(specs.items()):
+        if path in first_of:
+            stretches[path] = stretches[first_of[path]]._replace(path=path)
+        else:
+            start, stop = stop, stop + math.prod(spec.shape)
+            stretches[path] = Stretch(path, *spec, is_weak(leaves[path]), start, stop)
+            owners.append(i)
+    return Layout(tuple(stretches.values()), tuple(owners), _vector_dtype(specs, dtype))
+
+
+def _spec(leaf: Leaf) -> Spec:
+    """Return a floating leaf's spec. A Python number has the dtype that JAX would give it."""
+    spec = spec_of(leaf)
+    assert spec is not None
+    return spec if is_array(leaf) else Spec((), jax_dtype(spec.dtype))
+
+
+def _tied_to(specs: dict[str, Spec], ties: Ties) -> dict[str, str]:
+    """Map each tied path to the first of its group, in JAX's order."""
+    order = {path: i for i, path in enumerate(specs)}
+    first_of, seen, faults = {}, set(), []
+    for tie in ties:
+        is_group = isinstance(tie, Iterable) and not isinstance(tie, str)
+        group = list(tie) if is_group else []
+        if not (is_group and all(isinstance(path, str) for path in group)):
+            raise VarpathError(f"ties lists groups of paths, as [('/a', '/b')], not {brief(tie)}.")
+        first = min((path for path in group if path in order), key=order.__getitem__, default="")
+        for path in group:
+            if path not in specs:
+                detail = f"is not a leaf of the vector. {path_hint(path, list(specs))}"
+                faults.append(Fault("value", path, detail))
+            elif path in seen:
+                faults.append(Fault("value", path, "is listed twice; merge its groups"))
+            elif specs[path] != specs[first]:
+                faults.append(Fault("shape", path, f"is {specs[path]}, {first} is {specs[first]}"))
+            elif path != first:
+                first_of[path] = first
+            seen.add(path)
+    refuse("cannot tie these leaves", faults)
+    return first_of
+
+
+def _vector_dtype(specs: dict[str, Spec], asked: DType) -> DType:
+    present = {spec.dtype for spec in specs.values()} or {np.dtype(np.float32)}
+    if asked is None:
+        narrowed = {dtype for dtype in present if jax_dtype(dtype) != dtype}
+        fix = "Enable x64, or accept the rounding with dtype=jnp.float32 (or jnp.complex64)."
+        _refuse_dtypes("JAX would narrow these leaves", specs, narrowed, fix)
+        candidates = [*present, *map(np.dtype, _USUAL_DTYPES)]
+        enough = [wide for wide in candidates if all(holds(wide, dtype) for dtype in present)]
+        return min(enough, key=lambda dtype: dtype.itemsize)
+    dtype = np.dtype(asked)
+    if dtype_kind(dtype) not in FLOATING or jax_dtype(dtype) != dtype:
+        raise VarpathError(
+            f"a vector cannot be {dtype}: it is floating or complex, and 64-bit only with x64 on."
+        )
+    if dtype_kind(dtype) != "complex":
+        imaginary = {each for each in present if dtype_kind(each) == "complex"}
+        fix = "Pass a complex dtype, or leave them out with where=..."
+        _refuse_dtypes(f"a {dtype} vector cannot hold these leaves", specs, imaginary, fix)
+    return dtype
+
+
+def _refuse_dtypes(title: str, specs: dict[str, Spec], bad: set[DType], fix: str) -> None:
+    faults = [Fault("dtype", path, str(spec)) for path, spec in specs.items() if spec.dtype in bad]
+    refuse(title, faults, {"dtype": fix})

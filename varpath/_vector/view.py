@@ -1,0 +1,321 @@
+"""The flat view: a chosen part of a tree as one vector, and back."""
+
+import bisect
+import functools
+import hashlib
+import json
+import operator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.typing import ArrayLike, DTypeLike
+
+from varpath._core.cache import same_structure
+from varpath._core.compare import Fault, Fixes, compare_paths, refuse
+from varpath._core.errors import NoMatchError, VarpathError, first_few, warn
+from varpath._core.index import IndexedTree, index_tree, index_with_holes
+from varpath._core.leaves import FLOATING, describe, kind_of
+from varpath._core.placement import put, sharding_of
+from varpath._core.roles import Role, check_measurable, role_of
+from varpath._core.sharing import Aliases, share
+from varpath._core.spelling import lies_in
+from varpath._core.types import Array, Leaf, Tree
+from varpath._select.resolve import resolve, whole_leaves
+from varpath._select.selectors import SelectorLike
+from varpath._vector.arguments import checked_vector
+from varpath._vector.join import join
+from varpath._vector.layout import Ties, lay_out
+from varpath._vector.pickling import State, from_plain, to_plain
+from varpath._vector.split import split
+
+Shardings = tuple[Sharding | None, ...] | None
+
+
+@jax.tree_util.register_static
+class FlatView:
+    """A map between a tree's selected floating and complex leaves and one vector.
+
+    The leaves lie in JAX's order, row-major. A view holds no weights. It is hashable by
+    value, picklable and a pytree, so it passes into and out of `jit`.
+
+    Args:
+        template: A tree, concrete or abstract, that gives the paths, shapes and dtypes.
+        where: The leaves to cover; all by default.
+        dtype: The vector's dtype; by default the narrowest that holds every leaf exactly.
+        ties: Groups of leaf paths that share one slice. `flatten` reads the first of each.
+
+    Raises:
+        NoMatchError: If part of `where` matches nothing.
+        MismatchError: If tied leaves differ in shape or dtype, or if JAX would narrow a
+            float64 leaf and no `dtype` is given.
+
+    Examples:
+        >>> params = {"b": jnp.zeros(2), "w": jnp.ones((2, 2)), "step": 7}
+        >>> view = vp.FlatView(params)
+        >>> view.size, view.slices
+        (6, {'/b': slice(0, 2, None), '/w': slice(2, 6, None)})
+    """
+
+    def __init__(
+        self,
+        template: Tree,
+        /,
+        where: SelectorLike = None,
+        *,
+        dtype: DTypeLike | None = None,
+        ties: Ties = (),
+    ) -> None:
+        indexed = index_tree(template)
+        floating = [kind_of(leaf) in FLOATING for leaf in indexed.leaves]
+        fix = "Build the view from whole leaves, and find the part in it with view.indices(where)."
+        selected = whole_leaves(where, indexed, fix)
+        check_measurable(indexed.by_path(selected))
+        # These are positions among the template's leaves.
+        self._chosen = [i for i in selected if floating[i]]
+        self._skipped = [i for i in selected if not floating[i]]
+        self._layout = lay_out(indexed.by_path(self._chosen), dtype, ties)
+        self._treedef = indexed.treedef
+        self._index = indexed.index
+        self._is_whole = len(self._chosen) == sum(floating)
+        self._shardings = _shardings(indexed.at(self._chosen))
+        self._aliases = self._kept_aliases(indexed)
+
+    def _kept_aliases(self, indexed: IndexedTree[Tree]) -> Aliases:
+        """Return the shared variables that stay one in the vector, and warn of the others."""
+        slices = self.slices if indexed.aliases else {}
+        twins = indexed.twin_paths()
+        untied = [later for later, first in twins.items() if slices.get(later) != slices.get(first)]
+        if untied:
+            warn(
+                f"the template shares {first_few(untied)} with another path, but the view would "
+                f"part them. Cover both and pass ties=[{(twins[untied[0]], untied[0])}], or build "
+                "the view from nnx.state(model), which lists a shared variable once."
+            )
+        pairs = indexed.aliases.items()
+        return {
+            later: first for later, first in pairs if not any(lies_in(p, later) for p in untied)
+        }
+
+    @functools.cached_property
+    def _owners(self) -> list[int]:
+        return [self._chosen[i] for i in self._layout.owners]
+
+    @property
+    def size(self) -> int:
+        """The vector's length."""
+        return self._layout.size
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The vector's dtype."""
+        return np.dtype(self._layout.dtype)
+
+    @property
+    def slices(self) -> dict[str, slice]:
+        """Each leaf's stretch of the vector, by path."""
+        return {
+            stretch.path: slice(stretch.start, stretch.stop) for stretch in self._layout.stretches
+        }
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A digest of the paths, shapes, dtypes and ties, the same in every process."""
+        stretches = [(s.path, s.shape, s.dtype.name, s.start) for s in self._layout.stretches]
+        return hashlib.sha256(json.dumps([self.dtype.name, stretches]).encode()).hexdigest()[:32]
+
+    def flatten(self, tree: Tree) -> jax.Array:
+        """Gather a tree's leaves into a vector: `(size,)`, or `(*batch, size)`.
+
+        Args:
+            tree: Tree tree with the view's paths, such as gradients. If the leaves have the
+                same extra leading axes, so has the result.
+
+        Raises:
+            MismatchError: If a leaf is missing, has another shape, or would be rounded.
+
+        Examples:
+            >>> view = vp.FlatView({"w": jnp.ones((2, 3))})
+            >>> view.flatten({"w": jnp.ones((64, 2, 3))}).shape
+            (64, 6)
+        """
+        indexed = index_tree(tree)
+        is_alike = indexed.index.paths == self._index.paths
+        if is_alike and not any(_has_weights(indexed.leaves[i]) for i in self._skipped):
+            return join(indexed.at(self._owners), self._layout)
+        found = indexed.by_path()
+        abstract = self._abstract.by_path()
+        expected = {stretch.path: abstract[stretch.path] for stretch in self._layout.owned}
+        faults = [fault for fault in compare_paths(expected, found) if fault.kind == "missing"]
+        skipped = {self._index.paths[i] for i in self._skipped}
+        for path, leaf in found.items():
+            if path in skipped and _has_weights(leaf):
+                detail = f"is {describe(leaf)}, but the template had no floats there"
+                faults.append(Fault("dtype", path, detail))
+            elif self._is_unknown(path) and _has_weights(leaf):
+                faults.append(Fault("extra", path, describe(leaf)))
+        fixes: Fixes = {
+            "extra": "To flatten part of a tree, build the view from all of it, with where=...",
+            "dtype": "Give the template a float there, or leave it out with where=floating.",
+        }
+        refuse("the tree does not match the view", faults, fixes)
+        return join([found[path] for path in expected], self._layout)
+
+    def _is_unknown(self, path: str) -> bool:
+        """Tell whether a view of a whole tree is shown a path that its template never had."""
+        if not self._is_whole or path in self._index.position:
+            return False
+        holes = (node.path for node in self._index.nodes if node.type is type(None))
+        return not any(lies_in(path, hole) for hole in holes)
+
+    def unflatten(self, vector: ArrayLike, base: Tree = None, *, cast: bool = True) -> Tree:
+        """Cut a vector into leaves, in the structure of `base` or else of the template.
+
+        Args:
+            vector: `(size,)`, or `(*batch, size)` for leaves with those leading axes.
+            base: Supplies everything that is not in the vector, which is otherwise `None`.
+            cast: Restore each leaf's dtype, so a real leaf takes the real part of a complex
+                vector. If false keep the vector's dtype, as for masks.
+
+        Raises:
+            MismatchError: If the vector has another length, or `base` has no place for a leaf.
+
+        Examples:
+            >>> params = {"w": jnp.zeros(2), "step": 7}
+            >>> vp.FlatView(params).unflatten(np.array([1.0, 2.0]), params)
+            {'step': 7, 'w': Array([1., 2.], dtype=float32)}
+        """
+        if base is None:
+            return self._around(vector, [None] * len(self._index.paths), cast)
+        vector = checked_vector(vector, self._layout, cast)
+        indexed = index_tree(base)
+        places = self._chosen
+        if indexed.index.paths != self._index.paths:
+            indexed = index_with_holes(base)
+            faults = compare_paths(self._abstract.by_path(), indexed.by_path())
+            refuse("`base` does not match the view", [f for f in faults if f.kind == "missing"])
+            places = [indexed.index.position[stretch.path] for stretch in self._layout.stretches]
+        shardings = self._shardings or _shardings([indexed.leaves[i] for i in places])
+        leaves = list(indexed.leaves)
+        for i, leaf in zip(places, self._leaves(vector, shardings, cast), strict=True):
+            leaves[i] = leaf
+        if indexed.aliases:
+            span_at = {i: s.span for i, s in zip(places, self._layout.stretches, strict=True)}
+            for later, first in indexed.twins().items():
+                if span_at.get(later) == span_at.get(first):
+                    leaves[later] = leaves[first]
+        return indexed.rebuild(leaves)
+
+    def _around(self, vector: ArrayLike, others: list[Leaf], cast: bool = True) -> Tree:
+        """Build the template's structure from a vector, and a list of the other leaves."""
+        vector = checked_vector(vector, self._layout, cast)
+        if self._treedef is None:
+            raise VarpathError("this view's containers could not be pickled, so it needs base=...")
+        leaves = self._leaves(vector, self._shardings, cast)
+        if len(leaves) < len(others):
+            for i, leaf in zip(self._chosen, leaves, strict=True):
+                others[i] = leaf
+            leaves = others
+        return share(self._treedef.unflatten(leaves), self._aliases)
+
+    def _leaves(self, vector: Array, shardings: Shardings, cast: bool) -> list[jax.Array]:
+        leaves = split(vector, self._layout, cast=bool(cast))
+        if shardings is None:
+            return leaves
+        return [put(x, _batched(s, vector)) for x, s in zip(leaves, shardings, strict=True)]
+
+    @functools.cached_property
+    def _abstract(self) -> IndexedTree[None]:
+        """The vector's leaves, without values."""
+        leaves = [
+            jax.ShapeDtypeStruct(stretch.shape, stretch.dtype) for stretch in self._layout.stretches
+        ]
+        return IndexedTree(None, leaves, None, self._index.restrict(self._chosen))
+
+    def indices(self, where: SelectorLike) -> np.ndarray:
+        """Return the ascending positions in the vector of some of its leaves.
+
+        Args:
+            where: Selects among the vector's leaves, or in them. A predicate sees abstract ones.
+
+        Raises:
+            NoMatchError: If part of `where` matches none of them.
+
+        Examples:
+            >>> vp.FlatView({"b": jnp.zeros(2), "w": jnp.ones(3)}).indices("w")
+            array([2, 3, 4])
+        """
+        selection = resolve(where, self._abstract)
+        found = [np.zeros(0, int)]
+        for i in selection.positions:
+            stretch = self._layout.stretches[i]
+            positions = np.arange(*stretch.span)
+            if i in selection.parts:
+                mask = selection.parts[i].known(stretch.path).mask(len(stretch.shape))
+                positions = positions[np.broadcast_to(mask, stretch.shape).ravel()]
+            found.append(positions)
+        has_ties = len(self._layout.owners) < len(self._layout.stretches)
+        return np.unique(np.concatenate(found)) if has_ties else np.concatenate(found)
+
+    def locate(self, i: int) -> tuple[str, tuple[int, ...]]:
+        """Return the path, and the index within that leaf, of a position in the vector.
+
+        Args:
+            i: A position, from 0.
+
+        Raises:
+            NoMatchError: If the vector has no such position.
+
+        Examples:
+            >>> vp.FlatView({"b": jnp.zeros(2), "w": jnp.ones((2, 3))}).locate(6)
+            ('/w', (1, 1))
+        """
+        i = operator.index(i)
+        if not 0 <= i < self.size:
+            raise NoMatchError(f"a vector of size {self.size} has no position {i}.")
+        stretches = self._layout.owned
+        stretch = stretches[bisect.bisect_right(stretches, i, key=lambda stretch: stretch.stop)]
+        return stretch.path, tuple(map(int, np.unravel_index(i - stretch.start, stretch.shape)))
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, FlatView)
+            and (self._layout, self._shardings) == (other._layout, other._shardings)
+            and (self._is_whole, self._chosen) == (other._is_whole, other._chosen)
+            and same_structure(self._treedef, other._treedef)
+        )
+
+    def __hash__(self) -> int:
+        return hash(self._layout)
+
+    def __repr__(self) -> str:
+        return f"FlatView(size={self.size}, dtype={self.dtype}, leaves={len(self._chosen)})"
+
+    def __getstate__(self) -> State:
+        return to_plain(vars(self))
+
+    def __setstate__(self, state: State) -> None:
+        vars(self).update(from_plain(state))
+
+    def __deepcopy__(self, memo: object) -> "FlatView":
+        return self  # It never changes, and a copy by way of `__getstate__` would lose things.
+
+    def __copy__(self) -> "FlatView":
+        return self
+
+
+def _has_weights(leaf: Leaf) -> bool:
+    return kind_of(leaf) in FLOATING or role_of(leaf) is Role.HIDDEN
+
+
+def _shardings(leaves: list[Leaf]) -> Shardings:
+    shardings = tuple(map(sharding_of, leaves))
+    return shardings if any(shardings) else None
+
+
+def _batched(sharding: Sharding | None, vector: Array) -> Sharding | None:
+    """Extend a leaf's sharding over the vector's leading axes, which are left whole."""
+    if isinstance(sharding, NamedSharding) and vector.ndim > 1:
+        return sharding.update(spec=PartitionSpec(*[None] * (vector.ndim - 1), *sharding.spec))
+    return sharding
