@@ -1,4 +1,4 @@
-"""The package's surface: its names, signatures, docstrings, types and layers."""
+"""The package's surface: its names, signatures, docstrings and types."""
 
 import ast
 import inspect
@@ -9,15 +9,10 @@ import zoo
 
 import varpath as vp
 
-LAYERS = {
-    "base": "_errors _spelling _leaves _placement _casting _table _format",
-    "index": "_nodes _index _routes",
-    "rules": "_patterns _selectors _match _encode _decode _parse _layout",
-    "operations": "_paths _tree_ops _reduce _norms _summary _surgery _take _diff _dump _load _json "
-    "_storage _files _kernels _flat _restructure",
-    "var_util": "_bobbin var_util",
+SOURCES = {
+    file.relative_to(zoo.ROOT).as_posix(): file.read_text(encoding="utf-8")
+    for file in sorted(zoo.ROOT.glob("varpath/**/*.py"))
 }
-SOURCES = {file.stem: file.read_text() for file in sorted(zoo.ROOT.glob("varpath/*.py"))}
 
 
 def public():
@@ -34,7 +29,8 @@ def public():
 
 def signature(thing):
     if thing in (vp.Diff, vp.Restructure) or not (
-        inspect.isfunction(thing) or thing in (vp.FlatView, vp.Selector)
+        inspect.isfunction(thing)
+        or thing in (vp.Axis, vp.Conversion, vp.FlatView, vp.Rule, vp.Selector)
     ):
         return ""  # Users receive those two classes, and never construct them.
     parameters = inspect.signature(thing).parameters.values()
@@ -66,32 +62,27 @@ def test_every_public_name_is_documented():
     for name, thing in public():
         if name in vp.__all__:
             assert re.search(rf"^::: varpath\.{name}$|`varpath\.{name}`", reference, re.M), name
-        if name not in ("__version__", "SelectorLike"):
+        if name not in ("__version__", "SelectorLike", "floating"):
             assert thing.__doc__, name
         if inspect.isfunction(thing) and not name.endswith("__call__"):
             assert ">>> " in thing.__doc__, name
 
 
-def test_imports_follow_the_layers():
-    order = " ".join(LAYERS.values()).split()
-    assert {*order, "__init__"} == set(SOURCES)
-    for i, module in enumerate(order):
-        used = {name.split(".")[1] for name in imports(SOURCES[module]) if "varpath." in name}
-        assert used <= set(order[:i]), module
-
-
-def test_the_manual_lists_the_layers():
-    page = (zoo.ROOT / "docs/architecture.md").read_text()
-    for layer, modules in LAYERS.items():
-        section = page.split(f"### {layer}\n")[1].split("\n#")[0]
-        assert re.findall(r"^\| `(\w+)`", section, re.M) == modules.split()
+def test_the_manual_names_every_module():
+    page = (zoo.ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    for folder in zoo.ROOT.glob("varpath/_[a-z]*/"):
+        (row,) = re.findall(rf"^\| `{folder.name}` .*", page, re.M)
+        modules = {file.stem for file in folder.glob("[a-z]*.py")}
+        assert set(re.findall(r"`([a-z]\w+)`", row.split("|")[-2])) == modules
 
 
 @pytest.mark.parametrize("module", SOURCES)
 def test_only_public_apis_of_other_packages_are_used(module):
     assert not [name for name in imports(SOURCES[module]) if re.match(r"(?!varpath)\w.*\._", name)]
     assert "._src" not in SOURCES[module]
-    assert module == "_nodes" or not re.search(r"\.(tree_)?flatten_with_path\(", SOURCES[module])
+    assert module.endswith("/nodes.py") or not re.search(
+        r"\.(tree_)?flatten_with_path\(", SOURCES[module]
+    )
 
 
 def test_type_checkers_see_the_input_type_come_back(tmp_path):

@@ -1,7 +1,7 @@
 """Every code block in the docstrings, the README and the manual runs, and prints what it shows."""
 
+import ast
 import doctest
-import importlib
 import re
 import sys
 import types
@@ -9,18 +9,24 @@ import types
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import zoo
+from flax import nnx
 
 import varpath as vp
 
-PAGES = [zoo.ROOT / "README.md", *sorted(zoo.ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(zoo.ROOT.glob("*.md")), *sorted(zoo.ROOT.glob("[de]*/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
+# Read from the source, since doctest's finder skips a name whose `__module__` is the public one.
 DOCSTRINGS = [
-    docstring
-    for file in sorted(zoo.ROOT.glob("varpath/_[a-z]*.py"))
-    for docstring in doctest.DocTestFinder().find(importlib.import_module(f"varpath.{file.stem}"))
-    if docstring.examples
+    doctest.DocTestParser().get_doctest(
+        text, {}, f"{file.stem}.{node.name}", str(file), node.lineno
+    )
+    for file in sorted(zoo.ROOT.glob("varpath/**/*.py"))
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
+    if isinstance(node, ast.FunctionDef | ast.ClassDef)
+    and ">>> " in (text := ast.get_docstring(node) or "")
 ]
 
 
@@ -37,10 +43,16 @@ def check(examples):
 @pytest.mark.parametrize("docstring", DOCSTRINGS, ids=lambda docstring: docstring.name)
 def test_docstring(docstring):
     docstring.globs = {"vp": vp, "var_util": vp.var_util, "jax": jax, "jnp": jnp, "np": np}
+    docstring.globs |= {"nnx": nnx, "optax": optax}
     check(docstring)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_docstring_is_passed_over():
+    sources = [file.read_text(encoding="utf-8") for file in zoo.ROOT.glob("varpath/**/*.py")]
+    assert sum(len(d.examples) for d in DOCSTRINGS) == "".join(sources).count(">>> ")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(zoo.ROOT)))
 def test_page(page, monkeypatch):
     """A page's blocks share one namespace, which starts empty."""
     module = types.ModuleType("page")
@@ -58,7 +70,7 @@ def test_page(page, monkeypatch):
             assert all(f"\n{target}:" in targets for target in re.findall(r"make ([\w-]+)", code))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(zoo.ROOT)))
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\(([\w./-]+)(?:#[\w-]*)?\)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []

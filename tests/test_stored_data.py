@@ -1,6 +1,11 @@
 """What users have stored must keep its meaning. Add to `format_v1/`, but never change it."""
 
+import collections
 import json
+import operator
+import pickle
+import pickletools
+import re
 
 import flax.linen as nn
 import jax
@@ -108,3 +113,81 @@ def test_a_saved_key_still_gives_each_leaf_the_same_key():
 
     drawn = vp.reinit({"head": jnp.zeros(2, "uint32")}, "head", keep_key, jax.random.key(0))
     assert drawn["head"].tolist() == [2168492478, 1805545881]
+
+
+def pickled_tree():
+    a = jnp.arange(6.0).reshape(2, 3)
+    return {"a": a, "b": [jnp.ones(2, "bfloat16"), 0.5, None], "c": a + 0, "f": abs, "step": 7}
+
+
+PICKLED = {
+    "view": lambda: vp.FlatView(pickled_tree()),
+    "used_view": lambda: vp.FlatView(pickled_tree(), "a|c", ties=[("/a", "/c")]),
+    "ordered_view": lambda: vp.FlatView(
+        collections.OrderedDict(z=jnp.ones(2), y=(jnp.zeros(1), True)), dtype="float16"
+    ),
+    "selector": lambda: (
+        ~(vp.Selector("a") & ["b", re.compile("c", re.I), dict, operator.is_])
+        | vp.optional(vp.exact("/c", "/d"))
+        | None
+        | "e"
+    ),
+    "diff": lambda: vp.diff(
+        {"gone": 1, "s": jnp.ones(2), "v": jnp.ones(1)},
+        {"new": 1, "s": jnp.ones(3, int), "v": jnp.zeros(1)},
+    ),
+}
+
+
+def unpickled(name):
+    return pickle.loads((FOLDER / f"pickles/{name}.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("name", PICKLED)
+def test_a_released_pickle_equals_what_is_made_today(name):
+    old, new = unpickled(name), PICKLED[name]()
+    assert (type(old), old, hash(old)) == (type(new), new, hash(new))
+    assert pickle.loads(pickle.dumps(old)) == new
+
+
+def test_released_pickles_still_work():
+    tree = pickled_tree()
+    vector, restructure = vp.destructure(tree, "a|b")
+    zoo.assert_same(unpickled("restructure")(vector), restructure(vector))
+    assert unpickled("restructure").view == restructure.view
+    view = unpickled("view")
+    zoo.assert_same(
+        jax.jit(view.flatten)(vp.select(tree, vp.floating)), PICKLED["view"]().flatten(tree)
+    )
+    bare = unpickled("view_without_containers")
+    assert bare.unflatten(np.zeros(2), {"w": None, "n": 3})["w"].tolist() == [0, 0]
+    assert "value, by up to 1" in str(unpickled("diff"))
+
+
+@pytest.mark.parametrize(
+    "old", ["_norms.l2_norm", "_json.to_json", "_surgery.reset", "_tree_ops.mask"]
+)
+def test_a_pickle_that_names_a_released_function_finds_it(old):
+    module, name = old.split(".")
+    assert pickle.loads(f"cvarpath.{module}\n{name}\n.".encode()) is getattr(vp, name)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *PICKLED.values(),
+        lambda: vp.with_slots(vp.along([1], {"w": vp.Axis(0, inner=2)}), optimizers={"/s": "/p"}),
+        lambda: vp.floating & vp.along([True, False], r"block_(\d)"),
+        lambda: vp.destructure({"w": jnp.ones(2), "n": 1})[1],
+        lambda: vp.Conversion([vp.Rule("a", "/b", optional=True)]),
+        lambda: vp.summarize({"w": 1}),
+        lambda: vp.l2_norm,
+    ],
+)
+def test_a_new_pickle_names_no_private_module(make):
+    thing = make()
+    data = pickle.dumps(thing)
+    texts = [argument for _, argument, _ in pickletools.genops(data) if isinstance(argument, str)]
+    assert not [text for text in texts if re.match(r"(varpath|jax|jaxlib)\._", text)]
+    copy = pickle.loads(data)
+    assert copy == thing or repr(copy) == repr(thing)

@@ -32,6 +32,72 @@ def check(result, values=host):
         np.testing.assert_array_equal(leaf, values[key])
 
 
+def inside_leaves():
+    flags = np.arange(8) % 3 == 0
+    cleared = {key: np.where(flags, 0, x) for key, x in host.items()}
+
+    def use(tree, flags):
+        where = vp.along(flags, {None: 1})
+        groups = {"all": None, "some": where}
+        stats = vp.group_stats(tree, groups, ["norm", "std", "max", "zeros"])
+        cosines = vp.group_cosines(tree, tree, groups)
+        return vp.tree_map(jnp.zeros_like, tree, where=where), stats, cosines
+
+    on_mesh = jax.device_put(flags, NamedSharding(mesh, P("x")))
+    for wrap, given in ((lambda f: f, flags), (jax.jit, flags), (jax.jit, on_mesh)):
+        result, stats, cosines = wrap(use)(tree, given)
+        if explicit or wrap is not jax.jit:  # Otherwise XLA chooses, as for any `jnp.where`.
+            check(result, cleared)
+        assert not vp.diff(result, cleared)
+        some = np.stack([x[:, flags] for x in host.values()])
+        np.testing.assert_allclose(stats["some"]["std"], some.std(), rtol=1e-5)
+        np.testing.assert_allclose(cosines["all"], 1, rtol=1e-6)
+    program = jax.jit(use).lower(tree, flags).compile().as_text()
+    gathered = re.findall(r"= (\S+) (?:all-gather|all-to-all)\(", program)
+    assert all(shape.startswith("pred[8]") for shape in gathered)  # The mask, and never a leaf.
+
+    heads = {None: vp.Axis(1, inner=2)}
+    kept = vp.group_stats(tree, 0, ["norm", "std"], keep=heads)[""]
+    by_head = vector.reshape(-1, 4, 2).swapaxes(0, 1).reshape(4, -1)
+    np.testing.assert_allclose(kept["std"], by_head.std(1), rtol=1e-5)
+    np.testing.assert_allclose(vp.l2_norm(tree, keep=heads), kept["norm"], rtol=1e-6)
+    check(vp.reset(tree, vp.along(flags, {None: 1}), zeros), cleared)
+    zero = jax.nn.initializers.zeros
+    check(vp.reinit(tree, vp.along(flags, {None: 1}), zero, jax.random.key(0)), cleared)
+    small = vp.take(tree, [0, 1], heads)
+    grown = {key: np.hstack([x[:, :4], np.zeros((8, 4))]) for key, x in host.items()}
+    check(vp.transfer(vp.reset(tree, None, zeros), small, resize=".*"), grown)
+    assert "nonfinite" in vp.summarize(tree, stats=True)
+
+    rules = [("a", NamedSharding(mesh, specs["a"])), (".*", NamedSharding(mesh, P()))]
+    assert jax.device_put(host, vp.assign(host, rules))["a"].sharding == tree["a"].sharding
+    with pytest.raises(vp.MismatchError, match="/v: .*names 2 axes"):
+        vp.assign({"v": np.ones(8)}, {".*": rules[0][1]})
+    with pytest.raises(vp.MismatchError, match="/v: .*does not divide axis 1"):
+        vp.assign({"v": np.ones((8, 3))}, {".*": rules[0][1]})
+    with jax.set_mesh(mesh), pytest.raises(vp.MismatchError, match="among 4 shards"):
+        vp.assign({"v": np.ones((8, 6))}, {".*": specs["c"]})
+
+
+def conversion():
+    rows = vp.Conversion([("{key}.{row}", "/{key}", "(a b) -> b row a")])
+    by_row = vp.Conversion([("{key}.{column}", "/{key}", "i -> i column")])
+    tensors = by_row.export(tree)
+    np.testing.assert_array_equal(tensors["c.5"], host["c"][:, 5])
+    check(by_row.load(tree, tensors))
+    uneven = jax.ShapeDtypeStruct((3, 1, 2), "float32", sharding=tree["b"].sharding)
+    for load in (
+        lambda: rows.load({"u": uneven}, {"u.0": np.ones(6, "float32")}),
+        lambda: vp.transfer({"u": uneven}, {"u": np.ones((3, 1, 2), "float32")}),
+    ):
+        with pytest.raises(vp.MismatchError, match="/u: .*does not divide"):
+            load()
+    stacked = vp.stack({"l0": tree, "l1": tree}, r"l(\d)", "l")
+    assert stacked["l"]["a"].sharding.shard_shape((2, 8, 8)) == (2, 4, 4)
+    check(vp.unstack(stacked, "l", "l{}")["l1"])
+    np.testing.assert_array_equal(vp.unstack(tree, "a", "a{}")["a5"], host["a"][5])
+
+
 def everything():
     for wrap in (lambda f: f, jax.jit):
         check(wrap(lambda t: vp.tree_map(lambda x: x * 1, t, where="a|c"))(tree))
@@ -50,6 +116,13 @@ def everything():
         batch = wrap(view.unflatten)(np.stack([vector] * 3))
         assert batch["a"].sharding.shard_shape((3, 8, 8)) == (3, 4, 4)
         np.testing.assert_array_equal(wrap(view.flatten)(batch), [vector] * 3)
+        for mapped in (
+            wrap(jax.vmap(view.unflatten))(np.stack([vector] * 4)),
+            wrap(jax.vmap(lambda x: vp.reset(tree, "a", {"a": x})))(np.stack([host["a"]] * 4)),
+        ):
+            assert mapped["a"].sharding.shard_shape((4, 8, 8)) == (4, 4, 4)
+        slopes = wrap(jax.jacfwd(vp.FlatView(tree, "a").unflatten))(host["a"].ravel())
+        assert slopes["a"].sharding.shard_shape((8, 8, 64)) == (4, 4, 64)
 
     program = jax.jit(vp.l2_norm).lower(tree).compile().as_text()
     assert "all-reduce" in program
@@ -68,6 +141,9 @@ def everything():
     check(vp.take(tree, [0, 2, 4, 6], {None: 1}), {k: x[:, ::2] for k, x in host.items()})
     with pytest.raises(vp.MismatchError, match="/c: .*do not divide evenly"):
         vp.take(tree, [0, 1], {None: 1})
+
+    inside_leaves()
+    conversion()
 
     many = [tree["a"]] * 40  # Enough for the shared kernels.
     many_vector, restructure = vp.destructure(many)

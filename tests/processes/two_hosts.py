@@ -1,5 +1,6 @@
 """One of two `jax.distributed` processes on loopback, with a leaf that spans both."""
 
+import collections.abc
 import sys
 
 import jax
@@ -37,15 +38,35 @@ with pytest.raises(
 text = vp.to_json(multihost_utils.process_allgather(tree, tiled=True))
 assert text == vp.to_json(host)
 
+reads = []
+
+
+class Pieces(collections.abc.Mapping):
+    """A tensor for each element of the split leaf, which notes when its value is read."""
+
+    def __getitem__(self, name):
+        array = host["shared"] if name == "shared" else host["split"][int(name)]
+        read = lambda *_, **__: reads.append(name) or np.asarray(array)  # noqa: E731
+        return type("Tensor", (), {"shape": array.shape, "dtype": array.dtype, "__array__": read})()
+
+    def __iter__(self):
+        return iter(["shared", *"0123"])
+
+    def __len__(self):
+        return 5
+
+
 vector, restructure = vp.destructure(tree)
 for result in (
     vp.from_json(text, tree),
     vp.reset(tree, "split", host),
+    vp.Conversion([("shared", "/shared"), ("{i}", "/split")]).load(tree, Pieces()),
     vp.tree_map(abs, tree, where="split"),
     restructure(vector),
     restructure(np.array([1, 1, 0, 1, 2, 3.0])),
 ):
     assert result["split"].sharding.is_equivalent_to(tree["split"].sharding, 1)
     assert result["split"].addressable_data(0).tolist() == [2 * rank, 2 * rank + 1]
+assert reads == ["shared", str(2 * rank), str(2 * rank + 1)]  # Its own shard, and no other.
 jax.distributed.shutdown()
 print("ok")

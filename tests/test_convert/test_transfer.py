@@ -1,9 +1,10 @@
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
+import safetensors.numpy
 import zoo
 from flax import nnx
 
@@ -11,143 +12,6 @@ import varpath as vp
 
 KEY = jax.random.key(0)
 NORMAL = nn.initializers.normal(1.0)
-
-
-def test_reset_takes_the_selected_leaves_from_fresh(name):
-    tree, fresh = zoo.make(name), zoo.make(name, 1)
-    result = vp.reset(tree, "head", fresh)
-    assert jax.tree.structure(result) == jax.tree.structure(tree)
-    for path, leaf in vp.flatten_with_paths(result):
-        zoo.assert_same_leaf(leaf, vp.get(fresh if "head" in path.split("/") else tree, path))
-
-
-def test_reset_matches_train_states_from_separate_optimizers():
-    state, fresh = zoo.train_state(), zoo.train_state(1, steps=0)
-    assert jax.tree.structure(state) != jax.tree.structure(fresh)
-    result = jax.jit(lambda s: vp.reset(s, ["head", "step"], fresh))(state)
-    assert vp.diff(state, result).value == (
-        "/step",
-        *(f"/{root}/head/{leaf}" for root in ROOTS for leaf in ("bias", "kernel")),
-    )
-    assert jax.typeof(result.step) == jax.typeof(state.step)
-    zoo.assert_same(vp.reset(fresh, "step", state).step, state.step)
-
-
-ROOTS = ("params", "opt_state/0/mu", "opt_state/0/nu")
-
-
-def test_adagrads_accumulator_returns_to_its_start():
-    state, fresh = (zoo.train_state(tx=optax.adagrad(0.1), steps=steps) for steps in (1, 0))
-    result = vp.reset(state, "head", fresh)
-    np.testing.assert_array_equal(
-        result.opt_state[0].sum_of_squares["head"]["bias"], np.float32(0.1)
-    )
-
-
-@pytest.mark.parametrize(("own_count", "low", "high"), [(False, 3, 7), (True, 0.99, 1.01)])
-def test_steps_after_a_reset_are_oversized_unless_the_layer_has_its_own_count(own_count, low, high):
-    params = {"body": jnp.ones(1), "head": jnp.ones(1)}
-    tx = optax.adam(1.0)
-    if own_count:
-        labels = vp.labels(params, {"head": "head"}, default="rest")
-        tx = optax.multi_transform({"head": tx, "rest": tx}, labels)
-
-    def run(state, steps):
-        return jax.lax.scan(lambda s, _: tx.update(params, s)[::-1], state, length=steps)
-
-    state = vp.reset(run(tx.init(params), 5000)[0], "head", tx.init(params))
-    sizes = -run(state, 12)[1]["head"]
-    assert low < sizes.min() <= sizes.max() < high
-
-
-def test_reset_works_under_grad_and_vmap():
-    def total(tree, fresh):
-        return sum(jax.tree.leaves(vp.reset(tree, "a", fresh)))
-
-    ones = {"a": jnp.ones(2), "b": jnp.ones(2)}
-    slopes = jax.vmap(jax.grad(total, (0, 1)))(ones, ones)
-    assert [x.tolist() for x in jax.tree.leaves(slopes)] == [[0, 0], [1, 1], [1, 1], [0, 0]]
-
-
-def test_reset_lists_every_fault():
-    fresh = zoo.params(width=12)
-    fresh["head"] = {"kernel": jnp.ones((13, 5), jnp.bfloat16), "biases": jnp.ones(5)}
-    with pytest.raises(vp.MismatchError) as caught:
-        vp.reset(zoo.params(), None, fresh)
-    assert str(caught.value).splitlines()[1:5] == [
-        "  /head/bias: missing, expected float32 (5,); the nearest unused path is /head/biases",
-        "  /body/bias: expected float32 (13,), found float32 (12,)",
-        "  /body/kernel: expected float32 (7, 13), found float32 (7, 12)",
-        "  /head/kernel: expected float32 (13, 5), found bfloat16 (13, 5)",
-    ]
-
-
-def test_reset_needs_values():
-    with pytest.raises(vp.MismatchError, match="/head/bias: the source's leaf is abstract"):
-        vp.reset(zoo.params(), "head", jax.eval_shape(zoo.params))
-
-
-@pytest.mark.parametrize("like", [np.zeros(4096, "float32"), jnp.zeros(4096)], ids=["numpy", "jax"])
-def test_a_result_shares_no_memory_with_a_numpy_source(like):
-    source = np.ones(4096, "float32")
-    result = vp.reset([like], None, [source])[0]
-    source[:] = 7
-    assert type(result) is type(like)
-    assert result.max() == 1
-
-
-@pytest.mark.parametrize(
-    "initializer",
-    [nn.initializers.lecun_normal(), jax.nn.initializers.orthogonal(), nnx.initializers.ones],
-)
-def test_reinit_changes_only_the_selection(initializer):
-    state = zoo.make("train_state")
-    result = vp.reinit(state, "/params/head/kernel", initializer, KEY)
-    changed = vp.diff(state, result)
-    assert changed == vp.Diff(value=("/params/head/kernel",))
-
-
-def test_a_leafs_values_depend_on_the_key_and_its_path_alone():
-    tree = {"a": jnp.zeros(3), "b": jnp.zeros(3)}
-    both = vp.reinit(tree, None, NORMAL, KEY)
-    alone = jax.jit(lambda key: vp.reinit({"b": jnp.ones(3)}, "b", NORMAL, key))(KEY)
-    np.testing.assert_allclose(both["b"], alone["b"], rtol=1e-6)
-    assert not np.allclose(both["a"], both["b"])
-    assert not np.allclose(both["a"], vp.reinit(tree, "a", NORMAL, jax.random.key(1))["a"])
-    zoo.assert_same(vp.reinit(tree, None, NORMAL, jax.random.PRNGKey(0)), both)
-    batch = jax.vmap(lambda key: vp.reinit(tree, "a", NORMAL, key))(jnp.stack([KEY, KEY]))
-    np.testing.assert_allclose(batch["a"][1], both["a"], rtol=1e-6)
-
-
-def test_reinit_and_fingerprints_are_the_same_in_every_process():
-    code = (
-        "import jax, varpath as vp; t = {'b': jax.numpy.zeros(3)}; "
-        "print(vp.reinit(t, 'b', jax.random.normal, jax.random.key(0)), vp.FlatView(t).fingerprint)"
-    )
-    tree = {"b": jnp.zeros(3)}
-    here = f"{vp.reinit(tree, 'b', jax.random.normal, KEY)} {vp.FlatView(tree).fingerprint}\n"
-    assert zoo.python("-c", code, PYTHONHASHSEED="123") == here
-
-
-def test_reinit_keeps_dtypes_and_fills_abstract_leaves():
-    tree = [jnp.zeros(2, jnp.bfloat16), np.zeros(2), jax.ShapeDtypeStruct((2,), "float16")]
-    result = vp.reinit(tree, None, nn.initializers.ones, KEY)
-    zoo.assert_same(result, [jnp.ones(2, jnp.bfloat16), np.ones(2), jnp.ones(2, "float16")])
-
-
-def test_reinit_lists_every_leaf_that_it_cannot_draw():
-    tree = {"bias": jnp.ones(2), "f": abs, "kernel": jnp.ones((2, 2))}
-    with pytest.raises(
-        vp.MismatchError, match=r"(?s)/bias: the initializer fails.*/f: .* no numbers"
-    ):
-        vp.reinit(tree, None, nn.initializers.lecun_normal(), KEY)
-    with pytest.raises(
-        vp.MismatchError, match=r"/kernel: expected float32 \(2, 2\), found .*\(3,\)"
-    ):
-        vp.reinit(tree, "kernel", lambda *_: jnp.ones(3), KEY)
-    for arguments in ((KEY, NORMAL), (NORMAL, 0)):
-        with pytest.raises(vp.VarpathError, match="a function and then a key"):
-            vp.reinit(tree, "kernel", *arguments)
 
 
 def checkpoint():
@@ -249,3 +113,111 @@ def test_cast_rounds_floats_and_refuses_any_other_change():
 def test_bad_rules_are_refused(options, error, message):
     with pytest.raises(error, match=message):
         vp.transfer(zoo.params(), zoo.params(1), **options)
+
+
+def test_a_source_of_which_nothing_is_used_warns():
+    options = {"allow_missing": True, "allow_extra": True}
+    with pytest.warns(
+        vp.VarpathWarning, match="none of the source was used.*/w.*/model/w"
+    ) as caught:
+        assert vp.transfer({"w": 0.0}, {"model": {"w": 1.0}}, **options) == {"w": 0.0}
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("ignore:::orbax")
+def test_a_state_that_orbax_restored_loads(tmp_path):
+    checkpointer = pytest.importorskip("orbax.checkpoint").StandardCheckpointer()
+    model, other = zoo.Net(0), zoo.Net(1)
+    checkpointer.save(tmp_path / "state", nnx.state(other, nnx.Param))
+    checkpointer.wait_until_finished()
+    restored = checkpointer.restore(tmp_path / "state")
+    assert "value" in restored["head"]["kernel"]
+    for loaded in (
+        vp.transfer(model, restored, where=nnx.Param),
+        vp.reset(model, nnx.Param, restored),
+    ):
+        chex.assert_trees_all_equal(nnx.state(loaded, nnx.Param), nnx.state(other, nnx.Param))
+
+
+def test_a_key_named_value_is_unwrapped_only_for_a_box():
+    with pytest.raises(vp.MismatchError, match="/w/value: extra"):
+        vp.transfer({"w": 0.0}, {"w": {"value": 1.0}})
+    loaded = vp.transfer({"value": nnx.Param(0.0)}, {"value": {"value": 1.0}})
+    assert vp.get(loaded, "/value") == 1
+
+
+def test_every_numpy_array_that_is_made_is_in_c_order():
+    save, load = safetensors.numpy.save, safetensors.numpy.load
+    w = np.arange(24, dtype="float32").reshape(2, 3, 4)
+    template = {"w": np.zeros((4, 3, 2), "float32")}
+    for result, expected in [
+        (vp.transfer(template, {"w": w}, transform={"w": np.transpose}), w.T),
+        (vp.transfer(template, {"w": w.T.astype(float)}, cast=True), w.T),
+        (vp.reset(template, "w", {"w": w.T}), w.T),
+        (vp.reset({"w": w.T}, vp.along([0], {"w": 0}), {"w": w.T}), w.T),
+        (vp.take({"w": w}, [2, 0], {"w": -1}), w[..., [2, 0]]),
+        (vp.take({"w": w.T}, [2, 0], {"w": 1}), w.T[:, [2, 0]]),
+        (vp.stack({"a0": w.T, "a1": w.T}, r"a(\d)", "w", axis=1), np.stack([w.T] * 2, 1)),
+        ({"w": vp.unstack({"w": w}, "w", "w{}", axis=2)["w1"]}, w[..., 1]),
+    ]:
+        np.testing.assert_array_equal(load(save(result))["w"], expected)
+
+
+@pytest.mark.parametrize(
+    ("source", "dtype"),
+    [([300, 0.5, np.nan], "int8"), ([300, 0, 1], "int8"), ([1j, 0, 0], "float32")],
+)
+def test_a_cast_that_a_trace_cannot_check_warns(source, dtype):
+    load = jax.jit(lambda x: vp.transfer([jnp.zeros(3, dtype)], [x], cast=True))
+    with pytest.warns(vp.VarpathWarning, match="/0 is traced, so its cast .* cannot be checked"):
+        assert load(jnp.array(source))[0].dtype == dtype
+
+
+def test_a_transform_that_wins_no_leaf_warns():
+    with pytest.warns(vp.VarpathWarning, match="'a/b': earlier rules take /a/b"):
+        vp.transfer(
+            {"a": {"b": 0}, "c": 0}, {"a": {"b": 1}, "c": 1}, transform={"a": abs, "a/b": abs}
+        )
+
+
+@pytest.mark.parametrize("rename", [[("body", ["a"])], [(3, "a")]])
+def test_a_rename_rule_of_the_wrong_kind_is_refused(rename):
+    with pytest.raises(vp.VarpathError, match="not "):
+        vp.transfer(zoo.params(), zoo.params(), rename=rename)
+
+
+@pytest.mark.parametrize("sep", [".", "/", "__"])
+def test_sep_reads_what_to_dict_writes(name, sep):
+    tree, other = zoo.make(name), zoo.make(name, 1)
+    named = vp.to_dict(zoo.arrays_only(other), sep=sep)
+    zoo.assert_same(jax.tree.leaves(vp.transfer(tree, named, sep=sep)), jax.tree.leaves(other))
+
+
+def test_sep_finds_keys_that_have_the_separator_in_them():
+    tree = {"grad": {"/layers": 1, "a.b": 2}, "x/y": 3}
+    assert vp.to_dict(tree, sep="/") == {"grad/layers": 1, "grad/a.b": 2, "x/y": 3}
+    for sep in "/.":
+        assert (
+            vp.transfer(jax.tree.map(lambda _: 0, tree), vp.to_dict(tree, sep=sep), sep=sep) == tree
+        )
+    assert vp.transfer({"a": {"k": 0}}, {"a.w": 1}, sep=".", rename={"a/w": "a/k"}) == {
+        "a": {"k": 1}
+    }
+    with pytest.raises(vp.FormatError, match="'a.b': /a/b and /a.b"):
+        vp.to_dict({"a": {"b": 1}, "a.b": 2}, sep=".")
+    with pytest.raises(vp.VarpathError, match="sep is text"):
+        vp.to_dict(tree, sep="")
+
+
+@pytest.mark.parametrize("arrays", [np, jnp])
+def test_resize_copies_the_overlap(arrays):
+    template = {"b": arrays.zeros(1, "int8"), "w": arrays.full((3, 2), 9, "int8")}
+    source = {"b": arrays.ones(2, "int8"), "w": arrays.arange(6, dtype="int8").reshape(2, 3)}
+    expected = {"b": arrays.ones(1, "int8"), "w": arrays.array([[0, 1], [3, 4], [9, 9]], "int8")}
+    zoo.assert_same(vp.transfer(template, source, resize=["b", "w"]), expected)
+    with pytest.raises(vp.MismatchError, match=r"(?s)/b: expected.*resize="):
+        vp.transfer(template, source, resize="w")
+    with pytest.raises(vp.MismatchError, match="/w: expected"):
+        vp.transfer(template, source | {"w": source["b"]}, resize=".*")
+    with pytest.raises(vp.MismatchError, match="/w is abstract"):
+        vp.transfer(jax.eval_shape(lambda: template), source, resize=".*")

@@ -1,7 +1,10 @@
 """URLs, on fsspec's memory file system and on an S3 server that the test starts on loopback."""
 
+import concurrent.futures
+import itertools
 import os
 import sys
+import threading
 
 import fsspec
 import numpy as np
@@ -78,3 +81,23 @@ def test_what_fsspec_cannot_open_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "fsspec", None)
     with pytest.raises(vp.VarpathError, match="extra `cloud`"):
         vp.read_json("memory://x")
+
+
+def test_a_read_sees_the_old_document_or_the_new_while_another_client_writes(s3):
+    url, documents = "s3://bucket/busy.json", ([0] * 10, [1] * 2000)
+    vp.write_json(url, documents[0], storage_options=s3)
+    stop = threading.Event()
+
+    def keep_writing():
+        for document in itertools.cycle(documents):
+            vp.write_json(url, document, storage_options=s3 | {"skip_instance_cache": True})
+            if stop.is_set():
+                return
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        writer = pool.submit(keep_writing)
+        try:
+            assert all(vp.read_json(url, storage_options=s3) in documents for _ in range(60))
+        finally:
+            stop.set()
+        writer.result()

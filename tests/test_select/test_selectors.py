@@ -1,4 +1,8 @@
+import functools
+import operator
+import pickle
 import re
+import tracemalloc
 
 import equinox as eqx
 import jax
@@ -192,3 +196,37 @@ def test_selectors_hash_by_value_and_print_as_typed():
     assert {build(): 1}[build()] == 1
     assert Selector("a") != exact("a")
     assert repr(build()) == "(~(Selector('a') & ['b', Param]) | optional(exact('/c', '/d')))"
+
+
+def test_floating_selects_by_dtype():
+    tree = [
+        jnp.ones(1, "bfloat16"),
+        1j,
+        1,
+        jax.random.key(0),
+        "a",
+        jax.ShapeDtypeStruct((), "float32"),
+    ]
+    assert chosen(vp.floating, tree) == ["/0", "/1", "/5"]
+    assert chosen(vp.floating, [1]) == []
+    assert repr(~vp.floating) == "~floating"
+
+
+def test_thirty_thousand_exact_paths_take_linear_memory():
+    tree = {f"k{i}": 0 for i in range(30_000)}
+    paths = [f"/{key}" for key in tree]
+    tracemalloc.start()
+    count = vp.size(tree, where=exact(*paths))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 30_000
+    assert peak < 50e6
+
+
+@pytest.mark.parametrize(("join", "count"), [(operator.or_, 3000), (operator.and_, 0)])
+def test_a_long_chain_of_selectors_needs_no_recursion(join, count):
+    tree = {f"k{i}": 0 for i in range(3000)}
+    where = functools.reduce(join, [exact(f"/{key}") for key in tree])
+    assert vp.size(tree, where=where) == count
+    assert {where: 1}[pickle.loads(pickle.dumps(where))] == 1
+    assert repr(where).count("exact") == 3000

@@ -140,3 +140,17 @@ def test_arguments_of_the_wrong_kind_are_refused(indices, axes):
 def test_traced_indices_are_refused():
     with pytest.raises(vp.VarpathError, match="outside jit"):
         jax.jit(lambda i: vp.take(zoo.params(), i, AXES))(jnp.arange(2))
+
+
+def test_ints_that_look_like_a_mask_warn():
+    tree = [np.arange(4)]
+    with pytest.warns(vp.VarpathWarning, match="For a mask, pass bools"):
+        assert vp.take(tree, jnp.array([0, 1, 1, 0]), {None: 0})[0].tolist() == [0, 1, 1, 0]
+    assert vp.take(tree, (0, 1, 1, 0), {None: 0})[0].tolist() == [0, 1, 1, 0]
+    assert vp.take([np.arange(2)], [1, 0], {None: 0})[0].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_narrow_indices_reach_into_a_long_axis(dtype):
+    cut = vp.take([jnp.arange(600)], np.array([127, 0], dtype), {None: vp.Axis(0, inner=2)})
+    assert cut[0].tolist() == [254, 255, 0, 1]

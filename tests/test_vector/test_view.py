@@ -337,3 +337,35 @@ def test_the_fingerprint_follows_the_layout_alone():
         vp.FlatView(TIED | {"x": jnp.ones(1, jnp.bfloat16)}),
     ]
     assert len({view.fingerprint for view in different}) == len(different)
+
+
+def test_a_float_where_the_template_had_none_is_refused():
+    template, shown = {"t": 1, "w": jnp.ones(2)}, {"t": 0.5, "w": jnp.ones(2)}
+    for tree in (shown, shown | {"other": None, "more": 1}):
+        with pytest.raises(vp.MismatchError, match=r"(?s)/t: is 0.5.*where=floating"):
+            vp.FlatView(template).flatten(tree)
+    for where in ("w", vp.floating):
+        assert vp.FlatView(template, where).flatten(shown).tolist() == [1, 1]
+
+
+def test_large_ints_in_a_vector_do_not_wrap():
+    view = vp.FlatView(jnp.ones(2))
+    for vector in ([3_000_000_000, 1], np.array([3_000_000_000, 1])):
+        assert view.unflatten(vector).tolist() == [3e9, 1]
+        with pytest.raises(vp.MismatchError, match="does not fit int32"):
+            view.unflatten(vector, cast=False)
+
+
+def test_a_real_leaf_takes_the_real_part_of_a_complex_vector():
+    view = vp.FlatView([jnp.ones(1), jnp.ones(1, "complex64")])
+    assert [x.item() for x in view.unflatten([1 + 5j, 1j])] == [1, 1j]
+    assert view.unflatten([1 + 5j, 1j], cast=False)[0].item() == 1 + 5j
+
+
+def test_as_a_static_argument_a_view_is_traced_once_and_a_restructure_each_time():
+    traces = []
+    f = jax.jit(lambda static: traces.append(static), static_argnums=0)
+    pair = [vp.destructure({"w": jnp.ones(2)})[1] for _ in range(2)]
+    for static in (*pair, *(restructure.view for restructure in pair)):
+        f(static)
+    assert len(traces) == 3

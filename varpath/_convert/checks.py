@@ -90,6 +90,11 @@ class LoadCheck:
         self.idle = idle_rules(self.rules.rules, won, list(self.specs), on_load=True)
         self._check_leaves()
         self._check_tensors()
+        # A fused tensor would otherwise be reported once for each of its leaves.
+        firsts: dict[tuple[str, str], Fault] = {}
+        for fault in self.faults:
+            firsts.setdefault((fault.kind, fault.path), fault)
+        self.faults = list(firsts.values())
 
     def _is_offered(self, pair: Pair) -> bool:
         return pair.rule in self.winners.get(pair.tensor.name, ())
@@ -130,7 +135,7 @@ class LoadCheck:
         if name in self.specs:
             detail += f"; the earlier {self.winners[name][0].text} takes it"
         elif kind != "missing" and len(self.faults) < MAX_LISTED:
-            detail += f"; the nearest names are {first_few(nearest(name, self.specs, 3, floor=0))}"
+            detail += f"; the nearest names are {first_few(nearest(name, self.unused or self.specs, 3, floor=0))}"
         return Fault(kind, name, detail if kind == "missing" else f"missing, expected {detail}")
 
     def _check_pairs(self, path: str) -> None:

@@ -5,7 +5,7 @@ import numpy as np
 
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import NUMERIC, is_abstract, kind_of, shape_of
-from varpath._core.placement import unshard, why_masked
+from varpath._core.placement import carrying_non_finite, for_computing, unshard, why_masked
 from varpath._core.types import Array, Leaf, Shape, Tree
 from varpath._select.parts import Part
 from varpath._select.resolve import whole_leaves
@@ -30,7 +30,8 @@ def resize_all(
             continue
         if kind_of(value) not in NUMERIC or is_abstract(value) or why_masked(value):
             continue
-        found[path] = _crop_and_pad(value, wanted)
+        with carrying_non_finite():
+            found[path] = _crop_and_pad(value, wanted)
         grown = [axis for axis in range(len(shape)) if shape[axis] < wanted[axis]]
         if grown:
             flags = {axis: np.arange(wanted[axis]) < shape[axis] for axis in grown}
@@ -39,7 +40,9 @@ def resize_all(
 
 
 def _crop_and_pad(value: Array, shape: Shape) -> Array:
-    cropped = unshard(value)[tuple(map(slice, shape))]
+    if not isinstance(value, np.ndarray):
+        value = unshard(for_computing(value))
+    cropped = value[tuple(map(slice, shape))]
     widths = [(0, wanted - length) for wanted, length in zip(shape, cropped.shape, strict=True)]
     arrays = np if isinstance(value, np.ndarray) else jnp
     # With ones, which survive every cast. They are never used.

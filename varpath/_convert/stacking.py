@@ -15,7 +15,7 @@ from varpath._core.dicts import Keys, keys_by_path, nest
 from varpath._core.errors import MismatchError, VarpathError, brief, first_few
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import NUMPY, describe, is_abstract, is_python_number, shape_of, spec_of
-from varpath._core.placement import carrying_non_finite, is_explicit, put, sharding_of, why_masked
+from varpath._core.placement import carrying_non_finite, for_computing, pick, put, sharding_of, why_masked
 from varpath._core.roles import refuse_hidden
 from varpath._core.spelling import common_subtree, join_path, prefix
 from varpath._core.types import ArrayIndex, Leaf, Tree
@@ -56,6 +56,7 @@ def stack(tree: Tree, /, layers: Pattern, name: str, *, axis: int = 0) -> Tree:
     keys = keys_by_path(indexed)
     placed: list[tuple[Keys, Leaf]] = []
     found: dict[Keys, dict[int, dict[Keys, str]]] = {}  # By parent, layer, and keys in the layer.
+    faults = []
     for i, path in enumerate(indexed.index.paths):
         span = first_span(layers, path, 1) if i in layer_of else None
         if span is None:
@@ -65,18 +66,23 @@ def stack(tree: Tree, /, layers: Pattern, name: str, *, axis: int = 0) -> Tree:
         # A list's name goes with its positions, if the pattern has it.
         is_position = str(keys[path][number]).isdecimal() and first < number
         parent = keys[path][: number - is_position]
-        found.setdefault(parent, {}).setdefault(layer_of[i], {})[keys[path][number + 1 :]] = path
+        layer = found.setdefault(parent, {}).setdefault(layer_of[i], {})
+        other = layer.setdefault(keys[path][number + 1 :], path)
+        if other != path:
+            faults.append(Fault("value", path, f"has the number of {other}"))
 
-    leaves, faults = indexed.by_path(), []
+    leaves = indexed.by_path()
+    others = [leaf_keys for leaf_keys, _ in placed]
     for parent, members in found.items():
         if problems := _unlike_layers(parent, members, leaves, axis):
             faults += problems
             continue
         for inner in members[0]:
-            column = [leaves[members[layer][inner]] for layer in range(len(members))]
+            column = [leaves[members[n][inner]] for n in range(len(members))]
             placed.append(((*parent, *name.split("/"), *inner), _stacked(column, axis)))
+    faults += _taken([(*parent, *name.split("/")) for parent in found], others)
     refuse("cannot stack these layers", faults)
-    return _nested(placed)
+    return nest(placed)
 
 
 def _unlike_layers(
@@ -122,7 +128,7 @@ def _stacked(column: list[Leaf], axis: int) -> Leaf:
         shape = (*spec.shape[:axis], len(column), *spec.shape[axis:])
         return jax.ShapeDtypeStruct(shape, spec.dtype, sharding=sharding)
     with carrying_non_finite():
-        return put(jnp.stack(column, axis), sharding)
+        return put(jnp.stack(list(map(for_computing, column)), axis), sharding)
 
 
 def unstack(tree: Tree, /, where: SelectorLike, name: str, *, axis: int = 0) -> Tree:
@@ -155,7 +161,8 @@ def unstack(tree: Tree, /, where: SelectorLike, name: str, *, axis: int = 0) -> 
     refuse_hidden(chosen)
     keys = keys_by_path(indexed)
     placed = [(keys[path], leaf) for path, leaf in indexed.by_path().items() if path not in chosen]
-    faults = []
+    others = [leaf_keys for leaf_keys, _ in placed]
+    new_subtrees, faults = [], []
     for subtree, paths in _subtrees(indexed, where, list(chosen)).items():
         count, problems = _count_layers({path: chosen[path] for path in paths}, axis)
         faults += problems
@@ -164,11 +171,12 @@ def unstack(tree: Tree, /, where: SelectorLike, name: str, *, axis: int = 0) -> 
             new = [
                 layer if key == "{}" else key.replace("{}", str(layer)) for key in name.split("/")
             ]
+            new_subtrees.append((*keys[subtree][:-1], *new))
             for path in paths:
-                leaf_keys = (*keys[subtree][:-1], *new, *keys[path][depth:])
+                leaf_keys = (*new_subtrees[-1], *keys[path][depth:])
                 placed.append((leaf_keys, _layer_of(chosen[path], layer, axis)))
-    refuse("cannot unstack these leaves", faults)
-    return _nested(placed)
+    refuse("cannot unstack these leaves", faults + _taken(new_subtrees, others))
+    return nest(placed)
 
 
 def _subtrees(
@@ -211,9 +219,7 @@ def _layer_of(leaf: Leaf, layer: int, axis: int) -> Leaf:
         shape = leaf.shape[:axis] + leaf.shape[axis + 1 :]
         return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding)
     with carrying_non_finite():
-        if is_explicit(sharding):
-            return leaf.at[index].get(out_sharding=sharding)
-        return put(leaf[index], sharding)
+        return pick(leaf, index, sharding)
 
 
 def _respecified(leaf: Leaf, axis: int, *, insert: bool) -> Sharding | None:
@@ -226,11 +232,17 @@ def _respecified(leaf: Leaf, axis: int, *, insert: bool) -> Sharding | None:
     return sharding.update(spec=PartitionSpec(*entries))
 
 
-def _nested(placed: Sequence[tuple[Keys, Leaf]]) -> Tree:
-    """Nest leaves, unless a new key would land on, or in, something that is already there."""
-    paths = [join_path(*keys) for keys, _ in placed]
-    containers = {prefix(path, depth) for path in paths for depth in range(path.count("/"))}
-    counts = collections.Counter(paths)
-    taken = [path for path, count in counts.items() if count > 1 or path in containers]
-    refuse("the name is taken", [Fault("value", path, "would hold two things") for path in taken])
-    return nest(placed)
+def _taken(subtrees: Sequence[Keys], others: Sequence[Keys]) -> list[Fault]:
+    """Report the new sub-trees that would land on another, or on or in a leaf that stays."""
+
+    def at_and_above(path: str) -> set[str]:
+        return {prefix(path, depth) for depth in range(path.count("/") + 1)}
+
+    leaves = {join_path(*keys) for keys in others}
+    occupied = set().union(*map(at_and_above, leaves))
+    counts = collections.Counter(join_path(*keys) for keys in subtrees)
+    return [
+        Fault("value", path, "would hold two things; choose another name")
+        for path, count in counts.items()
+        if count > 1 or path in occupied or leaves & at_and_above(path)
+    ]

@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec, S
 
 from varpath._core.errors import MismatchError, VarpathError, at
 from varpath._core.leaves import NUMPY, is_abstract, is_array, is_traced, is_weak, kind_of, spec_of
-from varpath._core.types import Array, DType, Leaf, Shape
+from varpath._core.types import Array, ArrayIndex, DType, Leaf, Shape
 
 ALIGNMENT = 64  # JAX adopts a CPU buffer that starts on such a boundary, and copies any other.
 
@@ -83,6 +83,14 @@ def for_computing(value: Leaf) -> jax.Array:
     return array
 
 
+def pick(array: Array, index: ArrayIndex, sharding: Sharding | None) -> Array:
+    """Index a JAX array, and give the result a sharding."""
+    array = for_computing(array)
+    if is_explicit(sharding):  # Where JAX must be told the result's beforehand.
+        return put(array.at[index].get(out_sharding=sharding), sharding)
+    return put(array[index], sharding)
+
+
 def why_unplaceable(shape: Shape, spec: PartitionSpec, mesh: Mapping[str, int]) -> str | None:
     """Say why a shape cannot be sharded so, over mesh axes of these sizes, if it cannot."""
     if len(spec) > len(shape):
@@ -141,7 +149,15 @@ def place_like(value: Leaf, like: Leaf) -> Leaf:
         value = _to_device(np.array(value, spec.dtype, order="C"))
     if is_weak(like) != is_weak(value):
         value = weaken(value) if is_weak(like) else jnp.asarray(value, spec.dtype)
+    if is_traced(like) and not is_traced(value) and _lacks_devices(sharding_of(like)):
+        return _beside(value, like)
     return put(value, sharding_of(like))
+
+
+@jax.jit
+def _beside(value: jax.Array, like: jax.Array) -> jax.Array:
+    # A tracer's sharding names no devices, but a computation that uses it runs on them.
+    return jnp.where(True, put(value, sharding_of(like)), like)
 
 
 _as_argument = jax.jit(jnp.asarray)

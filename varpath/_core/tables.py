@@ -12,6 +12,7 @@ Row = Sequence[str]
 MAX_PROMPT_ROWS = 50
 MAX_HTML_ROWS = 5000
 OPEN_UP_TO = 30  # Sub-trees start folded in a longer table.
+_OPEN = ' open="open"'
 
 # No colour of its own: text inherits the theme's, and lines are a grey that shows on any.
 _STYLE = """<style>
@@ -68,7 +69,7 @@ class Table:
                 continue
             is_open = len(self.rows) <= OPEN_UP_TO or len(members) == len(self.rows)
             pieces.append(
-                f"<details{' open' * is_open}>"
+                f"<details{_OPEN * is_open}>"
                 f'<summary style="padding-left:{2 * (depth - 1)}ch">{html.escape(subtree)} '
                 f'<span class="count">({len(members):,} rows)</span></summary>'
                 f"{self._folds(members, depth + 1)}</details>"

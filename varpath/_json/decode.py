@@ -78,6 +78,11 @@ def is_spelled_out(like: Leaf) -> bool:
     return isinstance(like, kinds) and not isinstance(like, str | int | float)
 
 
+def has_null_member(like: Leaf) -> bool:
+    """Tell whether a leaf is of an enum for which a stored null is a value."""
+    return isinstance(like, enum.Enum) and any(member.value is None for member in type(like))
+
+
 def decode_spelled_out(value: object, like: Leaf) -> Leaf:
     """Restore an enum, a path or a date, or raise `LossyError`."""
     if isinstance(like, enum.Enum):

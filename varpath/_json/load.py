@@ -13,7 +13,13 @@ from varpath._core.roles import Role, role_of
 from varpath._core.spelling import escape
 from varpath._core.types import Leaf, Tree
 from varpath._core.walk import Walk
-from varpath._json.decode import decode_plain, decode_spelled_out, is_spelled_out, is_tagged
+from varpath._json.decode import (
+    decode_plain,
+    decode_spelled_out,
+    has_null_member,
+    is_spelled_out,
+    is_tagged,
+)
 from varpath._json.format import MAX_DEPTH, Json, too_deep
 from varpath._json.untyped import AsStored, members_of
 
@@ -140,8 +146,9 @@ class _Reader(Walk):
 
     def _without_shape(self, template: Leaf, stored: Json, path: str) -> Tree:
         """Read for `...`, an enum, a path or a date, none of which has a shape to check."""
-        if stored is _ABSENT or (stored is None and template is not ...):
-            # Like a function, an enum or a path may have been left out on purpose.
+        # Like a function, an enum or a path may have been left out on purpose, or for a null.
+        is_hole = stored is None and template is not ... and not has_null_member(template)
+        if stored is _ABSENT or is_hole:
             if template is ... and not self.options.allow_missing:
                 self.faults.append(Fault("missing", path, "any value"))
             return None if template is ... else template

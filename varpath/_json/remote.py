@@ -39,9 +39,10 @@ class RemoteFile:
     log_chunks = chunks
 
     def _contents(self, system: FileSystem) -> bytes:
-        if self.protocols.isdisjoint({"s3", "s3a"}) or system is not self.store:
-            return bytes(system.cat_file(self.path))
-        return bytes(system.cat_file(self.path, max_concurrency=1))
+        # s3fs fetches a long file in several requests, unless it is asked for a range.
+        if "s3" in self.protocols and system.size(self.path):
+            return bytes(system.cat_file(self.path, start=0))
+        return bytes(system.cat_file(self.path))
 
     def replace(self, data: bytes) -> None:
         """Write new contents."""
@@ -99,3 +100,6 @@ class RemoteFile:
     def _forget(self) -> None:
         if self.is_cached:
             self.system.pop_from_cache(self.path)
+            # That leaves the copy of `simplecache`, which keeps no list of its files.
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(os.path.join(self.system.storage[-1], self.system.hash_name(self.path)))

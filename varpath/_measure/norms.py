@@ -50,8 +50,8 @@ def l2_norm(
     kept = kept_axes(indexed, keep)
     if kept is not None:
         group = group._replace(members=(tuple(i for i in group.members[0] if i in kept),))
-    norm: jax.Array | None
-    (norm,) = measure_groups(Measure(_norm, bool(squared)), indexed, group, kept, batch_dims)
+    measure = Measure(_norm, bool(squared))
+    norm: jax.Array | None = measure_groups(measure, indexed, group, kept, batch_dims)[0]
     if norm is not None:
         return norm
     (positions,) = group.members

@@ -122,7 +122,8 @@ def _widened(leaf: jax.Array, dtype: DType) -> jax.Array:
 def fold_all(pieces: Sequence[Piece], f: Callable[[Piece], jax.Array], how: Fold) -> jax.Array:
     """Reduce a function of each piece's elements over a whole group."""
     over_pieces = how.value[1]
-    return functools.reduce(over_pieces, [piece.fold(f(piece), how) for piece in pieces])
+    total: jax.Array = functools.reduce(over_pieces, [p.fold(f(p), how) for p in pieces])
+    return total
 
 
 def product(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -140,7 +141,7 @@ def root(total: jax.Array) -> jax.Array:
 
 def sum_of_squares(pieces: Sequence[Piece]) -> jax.Array:
     """Return a group's squared norm."""
-    totals = [
+    totals: list[jax.Array] = [
         _joined_squares(piece.leaves, piece._replace(leaves=()))
         if len(piece.leaves) > 1
         else _dot(piece, 0, 0)
@@ -149,13 +150,13 @@ def sum_of_squares(pieces: Sequence[Piece]) -> jax.Array:
     return functools.reduce(jnp.add, totals)
 
 
-def _dot(piece: Piece, left: int, right: int) -> jax.Array:
+def _dot(piece: Piece, left: int, right: int) -> Array:
     a = piece.values(left)
     return piece.fold(product(a, a if left == right else piece.values(right)), Fold.SUM)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _joined_squares(leaves: Sequence[tuple[jax.Array, ...]], form: Piece) -> jax.Array:
+def _joined_squares(leaves: Sequence[tuple[jax.Array, ...]], form: Piece) -> Array:
     return _dot(form._replace(leaves=leaves), 0, 0)
 
 

@@ -123,7 +123,7 @@ class _Statistics:
 
     def _average(self, f: Callable[[Piece], jax.Array]) -> jax.Array:
         """Average over the elements; 0 if there are none."""
-        totals = [piece.fold(f(piece), Fold.SUM) for piece in self.pieces]
+        totals: list[jax.Array] = [piece.fold(f(piece), Fold.SUM) for piece in self.pieces]
         dtype = np.result_type(*(total.dtype for total in totals))  # Some may be complex.
         total = functools.reduce(jnp.add, [total.astype(dtype) for total in totals])
         return total / jnp.maximum(self._count, 1).astype(dtype)

@@ -115,7 +115,8 @@ class Part:
         if isinstance(old, NUMPY) and not (is_traced(new) or self.is_traced()):
             return place_like(np.where(self.mask(old.ndim), np.asarray(new), old), old)
         with carrying_non_finite():
-            new = put(new, sharding_of(old))
+            if not is_traced(old):
+                new = put(new, sharding_of(old))
             return place_like(_choose(self, private_copy(new), private_copy(old)), old)
 
 
@@ -134,6 +135,7 @@ def same_part(a: Part | None, b: Part | None) -> bool:
 @jax.jit  # So that no mask of the leaf's size is ever made.
 def _choose(part: Part, new: Array, old: Array) -> jax.Array:
     new, old = for_computing(new), for_computing(old)
+    new = put(new, sharding_of(old))
     return jnp.where(part.mask(old.ndim), new, old)
 
 

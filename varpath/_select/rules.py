@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import pkgutil
 import re
 from collections.abc import Callable, Iterable
 from typing import ClassVar
@@ -26,7 +27,7 @@ from varpath._select.patterns import Pattern, matches, path_hint, pattern_hint, 
 from varpath._select.selection import Selection
 
 # How to make a selector again from public names: what `__reduce__` returns.
-Recipe = tuple[Callable[..., object], tuple[object, ...]] | str
+Recipe = tuple[Callable[..., object], tuple[object, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -197,8 +198,8 @@ class Floating(Test):
     def show(self) -> str:
         return "floating"
 
-    def recipe(self) -> str:
-        return "floating"
+    def recipe(self) -> Recipe:
+        return pkgutil.resolve_name, ("varpath:floating",)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ from varpath._core.compare import Fault, refuse
 from varpath._core.errors import VarpathError, warn
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import is_abstract, is_traced, is_weak, shape_of
-from varpath._core.placement import carrying_non_finite, is_explicit, put, sharding_of
+from varpath._core.placement import carrying_non_finite, pick, sharding_of
 from varpath._core.types import Array, Leaf, T, Tree
 from varpath._select.axes import (
     AXIS_FIXES,
@@ -128,6 +128,4 @@ def _cut(leaf: Leaf, positions: np.ndarray, axis: int) -> Leaf:
     if isinstance(leaf, np.ndarray):
         return leaf.take(positions, axis)  # Indexing would give another order than C's.
     index = (*[slice(None)] * axis, positions)
-    if is_explicit(sharding):
-        return leaf.at[index].get(out_sharding=sharding)
-    return put(leaf[index], sharding)
+    return pick(leaf, index, sharding)

@@ -14,7 +14,7 @@ from varpath._core.errors import MismatchError, VarpathError, at, brief, listing
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import shape_of
 from varpath._core.nodes import is_box
-from varpath._core.placement import why_unplaceable
+from varpath._core.placement import weaken, why_unplaceable
 from varpath._core.sharing import same_value
 from varpath._core.types import Leaf, Shape, Tree
 from varpath._select.along import numbered_leaves
@@ -177,9 +177,9 @@ def _stacked_numbers(indexed: IndexedTree[Tree], axes: AxesLike) -> dict[int, ja
     for i, (axis, *others) in named.of.items():
         if others:
             faults.append(Fault("value", indexed.index.paths[i], "is named along several axes"))
-        line = spread(np.arange(named.units, dtype=np.int32), axis)
-        # JAX's, so that `0.9 ** numbers` is weakly typed as it is for an int.
-        numbers[i] = jnp.asarray(upright(line, axis.axis, indexed.leaves[i].ndim))
+        line = spread(np.arange(named.units), axis)
+        # Weakly typed, as an int is, so that `update * 0.9 ** numbers` keeps its dtype.
+        numbers[i] = weaken(jnp.asarray(upright(line, axis.axis, indexed.leaves[i].ndim)))
     refuse("a leaf has one axis of layers", faults)
     return numbers
 

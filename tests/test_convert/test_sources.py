@@ -1,0 +1,125 @@
+"""Checkpoints on disk."""
+
+import json
+import pickle
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import zoo
+from safetensors.numpy import save_file
+
+import varpath as vp
+
+TENSORS = {"a": np.arange(6, dtype="float32").reshape(2, 3), "b": np.ones(2, jnp.bfloat16)}
+SAME = vp.Conversion([("{x}", "/{x}")])
+
+
+@pytest.fixture
+def index(tmp_path):
+    folder = tmp_path / "model"
+    folder.mkdir()
+    for name, tensor in TENSORS.items():
+        save_file({name: tensor}, folder / f"{name}.safetensors")
+    file = folder / "model.safetensors.index.json"
+    file.write_text(json.dumps({"weight_map": {name: f"{name}.safetensors" for name in TENSORS}}))
+    return file
+
+
+def load(source):
+    return SAME.load({name: np.zeros_like(x) for name, x in TENSORS.items()}, source)
+
+
+def test_a_file_a_folder_and_an_index(tmp_path, index):
+    save_file(TENSORS, tmp_path / "one.safetensors")
+    (index.parent / "a.safetensors").rename(tmp_path / "blob")  # As a hub's cache has it.
+    (index.parent / "a.safetensors").symlink_to(tmp_path / "blob")
+    index.write_text(index.read_text(), encoding="utf-8-sig")
+    for source in (tmp_path / "one.safetensors", tmp_path, index, str(index.parent)):
+        zoo.assert_same(load(source), TENSORS)
+
+
+def test_numpys_lazy_archive(tmp_path):
+    np.savez(tmp_path / "a.npz", a=TENSORS["a"].astype(">f4"))
+    with np.load(tmp_path / "a.npz") as archive:
+        assert not vp.diff(SAME.load({"a": jnp.zeros((2, 3))}, archive), {"a": TENSORS["a"]})
+
+
+@pytest.mark.parametrize("length", [0, 4, 30, -1])
+def test_a_truncated_file(index, length):
+    shard = index.parent / "a.safetensors"
+    shard.write_bytes(shard.read_bytes()[:length])
+    with pytest.raises(vp.FormatError, match="a.safetensors is truncated"):
+        load(index)
+
+
+def test_a_missing_shard_or_file(index):
+    (index.parent / "b.safetensors").unlink()
+    with pytest.raises(vp.FormatError, match="missing: b.safetensors"):
+        load(index)
+    with pytest.raises(FileNotFoundError):
+        load(index.parent / "b.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        *(
+            (json.dumps({"weight_map": {"a": shard}}), "points outside its folder")
+            for shard in ("../a.safetensors", "/a.safetensors", "x/../../a", "..\\a", "C:\\a")
+        ),
+        ('{"weight_map": {"a": "b.safetensors"}}', "tensors that its shards lack: a"),
+        ('{"weight_map": {"a": 1}}', "not a safetensors index"),
+        ("[]", "not a safetensors index"),
+        ('{"weight_map": ', "not JSON"),
+        pytest.param("[" * 100_000, "not JSON", id="deep"),
+    ],
+)
+def test_a_bad_index(index, text, message):
+    index.write_text(text)
+    with pytest.raises(vp.FormatError, match=message):
+        load(index)
+
+
+def test_an_unclear_folder(tmp_path, index):
+    save_file(TENSORS, index.parent / "b.safetensors")
+    with pytest.raises(vp.FormatError, match="'a' is in both"):
+        load(index)
+    index.unlink()
+    with pytest.raises(vp.FormatError, match="Name one"):
+        load(index.parent)
+    with pytest.raises(vp.FormatError, match="no .safetensors file"):
+        load(tmp_path)
+
+
+def test_nothing_is_unpickled(tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return (tmp_path / "unpickled").touch, ()
+
+    (tmp_path / "model.bin").write_bytes(pickle.dumps(Marker()))
+    with pytest.raises(vp.FormatError, match="pickle"):
+        load(tmp_path / "model.bin")
+    assert not (tmp_path / "unpickled").exists()
+
+
+def test_without_safetensors_the_extra_is_named(index, monkeypatch):
+    monkeypatch.setitem(sys.modules, "safetensors", None)
+    with pytest.raises(vp.VarpathError, match="extra `safetensors`"):
+        load(index)
+
+
+def test_a_dtype_that_safetensors_cannot_give_numpy_is_refused_by_name(tmp_path):
+    tensors = {"a": np.array([1, -2], jnp.float8_e4m3fn)}
+    save_file(tensors, tmp_path / "a.safetensors")
+    with pytest.raises(vp.FormatError, match="cannot read 'a'.*float8"):
+        SAME.load(tensors, tmp_path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_load_peaks_near_the_models_size(tmp_path, dtype):
+    tensors = {f"h.{i}": np.ones((1024, 2048), jnp.bfloat16) for i in range(32)}
+    save_file(tensors | {"embed": np.ones((16384, 1024), jnp.bfloat16)}, tmp_path / "m.safetensors")
+    assert 1 <= float(zoo.python(zoo.ROOT / "tests/processes/load_peak.py", tmp_path, dtype)) < 1.3

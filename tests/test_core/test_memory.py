@@ -1,0 +1,86 @@
+"""No call keeps an array alive, or depends on one staying so."""
+
+import gc
+import tracemalloc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import zoo
+from flax.training.train_state import TrainState
+
+import varpath as vp
+from varpath._core import index
+
+
+@pytest.fixture
+def no_collector():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        vp.to_dict,
+        vp.flatten_with_paths,
+        vp.to_json,
+        vp.summarize,
+        lambda tree: vp.from_json(vp.to_json(tree), tree),
+        lambda tree: vp.diff(tree, tree),
+        lambda tree: vp.mask(tree, vp.with_slots("w")),
+        lambda tree: vp.transfer(tree, tree),
+        lambda tree: vp.Conversion([("{a}", "/{a}/w")]).export(tree),
+    ],
+)
+def test_a_tree_is_freed_at_once(use, no_collector, request):
+    tree = {f"only_in_test_{id(request)}": {"w": jnp.ones(3)}}
+    reference = weakref.ref(jax.tree.leaves(tree)[0])
+    use(tree)
+    del tree
+    assert reference() is None
+
+
+@pytest.mark.parametrize("arrays", [np, jnp])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, lambda f: jax.tree_util.Partial(f)])
+def test_an_array_that_static_data_captured_is_freed(arrays, wrap):
+    def use():
+        table = arrays.ones(3)
+        state = TrainState.create(apply_fn=wrap(lambda: table), params=[1.0], tx=optax.sgd(1))
+        assert vp.size(state) == vp.size(state) == 2
+        return weakref.ref(table)
+
+    reference = use()
+    gc.collect()
+    assert reference() is None
+
+
+def test_real_trees_are_still_cached(tree):
+    assert index.index_tree(tree).index is index.index_tree(tree).index
+
+
+def test_a_view_works_after_every_live_array_was_deleted():
+    code = """
+import jax, numpy as np, varpath as vp
+for _ in range(2):
+    tree = [jax.numpy.ones(2) for _ in range(40)]
+    print(vp.FlatView(tree).unflatten(np.arange(80.0))[-1], vp.l2_norm(tree[:2]))
+    for array in jax.live_arrays():
+        array.delete()
+"""
+    assert zoo.python("-c", code) == "[78. 79.] 2.0\n" * 2
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float16"])
+def test_diff_needs_little_memory_beside_its_arrays(dtype):
+    a, b = np.zeros(4_000_000, dtype), np.ones(4_000_000, dtype)
+    tracemalloc.start()
+    assert "4,000,000 of 4,000,000" in str(vp.diff(a, b))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < a.nbytes

@@ -1,0 +1,91 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import zoo
+
+import varpath as vp
+
+
+def test_reset_takes_the_selected_leaves_from_fresh(name):
+    tree, fresh = zoo.make(name), zoo.make(name, 1)
+    result = vp.reset(tree, "head", fresh)
+    assert jax.tree.structure(result) == jax.tree.structure(tree)
+    for path, leaf in vp.flatten_with_paths(result):
+        zoo.assert_same_leaf(leaf, vp.get(fresh if "head" in path.split("/") else tree, path))
+
+
+def test_reset_matches_train_states_from_separate_optimizers():
+    state, fresh = zoo.train_state(), zoo.train_state(1, steps=0)
+    assert jax.tree.structure(state) != jax.tree.structure(fresh)
+    result = jax.jit(lambda s: vp.reset(s, ["head", "step"], fresh))(state)
+    assert vp.diff(state, result).value == (
+        "/step",
+        *(f"/{root}/head/{leaf}" for root in ROOTS for leaf in ("bias", "kernel")),
+    )
+    assert jax.typeof(result.step) == jax.typeof(state.step)
+    zoo.assert_same(vp.reset(fresh, "step", state).step, state.step)
+
+
+ROOTS = ("params", "opt_state/0/mu", "opt_state/0/nu")
+
+
+def test_adagrads_accumulator_returns_to_its_start():
+    state, fresh = (zoo.train_state(tx=optax.adagrad(0.1), steps=steps) for steps in (1, 0))
+    result = vp.reset(state, "head", fresh)
+    np.testing.assert_array_equal(
+        result.opt_state[0].sum_of_squares["head"]["bias"], np.float32(0.1)
+    )
+
+
+@pytest.mark.parametrize(("own_count", "low", "high"), [(False, 3, 7), (True, 0.99, 1.01)])
+def test_steps_after_a_reset_are_oversized_unless_the_layer_has_its_own_count(own_count, low, high):
+    params = {"body": jnp.ones(1), "head": jnp.ones(1)}
+    tx = optax.adam(1.0)
+    if own_count:
+        labels = vp.labels(params, {"head": "head"}, default="rest")
+        tx = optax.multi_transform({"head": tx, "rest": tx}, labels)
+
+    def run(state, steps):
+        return jax.lax.scan(lambda s, _: tx.update(params, s)[::-1], state, length=steps)
+
+    state = vp.reset(run(tx.init(params), 5000)[0], "head", tx.init(params))
+    sizes = -run(state, 12)[1]["head"]
+    assert low < sizes.min() <= sizes.max() < high
+
+
+def test_reset_works_under_grad_and_vmap():
+    def total(tree, fresh):
+        return sum(jax.tree.leaves(vp.reset(tree, "a", fresh)))
+
+    ones = {"a": jnp.ones(2), "b": jnp.ones(2)}
+    slopes = jax.vmap(jax.grad(total, (0, 1)))(ones, ones)
+    assert [x.tolist() for x in jax.tree.leaves(slopes)] == [[0, 0], [1, 1], [1, 1], [0, 0]]
+
+
+def test_reset_lists_every_fault():
+    fresh = zoo.params(width=12)
+    fresh["head"] = {"kernel": jnp.ones((13, 5), jnp.bfloat16), "biases": jnp.ones(5)}
+    with pytest.raises(vp.MismatchError) as caught:
+        vp.reset(zoo.params(), None, fresh)
+    assert str(caught.value).splitlines()[1:5] == [
+        "  /head/bias: missing, expected float32 (5,); the nearest unused path is /head/biases",
+        "  /body/bias: expected float32 (13,), found float32 (12,)",
+        "  /body/kernel: expected float32 (7, 13), found float32 (7, 12)",
+        "  /head/kernel: expected float32 (13, 5), found bfloat16 (13, 5)",
+    ]
+
+
+def test_reset_needs_values():
+    with pytest.raises(vp.MismatchError, match="/head/bias: the source's leaf is abstract"):
+        vp.reset(zoo.params(), "head", jax.eval_shape(zoo.params))
+
+
+@pytest.mark.parametrize("like", [np.zeros(4096, "float32"), jnp.zeros(4096)], ids=["numpy", "jax"])
+def test_a_result_shares_no_memory_with_a_numpy_source(like):
+    source = np.ones(4096, "float32")
+    result = vp.reset([like], None, [source])[0]
+    source[:] = 7
+    assert type(result) is type(like)
+    assert result.max() == 1
