@@ -1,4 +1,4 @@
-"""Print the tables of docs/performance.md, and draw its chart. A regex picks some of the rows."""
+"""Print the table of docs/performance.md, and draw its chart. A regex picks some of the rows."""
 
 import os
 import platform
@@ -17,12 +17,13 @@ wanted = re.compile(sys.argv[1] if sys.argv[1:] else "").search
 print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores; ", end="")
 print(f"Python {platform.python_version()}, JAX {jax.__version__}")
 
-for title, rows in (("Targets", table.HEADLINES), ("Least flattering", table.LEAST_FLATTERING)):
+report.header("Work", "Beside", "varpath", "Peer", "Ratio", "Target")
+for title, rows in (("Where users wait", table.HEADLINES), ("Other work", table.OTHERS)):
     chosen = [row for row in rows if wanted(row.work)]
-    report.header(title, "Work", "Beside", "varpath", "Peer", "Speed-up", "Target")
+    report.section(title)
     speedups = [report.compare(row, *row.measure()) for row in chosen]
     if chosen == table.HEADLINES:
         Path("output").mkdir(exist_ok=True)
         report.chart(chosen, speedups, "output/speed.png")
-if wanted("scaling") and platform.libc_ver()[0] == "glibc":
-    scaling.main()
+if platform.libc_ver()[0] == "glibc":
+    scaling.main(wanted)

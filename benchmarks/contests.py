@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import optree
+import orjson
 from flax import serialization, traverse_util
 from jax.flatten_util import ravel_pytree
 
@@ -108,13 +109,19 @@ def _lazy_view(tree):
     return functools.cache(lambda: vp.FlatView(tree))
 
 
-def flatten_eager(tree, wrap=lambda f: f):
-    view, ravel = _lazy_view(tree), wrap(lambda tree: ravel_pytree(tree)[0])
-    return Contest(lambda: view().flatten(tree), lambda: ravel(tree))
+def _floats(tree):
+    """Leave out a train state's counters, as varpath does. Under jit this costs nothing."""
+    return [leaf for leaf in jax.tree.leaves(tree) if leaf.dtype.kind == "f"]
+
+
+def flatten_eager(tree):
+    view = _lazy_view(tree)
+    return Contest(lambda: view().flatten(tree), lambda: ravel_pytree(tree)[0])
 
 
 def flatten_jit(tree):
-    return flatten_eager(tree, jax.jit)
+    view, ravel = _lazy_view(tree), jax.jit(lambda tree: ravel_pytree(_floats(tree))[0])
+    return Contest(lambda: view().flatten(tree), lambda: ravel(tree))
 
 
 def flatten_copy(tree):
@@ -151,7 +158,7 @@ def hypernetwork(tree):
 
 
 def norm(tree):
-    peer = jax.jit(optax.tree.norm)
+    peer = jax.jit(lambda tree: optax.tree.norm(_floats(tree)))
     return Contest(lambda: vp.l2_norm(tree), lambda: peer(tree))
 
 
@@ -193,6 +200,80 @@ def unflatten_in_grad(tree):
     return _in_jit(slope_with(lambda v: view().unflatten(v)), slope_with(unravel), vector)
 
 
+def step_through_unflatten(tree):
+    """Take a step of gradient descent on a vector, through a loss that reads every weight."""
+    view, (vector, unravel) = vp.FlatView(tree), ravel_pytree(tree)
+    x = trees.filled((16, 256))
+
+    def loss(params):
+        h = x
+        for block in params.values():
+            for layer in (*block["attention"].values(), block["mlp"]["up"], block["mlp"]["down"]):
+                h = jnp.tanh(h @ layer["kernel"] + layer["bias"])
+            for norm in (block["norm_1"], block["norm_2"]):
+                h = h * (1 + norm["scale"]) + norm["bias"]
+        return jnp.mean(h**2)
+
+    def step_with(unflatten):
+        return lambda v: v - 0.1 * jax.grad(lambda v: loss(unflatten(v)))(v)
+
+    return _in_jit(step_with(view.unflatten), step_with(unravel), vector)
+
+
+def stats_in_jit(tree):
+    def by_hand(block):
+        leaves = jax.tree.leaves(block)
+        return {
+            "norm": jnp.sqrt(sum(jnp.sum(x**2) for x in leaves)),
+            "max_abs": functools.reduce(jnp.maximum, [jnp.abs(x).max() for x in leaves]),
+            "nonfinite": sum(jnp.sum(~jnp.isfinite(x)) for x in leaves),
+        }
+
+    return _in_jit(
+        lambda tree: vp.group_stats(tree, r"block_\d+", ["norm", "max_abs", "nonfinite"]),
+        lambda tree: {f"/{name}": by_hand(block) for name, block in tree.items()},
+        tree,
+    )
+
+
+def step_with_resets(params):
+    """Take an Adam step, then reset the quietest units and their moments."""
+    tx, x = optax.adam(1e-3), trees.filled((128, 256))
+    state = {"params": params, "opt_state": tx.init(params)}
+    fresh = jax.tree.map(jnp.copy, state)
+
+    def with_along(state, quiet):
+        units = vp.along(quiet, {"/params/hidden": -1, "/params/out": 0})
+        return vp.reset(state, vp.with_slots(units), fresh)
+
+    def by_hand(state, quiet):
+        def reset(old, new):
+            hidden = jax.tree.map(lambda a, b: jnp.where(quiet, b, a), old["hidden"], new["hidden"])
+            return {"hidden": hidden, "out": jnp.where(quiet[:, None], new["out"], old["out"])}
+
+        (adam, rest), (start, _) = state["opt_state"], fresh["opt_state"]
+        adam = adam._replace(mu=reset(adam.mu, start.mu), nu=reset(adam.nu, start.nu))
+        return {"params": reset(state["params"], fresh["params"]), "opt_state": (adam, rest)}
+
+    def loss(params):
+        hidden = jax.nn.relu(x @ params["hidden"]["kernel"] + params["hidden"]["bias"])
+        return jnp.mean((hidden @ params["out"] - 1) ** 2), hidden.mean(0)
+
+    def step_with(reset):
+        def step(state):
+            grads, activity = jax.grad(loss, has_aux=True)(state["params"])
+            updates, opt_state = tx.update(grads, state["opt_state"])
+            stepped = {
+                "params": optax.apply_updates(state["params"], updates),
+                "opt_state": opt_state,
+            }
+            return reset(stepped, activity < 0.1 * activity.mean())
+
+        return step
+
+    return _in_jit(step_with(with_along), step_with(by_hand), state)
+
+
 def _plain_dump(tree):
     """Do what bobbin does, whose own package does not dump on current JAX."""
 
@@ -221,6 +302,32 @@ def load(tree):
         lambda: vp.from_json(ours, tree),
         lambda: serialization.from_state_dict(tree, _plain_parse(theirs)),
     )
+
+
+def dump_floor(tree):
+    """Bare orjson, on NumPy views of the arrays, with no dtypes and no checks."""
+
+    def peer():
+        return orjson.dumps(jax.tree.map(np.asarray, tree), option=orjson.OPT_SERIALIZE_NUMPY)
+
+    return on_host(lambda: vp.to_json(tree), peer, lambda text: vp.from_json(text, tree))
+
+
+def load_floor(tree):
+    """Bare orjson, which stops at lists of Python floats."""
+    text = vp.to_json(tree).encode()
+    return Contest(
+        lambda: vp.from_json(text, tree),
+        lambda: Lists(orjson.loads(text)),
+        lambda x: _plain_parse(json.dumps(x.document)) if isinstance(x, Lists) else x,
+    )
+
+
+class Lists:
+    """Keeps the wait for a result from walking through every parsed float."""
+
+    def __init__(self, document):
+        self.document = document
 
 
 def load_to_device(tree):

@@ -1,4 +1,4 @@
-"""Markdown tables and the chart."""
+"""The Markdown table and the chart."""
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -8,17 +8,24 @@ def line(*cells):
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
-def header(title, *columns):
-    print(f"\n## {title}\n")
+def header(*columns):
+    print()
     line(*columns)
     print("|---" * len(columns) + "|")
+
+
+def section(title):
+    line(f"**{title}**", *[""] * 5)
+
+
+def seconds(time):
+    return f"{time:.3g} s" if time >= 0.9995 else f"{1000 * time:.3g} ms"
 
 
 def duration(times):
     """Give the median, and half the range between the quartiles as a share of it."""
     low, median, high = np.percentile(times, [25, 50, 75])
-    text = f"{median:.3g} s" if median >= 0.9995 else f"{1000 * median:.3g} ms"
-    return f"{text} ±{(high - low) / 2 / median:.0%}"
+    return f"{seconds(median)} ±{(high - low) / 2 / median:.0%}"
 
 
 def verdict(target, is_met):

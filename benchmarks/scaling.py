@@ -1,4 +1,4 @@
-"""How time and memory grow with a tree, and what stays bounded. It needs Linux and glibc."""
+"""How time and memory grow with the work, and what stays bounded. It needs Linux and glibc."""
 
 import ctypes
 import gc
@@ -9,26 +9,44 @@ from functools import partial
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import varpath as vp
-from benchmarks import report, trees
+from benchmarks import files, report, trees
 from benchmarks.timing import FRESH_ROUNDS, in_fresh_process, take_turns, timed
 
 GROWTH = 12
-SIZES = {"leaves": [(32, 8), (320, 8)], "elements": [(12, 81), (12, 256)]}  # Blocks and width.
+BLOCKS = r"block_(\d+)"
 
 
 def _vector(tree):
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
 
 
-# Each takes a tree, and returns the call to measure. Those in brackets are for comparison.
+def _shifted(tree):
+    return jax.tree.map(lambda leaf: np.asarray(leaf) + 1, tree)
+
+
+def _units(tree):
+    width = len(tree["block_0"]["norm_1"]["bias"])
+    return vp.along(np.arange(4 * width) % 2 == 0, {"mlp/up": -1, "down/kernel": 0})
+
+
+def _with_adam(tree):
+    return {"params": tree, "opt_state": {"mu": tree, "nu": tree}}
+
+
+# Each takes its input, and returns the call to measure. Those in brackets are not varpath.
 STRUCTURE_JOBS = {
     "(`jax.tree.flatten`)": lambda tree: partial(jax.tree.flatten, tree),
     "(`jit` of nothing)": lambda tree: partial(jax.jit(lambda _: None, keep_unused=True), tree),
-    "`flatten_with_paths`": lambda tree: partial(vp.flatten_with_paths, tree),
+    "paths": lambda tree: partial(vp.flatten_with_paths, tree),
     "`tree_map`": lambda tree: partial(vp.tree_map, lambda x: x, tree, where="kernel"),
+    "`with_slots`": lambda tree: partial(vp.mask, _with_adam(tree), vp.with_slots("/params/.*/up")),
+    "`assign`": lambda tree: partial(vp.assign, tree, {"kernel": 1}, default=0),
+    "`layer_numbers`": lambda tree: partial(vp.layer_numbers, tree, BLOCKS),
+    "`stack`": lambda tree: partial(vp.stack, jax.device_get(tree), BLOCKS, "blocks"),
 }
 ARRAY_JOBS = {
     "`l2_norm`": lambda tree: partial(vp.l2_norm, tree),
@@ -36,44 +54,95 @@ ARRAY_JOBS = {
     "`unflatten`": lambda tree: partial(vp.FlatView(tree).unflatten, jax.device_put(_vector(tree))),
     "`to_json`": lambda tree: partial(vp.to_json, tree),
     "`from_json`": lambda tree: partial(vp.from_json, vp.to_json(tree), tree),
+    "`group_stats`": lambda tree: partial(vp.group_stats, tree, 1),
+    "`group_cosines`": lambda tree: partial(vp.group_cosines, tree, tree, 1),
+    "`reset` with `along`": lambda tree: partial(vp.reset, tree, _units(tree), tree),
+    "`assert_close`": lambda tree: partial(vp.assert_close, tree, _shifted(tree), atol=2),
 }
 COPY = {"(a plain copy)": lambda tree: _vector(tree).copy}
-JOBS = STRUCTURE_JOBS | COPY | ARRAY_JOBS
+CHECKPOINT_JOBS = {
+    "`Conversion.load`": lambda source: files.load_checkpoint(source).ours,
+    "`Conversion.export`": lambda source: partial(
+        files.CONVERSION.export, files.load_checkpoint(source).ours()
+    ),
+}
+LOG_JOBS = {
+    "`read_jsonl`": lambda file: partial(vp.read_jsonl, file),
+    "`read_columns`": lambda file: partial(vp.read_columns, file),
+}
+JOBS = STRUCTURE_JOBS | COPY | ARRAY_JOBS | CHECKPOINT_JOBS | LOG_JOBS
+JOBS["(by hand)"] = lambda source: files.load_checkpoint(source).peer
 COMPILED = ("`l2_norm`", "`flatten`", "`unflatten`")
+
+# What grows tenfold, the jobs, and the two sizes: blocks and width, layers, or records.
+SERIES = [
+    ("leaves", STRUCTURE_JOBS | ARRAY_JOBS, [(64, 8), (640, 8)]),
+    ("elements", COPY | ARRAY_JOBS, [(12, 81), (12, 256)]),
+    ("layers", CHECKPOINT_JOBS, [30, 300]),
+    ("records", LOG_JOBS, [200_000, 2_000_000]),
+]
+
+
+def _described(what, size):
+    """Write an input's file here, so that a fresh process need not; a tree is made there."""
+    if what == "layers":
+        return files.checkpoint(size)
+    return files.log(size) if what == "records" else list(size)
+
+
+def _call(job, source):
+    return JOBS[job](trees.transformer(*source) if isinstance(source, list) else source)
 
 
 def _status(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def _first(job, size):
+def _first(job, source):
     """Return a first call's seconds, its peak of extra memory, and its result's bytes."""
-    timed(JOBS[job](trees.transformer(1, 2)), on_device=True)  # Load the compiler.
-    call = JOBS[job](trees.transformer(*size))
+    vp.l2_norm(jnp.ones(1)).block_until_ready()  # Load the compiler.
+    call = _call(job, source)
     ctypes.CDLL(None).malloc_trim(0)  # Return freed memory, which would be reused unseen.
     Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
     before = _status("VmRSS")
-    seconds, result = timed(call, job in ARRAY_JOBS)
+    seconds, result = timed(call, _waits(job))
     peak = _status("VmHWM") - before
     if peak < 2**23:  # Python's own pools can hide this much, so count its allocations too.
         gc.collect()  # This empties Python's free lists, which would hide some too.
         tracemalloc.start()
         call()
         peak = max(peak, tracemalloc.get_traced_memory()[1])
-    return seconds, peak, len(result) if isinstance(result, str) else getattr(result, "nbytes", 0)
+    if isinstance(result, str):
+        return seconds, peak, len(result)
+    leaves = jax.tree.leaves(result) if _waits(job) else []
+    return seconds, peak, sum(getattr(leaf, "nbytes", 0) for leaf in leaves)
 
 
-def _warm(job, sizes):
+def _waits(job):
+    return job not in STRUCTURE_JOBS | LOG_JOBS
+
+
+def _warm(job, sources):
     """Time the sizes in bursts. Call by call, the large one would cool the small one's caches."""
-    calls = [JOBS[job](trees.transformer(*size)) for size in sizes]
-    jax.block_until_ready([call() for call in calls])
-    burst = partial(take_turns, on_device=job in ARRAY_JOBS, rounds=1, seconds=0.1)
-    return np.median([[np.median(burst(call)) for call in calls] for _ in range(5)], axis=0)
+    calls = [_call(job, source) for source in sources]
+    for call in calls:
+        timed(call, _waits(job))
+    burst = partial(take_turns, on_device=_waits(job), rounds=1, seconds=0.1)
+    return np.median([[np.median(burst(call)) for call in calls] for _ in range(3)], axis=0)
 
 
-def _growth(job, small, big):
-    is_met = job.startswith("(") or big <= GROWTH * small
-    return report.verdict(f"{big / small:.1f}×", is_met)
+def _growth(job, work, beside, small, big, show):
+    target = "" if job.startswith("(") else report.verdict(f"≤ {GROWTH}×", big <= GROWTH * small)
+    report.line(work, beside, show(big), show(small), f"{big / small:.1f}×", target)
+
+
+def _bound(work, beside, ours, theirs, most):
+    target = report.verdict(f"≤ {most}×", ours <= most * theirs)
+    report.line(work, beside, _megabytes(ours), _megabytes(theirs), f"{ours / theirs:.2f}×", target)
+
+
+def _megabytes(count):
+    return f"{count / 1e6:,.1f} MB"
 
 
 def _many_structures():
@@ -97,35 +166,41 @@ def _seven_billion():
     return size, time.perf_counter() - start, len(jax.live_arrays())
 
 
-def main():
-    report.header("Scaling", "Work", "10× the", "Warm time", "First call", "Peak extra memory")
-    shares = {}
-    for what, jobs in (("leaves", STRUCTURE_JOBS), ("elements", COPY)):
-        for job in jobs | ARRAY_JOBS:
+def main(wanted):
+    """Print the rows of growth and memory whose work is `wanted`."""
+    report.section("Growth with ten times the work")
+    peaks = {}
+    for what, jobs, sizes in SERIES:
+        for job in filter(lambda job, what=what: wanted(f"scaling {job} {what}"), jobs):
+            sources = [_described(what, size) for size in sizes]
             compiles = what == "leaves" and job in COMPILED  # Only then is a first call special.
             runs = [
-                [in_fresh_process(_first, job, size) for size in SIZES[what]]
+                [in_fresh_process(_first, job, source) for source in sources]
                 for _ in range(FRESH_ROUNDS if compiles else 1)
             ]
             first, peak, result = np.median(runs, axis=0).T
-            warm = _growth(job, *in_fresh_process(_warm, job, SIZES[what]))
-            report.line(
-                job, what, warm, _growth(job, *first) if compiles else "", _growth(job, *peak)
-            )
-            shares[job.strip("`")] = peak[1] / max(result[1], 1)
+            peaks[job, what] = peak, result
+            warm = in_fresh_process(_warm, job, sources)
+            beside = f"a tenth of the {what}"
+            _growth(job, job, beside, *warm, report.seconds)
+            if compiles:
+                _growth(job, f"{job}, first call", beside, *first, report.seconds)
+            if not job.startswith("("):
+                _growth(job, f"{job}, memory", beside, *peak, _megabytes)
+    if not wanted("scaling"):
+        return
 
-    report.header("Bounds", "Measure", "Figure", "Target")
-    for job, of, most in (("flatten", "vector", 1.2), ("to_json", "text", 4)):
-        target = report.verdict(f"{most}×", shares[job] <= most)
-        report.line(
-            f"`{job}`, large: extra memory over the {of}'s size", f"{shares[job]:.2f}×", target
-        )
+    report.section("Memory")
+    for job, of, most in (("`flatten`", "the vector", 1.2), ("`to_json`", "the text", 4)):
+        peak, result = peaks[job, "elements"]
+        _bound(f"{job}, large", of, peak[1], result[1], most)
+    peak, result = peaks["`Conversion.load`", "layers"]
+    _, by_hand, _ = in_fresh_process(_first, "(by hand)", files.checkpoint(30))
+    _bound("`Conversion.load`, SmolLM2", "the model", peak[0], result[0], 1.3)
+    _bound("`Conversion.load`, SmolLM2", "`load_file`, `np.stack`", peak[0], by_hand, 0.5)
     early, late = in_fresh_process(_many_structures)
-    figure = f"{early / 1e6:.1f} MB, {late / 1e6:.1f} MB"
-    report.line("Memory held after 1,000 and 10,000 structures", figure, "bounded")
+    _bound("held after 10,000 structures", "after 1,000", late, early, 1.1)
     size, seconds, arrays = in_fresh_process(_seven_billion)
-    report.line(
-        f"`summarize` and `FlatView`, {size / 1e9:.2f} billion abstract weights",
-        f"{1000 * seconds:.0f} ms, {arrays} arrays allocated",
-        report.verdict("1 s", seconds < 1),
-    )
+    work = f"`summarize` and `FlatView`, {size / 1e9:.2f} billion abstract weights"
+    figure = f"{report.seconds(seconds)}, {arrays} arrays"
+    report.line(work, "", figure, "", "", report.verdict("≤ 1 s", seconds < 1))

@@ -9,8 +9,9 @@ import time
 import jax
 import numpy as np
 
-from benchmarks.trees import TREES
+from benchmarks import files, trees
 
+INPUTS = trees.TREES | {"SmolLM2": files.checkpoint, "200,000 records": files.log}
 FRESH_ROUNDS = 3
 
 
@@ -43,7 +44,7 @@ def take_turns(*calls, on_device, rounds=7, seconds=1.5):
 
 
 def warm(job, tree):
-    ours, peer, comparable, on_device = job(TREES[tree]())
+    ours, peer, comparable, on_device = job(INPUTS[tree]())
     check_agreement(comparable(ours()), comparable(peer()))
     return take_turns(ours, peer, on_device=on_device)
 
@@ -51,13 +52,13 @@ def warm(job, tree):
 def in_fresh_process(function, *args):
     """Call a function in a process that has imported the libraries, and done nothing else."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.contests"])
+    context.set_forkserver_preload(["benchmarks.files"])
     with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *args).result()
 
 
 def _first_call(job, tree, side):
-    contest = job(TREES[tree]())
+    contest = job(INPUTS[tree]())
     seconds, result = timed(contest[side], contest.on_device)
     return seconds, jax.device_get(contest.comparable(result))
 

@@ -3,6 +3,9 @@
 import flax.core
 import jax
 import numpy as np
+import optax
+from flax import nnx
+from flax.training.train_state import TrainState
 
 
 def shapes(blocks, width):
@@ -36,14 +39,34 @@ def transformer(blocks, width):
     return filled(shapes(blocks, width))
 
 
+def train_state():
+    """Return 21 blocks with Adam's moments, after a step: 1,010 leaves."""
+    state = TrainState.create(apply_fn=None, params=transformer(21, 8), tx=optax.adam(0.1))
+    moments = state.opt_state[0]._replace(mu=transformer(21, 8), nu=transformer(21, 8))
+    return state.replace(step=jax.numpy.int32(1), opt_state=(moments, state.opt_state[1]))
+
+
+class Module(nnx.Module):
+    """A module for each dict of a tree, and a parameter for each array."""
+
+    def __init__(self, tree):
+        for name, child in tree.items():
+            setattr(self, name, Module(child) if isinstance(child, dict) else nnx.Param(child))
+
+
 def python_scalars():
     values = np.random.default_rng(0).random(200, np.float32)
     return {f"metric_{i}": float(value) for i, value in enumerate(values)}
 
 
 TREES = {
-    "many": lambda: transformer(64, 8),
-    "many, frozen": lambda: flax.core.freeze(transformer(64, 8)),
+    "dict": lambda: transformer(64, 8),
+    "FrozenDict": lambda: flax.core.freeze(transformer(64, 8)),
+    "TrainState": train_state,
+    "NNX state": lambda: nnx.state(Module(transformer(64, 8))),
+    "NNX model": lambda: Module(transformer(64, 8)),
+    "64 blocks": lambda: transformer(64, 32),
+    "MLP": lambda: filled({"hidden": {"bias": (512,), "kernel": (256, 512)}, "out": (512, 10)}),
     "large": lambda: transformer(12, 256),
     "text": lambda: transformer(4, 128),
     "16 blocks": lambda: transformer(16, 8),

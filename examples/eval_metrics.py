@@ -1,13 +1,12 @@
-"""Log per-class metrics and a confusion matrix while training, read them back, and plot them."""
+"""A run that is interrupted and resumes, and the curves and gradient norms read from its log."""
 
 from pathlib import Path
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import optax
-from flax import struct
+from matplotlib.colors import LogNorm
 from sklearn import datasets, model_selection
 from tqdm import trange
 
@@ -15,62 +14,79 @@ import varpath as vp
 
 images, labels = datasets.load_digits(return_X_y=True)
 x, x_test, y, y_test = model_selection.train_test_split(images / 16, labels, random_state=0)
-model = nn.Sequential([nn.Dense(32), nn.relu, nn.Dense(10)])
-tx = optax.adam(0.01)
+DEPTH, STEPS = 8, 120
+log, checkpoint = Path("output/run.jsonl"), Path("output/checkpoint.json")
 
 
-@struct.dataclass
-class Metrics:
-    step: jax.Array
-    accuracy: jax.Array
-    precision: jax.Array  # NaN for a digit that is never predicted, which JSON must keep.
-    recall: jax.Array
-    confusion: jax.Array
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return x + nn.Dense(24)(nn.relu(nn.LayerNorm()(x))), None
 
 
-@jax.jit
-def evaluate(params, step):
-    guesses = model.apply(params, x_test).argmax(-1)
-    confusion = jnp.zeros((10, 10), jnp.int32).at[y_test, guesses].add(1)
-    hits = confusion.diagonal()
-    accuracy = hits.sum() / confusion.sum()
-    return Metrics(step, accuracy, hits / confusion.sum(0), hits / confusion.sum(1), confusion)
+class Classifier(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        stack = nn.scan(Block, {"params": 0}, split_rngs={"params": True}, length=DEPTH)
+        x, _ = stack(name="blocks")(nn.Dense(24, name="embed")(x), None)
+        return nn.Dense(10, name="head")(x)
+
+
+model, tx = Classifier(), optax.adam(3e-3)
 
 
 @jax.jit
 def train_step(params, opt_state):
-    def loss(params):
-        return optax.softmax_cross_entropy_with_integer_labels(model.apply(params, x), y).mean()
+    def objective(params):
+        logits = model.apply({"params": params}, x)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
 
-    updates, opt_state = tx.update(jax.grad(loss)(params), opt_state)
-    return optax.apply_updates(params, updates), opt_state
+    loss, grads = jax.value_and_grad(objective)(params)
+    updates, opt_state = tx.update(grads, opt_state)
+    norms = vp.group_norms(grads, 1, keep={"blocks": 0})  # One for each of the stacked layers.
+    return optax.apply_updates(params, updates), opt_state, {"loss": loss, "grad": norms}
 
 
-log = Path("output/metrics.jsonl")
+@jax.jit
+def accuracy(params):
+    return (model.apply({"params": params}, x_test).argmax(-1) == y_test).mean()
+
+
+def train(until):
+    """Train from the last checkpoint, if there is one."""
+    params = model.init(jax.random.key(0), x)["params"]
+    state = (0, params, tx.init(params))
+    start, params, opt_state = vp.read_json(checkpoint, state) if checkpoint.exists() else state
+    for step in trange(start, until, desc=f"from step {start}"):
+        params, opt_state, metrics = train_step(params, opt_state)
+        vp.append_jsonl(log, {"step": step, **metrics})
+        if step % 10 == 9:
+            vp.append_jsonl(log, {"step": step, "accuracy": accuracy(params)})
+        if step % 50 == 49:
+            vp.write_json(checkpoint, (step + 1, params, opt_state))
+
+
 log.parent.mkdir(exist_ok=True)
 log.unlink(missing_ok=True)
+checkpoint.unlink(missing_ok=True)
 
-params = model.init(jax.random.key(0), x)
-opt_state = tx.init(params)
-logged = []
-for step in trange(80, desc="training"):
-    logged.append(evaluate(params, step))
-    vp.append_jsonl(log, logged[-1])
-    params, opt_state = train_step(params, opt_state)
+train(until=75)
+log.write_bytes(log.read_bytes()[:-40])  # The job is killed, in the middle of a record.
+train(until=STEPS)  # This repeats steps 50 to 74.
 
-# The template needs no values: it says which class, shapes and dtypes come back.
-records = vp.read_jsonl(log, jax.eval_shape(evaluate, params, 0))
-history = jax.tree.map(lambda *leaves: jnp.stack(leaves), *records)
-print(vp.summarize(history))
-print(f"Final accuracy {history.accuracy[-1]:.1%}; the log is exact:", not vp.diff(logged, records))
+# One row for each step. This warns of the torn line, and skips it.
+run = vp.read_columns(log, by="step")
+print(vp.summarize(run))
+print(f"Final accuracy: {run['accuracy'][-1]:.1%}")
 
-figure, (left, middle, right) = plt.subplots(1, 3, figsize=(11, 3.3), layout="constrained")
-for axes, name in ((left, "precision"), (middle, "recall")):
-    axes.plot(history.step, getattr(history, name), linewidth=1, label=list("0123456789"))
-    axes.set(xlabel="step", title=f"{name} of each digit")
-middle.legend(ncols=2, fontsize="small")
-figure.colorbar(right.imshow(history.confusion[-1], cmap="Blues"))
-right.set(xlabel="predicted", ylabel="true", title="final confusion", xticks=range(10))
-right.set_yticks(range(10))
+figure, (left, middle, right) = plt.subplots(1, 3, figsize=(11, 3.2), layout="constrained")
+left.semilogy(run["step"], run["loss"])
+left.axvspan(50, 74, color="gray", alpha=0.2, label="run twice")
+left.set(xlabel="step", title="training loss")
+left.legend()
+middle.plot(run["step"], run["accuracy"], "o")
+middle.set(xlabel="step", title="test accuracy")
+figure.colorbar(right.imshow(run["grad/blocks"].T, aspect="auto", origin="lower", norm=LogNorm()))
+right.set(xlabel="step", ylabel="layer", title="gradient norm")
 figure.savefig("output/eval_metrics.png", dpi=90)
 print("Saved output/eval_metrics.png")

@@ -43,19 +43,14 @@ params = {
 }
 
 
-def redraw_one(params, image):
-    vector = encoder.apply(params["encoder"], image)
-    return painter.apply(view.unflatten(vector, params["shared"]), grid)
-
-
 def redraw(params, batch):
     weights = view.unflatten(encoder.apply(params["encoder"], batch), params["shared"])
     in_axes = vp.labels(weights, {0: r"Dense_\d", None: r"LayerNorm_\d"})
     return jax.vmap(painter.apply, (in_axes, None))(weights, grid)
 
 
-def loss(params, batch, draw=redraw):
-    return jnp.mean((draw(params, batch) - batch) ** 2)
+def loss(params, batch):
+    return jnp.mean((redraw(params, batch) - batch) ** 2)
 
 
 STEPS = 2000
@@ -76,16 +71,6 @@ redrawn = jax.jit(redraw)(params, unseen)
 error, baseline = jnp.mean((redrawn - unseen) ** 2), np.mean((training.mean(0) - unseen) ** 2)
 print(f"Generated 64 x {view.size} weights; {vp.size(params['shared'])} more are shared.")
 print(f"Squared error on unseen digits: {error:.4f} (the mean digit gives {baseline:.4f})")
-
-# The batch against a plain loop over its 64 samples.
-draw_one = jax.jit(redraw_one)
-grad_one = jax.jit(jax.grad(lambda params, image: loss(params, image, redraw_one)))
-batched = {"outputs": redrawn, "grads": jax.jit(jax.grad(loss))(params, unseen)}
-looped = {
-    "outputs": jnp.stack([draw_one(params, image) for image in unseen]),
-    "grads": jax.tree.map(lambda *g: sum(g) / 64, *(grad_one(params, image) for image in unseen)),
-}
-print("Batch against loop:", vp.diff(batched, looped, atol=1e-5))
 
 figure, panels = plt.subplots(1, 2, figsize=(8, 4.3), layout="constrained")
 for axes, digits, title in zip(panels, (unseen, redrawn), ("unseen", "redrawn"), strict=True):

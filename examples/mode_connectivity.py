@@ -92,14 +92,6 @@ opt_state = tx.init(bend)
 for step in trange(600, desc="curve"):
     bend, opt_state = bend_step(bend, opt_state, jax.random.key(step))
 
-for t, original in ((0.0, first), (1.0, second)):
-    print(f"Outputs at t = {t:.0f}:", vp.diff(predict(on_curve(bend, t)), predict(original)))
-
-params_only = vp.transfer(model.init(jax.random.key(2), x), first, where="/params")
-left_behind = vp.diff(first, params_only)
-print(f"\nWith params alone, loss {loss(predict(first)):.3f} -> {loss(predict(params_only)):.3f}.")
-print(f"Left behind:\n{left_behind}\n")
-
 ts = jnp.linspace(0, 1, 41)
 line, curve = ([float(loss(predict(on_curve(each, t)))) for t in ts] for each in (straight, bend))
 print(f"The highest loss is {max(line):.3f} on the line and {max(curve):.3f} on the curve.")

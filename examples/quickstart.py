@@ -69,7 +69,7 @@ trained = train(state, 300)
 # A pattern matches anywhere in a path, so this takes the head's Adam moments too.
 reset = vp.reset(trained, "head", new_state(1))
 print("\nThe reset changed:", *vp.diff(trained, reset).value, sep="\n  ")
-print("The body is bit-identical:", not vp.diff(trained, reset, where=r"body_\d"), end="\n\n")
+print("The body is unchanged:", not vp.diff(trained, reset, where=r"body_\d"), end="\n\n")
 recovered = train(reset, 200)
 accuracies = [evaluate(each.params)["accuracy"] for each in (trained, reset, recovered)]
 print("\nAccuracy: {:.1%} trained, {:.1%} after the reset, {:.1%} retrained".format(*accuracies))

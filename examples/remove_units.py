@@ -58,8 +58,7 @@ large = train(
     train_state.TrainState.create(apply_fn=model.apply, params=params, tx=optax.adam(0.01))
 )
 
-# The first axis of the outgoing kernel counts the hidden units, so this is one norm for each.
-norms = vp.l2_norm(large.params, where="out/kernel", batch_dims=1)
+norms = vp.l2_norm(large.params, keep={"out/kernel": 0})  # One for each hidden unit.
 keep = jnp.argsort(norms, descending=True)[:NARROW]
 cut = vp.take(large, keep, {"hidden": -1, "out/kernel": 0})  # Adam's moments too.
 cut = cut.replace(apply_fn=Classifier(NARROW).apply)  # The module must be told its new width.

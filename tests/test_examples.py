@@ -1,9 +1,13 @@
 """Each example runs as a user would run it, and what it claims holds."""
 
+import itertools
 import json
 import runpy
+import sys
 import types
 
+import chex
+import flax.traverse_util
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -12,12 +16,20 @@ import pytest
 import scipy.io
 import zoo
 from jax.flatten_util import ravel_pytree
+from safetensors.numpy import load_file, save_file
+
+import varpath as vp
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    yield lambda name: types.SimpleNamespace(**runpy.run_path(f"{zoo.ROOT}/examples/{name}.py"))
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        return types.SimpleNamespace(**runpy.run_path(f"{zoo.ROOT}/examples/{name}.py"))
+
+    yield run
     plt.close("all")
 
 
@@ -26,7 +38,9 @@ def has_picture(name):
 
 
 def test_every_example_has_a_test():
-    assert all(f"test_{file.stem}" in globals() for file in zoo.ROOT.glob("examples/*.py"))
+    files, index = [*zoo.ROOT.glob("examples/*.py")], (zoo.ROOT / "examples/README.md").read_text()
+    assert all(f"test_{file.stem}" in globals() and file.name in index for file in files)
+    assert len(files) <= 10
 
 
 def test_quickstart(run, capsys):
@@ -45,22 +59,90 @@ def test_quickstart(run, capsys):
 
 
 def test_eval_metrics(run):
-    it = run("eval_metrics")
-    zoo.assert_same(it.records, it.logged)
-    assert np.isnan(it.history.precision).any()
-    assert it.history.accuracy[-1] > 0.9
-    lines = it.log.read_text().splitlines()
-    assert [json.loads(line)["step"] for line in lines] == list(range(80))
+    with pytest.warns(vp.VarpathWarning, match="cut short"):
+        it = run("eval_metrics")
+    assert it.run["step"].tolist() == list(range(120))
+    assert len(it.log.read_text().splitlines()) == 145 + 14
+    assert it.run["grad/blocks"].shape == (120, 8)
+    assert np.isfinite(it.run["accuracy"]).sum() == 12
+    assert it.run["accuracy"][-1] > 0.9
+    it.log.unlink()
+    it.checkpoint.unlink()
+    it.train(until=120)
+    assert not vp.diff(vp.read_columns(it.log, by="step"), it.run)  # As if never interrupted.
     assert has_picture("eval_metrics")
+
+
+def test_recycle_units(run):
+    it = run("recycle_units")
+    np.testing.assert_allclose(it.history[0, 0], it.history[0, 1], atol=0.02)  # The same start.
+    (plain, _), (recycled, accuracy) = it.history[-10:].mean((0, 2))
+    assert recycled < plain
+    assert accuracy > 0.9
+    assert has_picture("recycle_units")
+
+
+def test_equinox_finetune(run):
+    it = run("equinox_finetune")
+    zoo.assert_same(it.ten.layers[0], it.five.layers[0])
+    zoo.assert_same(it.grown.layers[1].weight[:5], it.five.layers[1].weight)
+    assert it.accuracy(it.five) < 0.5 < 0.9 < it.accuracy(it.ten)
+
+
+def check_lora(it, layers):
+    assert it.losses[-1] < it.losses[0]
+    names = [f"/model.layers.{i}.self_attn.{p}_proj.weight" for i in range(layers) for p in "qv"]
+    assert it.changes == vp.Diff(value=tuple(sorted(names)))
+    assert len(load_file("output/adapter.safetensors")) == 4
+    assert not vp.diff(load_file("output/tuned.safetensors"), it.exported)
+    original = load_file(it.folder / "model.safetensors")
+    zoo.assert_same(it.conversion.export(it.model, dtype=jnp.bfloat16), original)
+
+
+def test_lora(run, tmp_path):
+    config = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 3, "vocab_size": 16}
+    config |= {"num_attention_heads": 2, "num_key_value_heads": 1, "eos_token_id": 0}
+    config |= {"rms_norm_eps": 1e-5, "rope_theta": 1e4}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    words = ["<|im_end|>", "?", "Paris", "of", "course", "my", "friend", "!", ","]
+    vocabulary = {word: i for i, word in enumerate(words)}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"},
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+    shapes = {"input_layernorm": (8,), "post_attention_layernorm": (8,), "mlp.down_proj": (8, 12)}
+    shapes |= {f"mlp.{p}_proj": (12, 8) for p in ("gate", "up")}
+    shapes |= {f"self_attn.{p}_proj": (4 if p in "kv" else 8, 8) for p in "qkvo"}
+    shapes = {f"layers.{i}.{name}": shape for i in range(3) for name, shape in shapes.items()}
+    shapes |= {"embed_tokens": (16, 8), "norm": (8,)}
+    tensors = {
+        f"model.{name}.weight": np.asarray(0.3 * zoo.normal(seed, *shape), jnp.bfloat16)
+        for seed, (name, shape) in enumerate(shapes.items())
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
+    check_lora(run("lora", tmp_path), layers=3)
 
 
 def test_hypernetwork(run):
     it = run("hypernetwork")
     assert it.error < it.baseline / 5
     assert all("/Dense_" in path for path in it.view.slices)
-    for batched, looped in zip(*map(jax.tree.leaves, (it.batched, it.looped)), strict=True):
-        np.testing.assert_allclose(batched, looped, atol=1e-5)
-    assert zoo.norm64(it.batched["grads"]) > 1e-3
+
+    @jax.jit
+    def one(params, image):
+        vector = it.encoder.apply(params["encoder"], image)
+        output = it.painter.apply(it.view.unflatten(vector, params["shared"]), it.grid)
+        return jnp.mean((output - image) ** 2), output
+
+    slope = jax.jit(jax.grad(one, has_aux=True))
+    grads, outputs = zip(*(slope(it.params, image) for image in it.unseen), strict=True)
+    np.testing.assert_allclose(it.redrawn, np.stack(outputs), atol=1e-5)
+    batched = jax.jit(jax.grad(it.loss))(it.params, it.unseen)
+    chex.assert_trees_all_close(batched, jax.tree.map(lambda *g: sum(g) / 64, *grads), atol=1e-5)
+    assert zoo.norm64(batched) > 1e-3
     shared = it.params["shared"]["params"]["LayerNorm_0"]["scale"]
     assert not np.array_equal(shared, np.ones(24))
     vectors = it.encoder.apply(it.params["encoder"], it.unseen)
@@ -95,8 +177,12 @@ def test_mode_connectivity(run):
     for t, original in ((0.0, it.first), (1.0, it.second)):
         zoo.assert_same(it.predict(it.on_curve(it.bend, t)), it.predict(original))
     assert max(it.curve) < max(it.line) / 5
-    assert not jnp.allclose(it.predict(it.params_only), it.predict(it.first), atol=1)
-    assert it.left_behind.value == ("/batch_stats/norm/mean", "/batch_stats/norm/var")
+    params_only = vp.transfer(it.model.init(jax.random.key(2), it.x), it.first, where="/params")
+    assert not jnp.allclose(it.predict(params_only), it.predict(it.first), atol=1)
+    assert vp.diff(it.first, params_only).value == (
+        "/batch_stats/norm/mean",
+        "/batch_stats/norm/var",
+    )
     scipy.io.savemat("other.mat", {"vector": it.a, "fingerprint": "of another model"})
     with pytest.raises(ValueError, match="other paths"):
         it.load("other.mat")
@@ -120,7 +206,62 @@ def test_load_pretrained(run):
     it = run("load_pretrained")
     assert it.difference < 1e-4
     assert not it.mask.all()
-    for name, layer in it.params.items():
-        if name != "layer_5":
-            zoo.assert_same(it.redrawn[name], layer)
-    assert len(it.changes.value) == len(jax.tree.leaves(it.params["layer_5"]))
+    assert not vp.diff(it.params, it.redrawn, where=~(it.top & "kernel"))
+    assert len(vp.diff(it.params, it.redrawn).value) == 6
+
+
+@pytest.mark.download
+@pytest.mark.filterwarnings("default")
+def test_lora_on_real_weights(run):
+    it = run("lora")
+    assert it.before.startswith("The capital of France is Paris.")
+    assert it.after == "Paris, of course, my friend!"
+    check_lora(it, layers=30)
+
+
+@pytest.mark.download
+@pytest.mark.filterwarnings("default")
+def test_resnet_loads_and_exports_every_bit():
+    from huggingface_hub import hf_hub_download
+
+    file = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    blocks = {"conv1": (7, 7, 3, 64)}  # Flax's layout, from the architecture and not the file.
+    for stage, width in enumerate((64, 128, 256, 512), 1):
+        for block, conv in itertools.product((0, 1), (1, 2)):
+            widens = stage > 1 and (block, conv) == (0, 1)
+            blocks[f"layer{stage}/{block}/conv{conv}"] = (
+                3,
+                3,
+                width // 2 if widens else width,
+                width,
+            )
+        if stage > 1:
+            blocks[f"layer{stage}/0/downsample/0"] = (1, 1, width // 2, width)
+    named = {"fc/kernel": jnp.zeros((512, 1000)), "fc/bias": jnp.zeros(1000)}
+    for conv, shape in blocks.items():
+        norm = conv.replace("conv", "bn").replace("downsample/0", "downsample/1")
+        named |= {f"{conv}/kernel": jnp.zeros(shape), f"{norm}/count": np.zeros((), "int64")}
+        named |= {
+            f"{norm}/{name}": jnp.zeros(shape[-1]) for name in ("scale", "bias", "mean", "var")
+        }
+    template = flax.traverse_util.unflatten_dict(named, sep="/")
+    conversion = vp.Conversion(
+        [
+            ("fc.weight", "/fc/kernel", "o i -> i o"),
+            ("bn1.weight", "/bn1/scale"),
+            (
+                "{block*}.{norm:bn1|bn2|downsample.1}.weight",
+                "/{block*}/{norm:bn1|bn2|downsample/1}/scale",
+            ),
+            ("{conv*}.weight", "/{conv*}/kernel", "o i h w -> h w i o"),
+            (
+                "{m*}.{p:bias|running_mean|running_var|num_batches_tracked}",
+                "/{m*}/{p:bias|mean|var|count}",
+            ),
+        ]
+    )
+    model, original = conversion.load(template, file), load_file(file)
+    np.testing.assert_array_equal(
+        model["conv1"]["kernel"][1, 2], original["conv1.weight"][:, :, 1, 2].T
+    )
+    zoo.assert_same(conversion.export(model), original)

@@ -17,6 +17,7 @@ from flax.training.train_state import TrainState
 import varpath as vp
 
 DEPTH, X = 12, zoo.normal(0, 8, 4)
+BIASES = nn.initializers.normal(0.1)
 KEY = jax.random.key(0)
 frameworks = pytest.mark.parametrize("framework", ["linen", "nnx", "equinox"])
 
@@ -31,11 +32,11 @@ def call(framework, params, layer, x):
 
 def dense(framework, key, inputs, outputs):
     if framework == "linen":
-        layer = nn.Dense(outputs, bias_init=nn.initializers.normal(0.1))
+        layer = nn.Dense(outputs, bias_init=BIASES)
         return layer.init(key, jnp.ones(inputs))["params"]
     if framework == "nnx":
         return nnx.Linear(
-            inputs, outputs, bias_init=nn.initializers.normal(0.1), rngs=nnx.Rngs(key)
+            inputs, outputs, bias_init=BIASES, rngs=nnx.Rngs(key)
         )
     return eqx.nn.Linear(inputs, outputs, key=key)
 

@@ -28,6 +28,7 @@ FLOATS = [
     if name.startswith(("float", "bfloat")) and name[-1] != "_" and any(map(str.isdigit, name))
 ]
 INTS = [f"{u}int{bits}" for u in ("", "u") for bits in (1, 2, 4, 8, 16, 32, 64)]
+INTS = [name for name in INTS if hasattr(jnp, name)]  # Older versions have no int1.
 DTYPES = [*FLOATS, *INTS, "bool", "complex64", "complex128"]
 
 
@@ -217,6 +218,12 @@ def trees(leaves, max_leaves=8):
     )
 
 
+def bits_of(dtype):
+    if dtype == np.bool_:
+        return 1
+    return (jnp.iinfo if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo)(dtype).bits
+
+
 @st.composite
 def bit_patterns(draw, dtypes, shapes=((), (0,), (3,), (2, 0), (2, 2), (1, 2, 1))):
     """NumPy arrays whose elements are any values of their dtype."""
@@ -224,5 +231,4 @@ def bit_patterns(draw, dtypes, shapes=((), (0,), (3,), (2, 0), (2, 2), (1, 2, 1)
     shape = draw(st.sampled_from(shapes))
     count = int(np.prod(shape)) * dtype.itemsize
     raw = np.frombuffer(draw(st.binary(min_size=count, max_size=count)), np.uint8)
-    bits = 1 if dtype == np.bool_ else jax.dtypes.itemsize_bits(dtype)
-    return (raw & np.uint8(2 ** min(bits, 8) - 1)).view(dtype).reshape(shape)
+    return (raw & np.uint8(2 ** min(bits_of(dtype), 8) - 1)).view(dtype).reshape(shape)

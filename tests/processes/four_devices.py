@@ -54,7 +54,7 @@ def inside_leaves():
         np.testing.assert_allclose(cosines["all"], 1, rtol=1e-6)
     program = jax.jit(use).lower(tree, flags).compile().as_text()
     gathered = re.findall(r"= (\S+) (?:all-gather|all-to-all)\(", program)
-    assert all(shape.startswith("pred[8]") for shape in gathered)  # The mask, and never a leaf.
+    assert all(shape.startswith("pred") for shape in gathered)  # Masks, and never a leaf.
 
     heads = {None: vp.Axis(1, inner=2)}
     kept = vp.group_stats(tree, 0, ["norm", "std"], keep=heads)[""]

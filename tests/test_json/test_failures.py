@@ -1,6 +1,5 @@
 """No failure loses a stored record, or makes a partial one look whole."""
 
-import builtins
 import errno
 import gzip
 import io
@@ -87,6 +86,7 @@ def succeeds(call):
 def test_a_failure_at_each_local_call(tmp_path, record, lasting):
     import fcntl
 
+    real_open = open
     log, document = tmp_path / "log.jsonl", tmp_path / "doc.json"
     for write, file in ((vp.append_jsonl, log), (vp.write_json, document)):
         for faults in each_failure(lambda: OSError(errno.EIO, "injected"), lasting):
@@ -94,7 +94,7 @@ def test_a_failure_at_each_local_call(tmp_path, record, lasting):
             document.write_text('"old"')
             with pytest.MonkeyPatch.context() as patch:
                 opener = faults.wrap(
-                    lambda *a, faults=faults, **k: FailingFile(builtins.open(*a, **k), faults)
+                    lambda *a, faults=faults, **k: FailingFile(real_open(*a, **k), faults)
                 )
                 patch.setattr(local, "open", opener, raising=False)
                 for name in ("stat", "chmod", "fsync", "replace", "remove"):

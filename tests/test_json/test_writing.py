@@ -111,7 +111,7 @@ def test_small_dtypes_come_back_as_jax_arrays(dtype):
 )
 def test_every_value_of_every_small_float_round_trips_in_its_shortest_digits(name):
     dtype = np.dtype(getattr(jnp, name))
-    count = 2 ** jax.dtypes.itemsize_bits(dtype)
+    count = 2 ** zoo.bits_of(dtype)
     values = np.arange(count).astype(f"u{dtype.itemsize}").view(dtype)
     text = vp.to_json(values)
     zoo.assert_same(vp.from_json(text), values)

@@ -15,7 +15,14 @@ from varpath._core.dicts import Keys, keys_by_path, nest
 from varpath._core.errors import MismatchError, VarpathError, brief, first_few
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import NUMPY, describe, is_abstract, is_python_number, shape_of, spec_of
-from varpath._core.placement import carrying_non_finite, for_computing, pick, put, sharding_of, why_masked
+from varpath._core.placement import (
+    carrying_non_finite,
+    for_computing,
+    pick,
+    put,
+    sharding_of,
+    why_masked,
+)
 from varpath._core.roles import refuse_hidden
 from varpath._core.spelling import common_subtree, join_path, prefix
 from varpath._core.types import ArrayIndex, Leaf, Tree

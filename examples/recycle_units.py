@@ -1,0 +1,104 @@
+"""Continual learning on permuted digits, with and without recycling dormant units (ReDo)."""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import optax
+from flax import nnx
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+from tqdm import trange
+
+import varpath as vp
+
+SEEDS, TASKS, STEPS, WIDTH = 5, 100, 200, 32
+pixels, digits = load_digits(return_X_y=True)
+x, x_test, y, y_test = map(jnp.asarray, train_test_split(pixels / 16, digits, random_state=0))
+
+
+class Net(nnx.Module):
+    def __init__(self, rngs):
+        self.first = nnx.Linear(64, WIDTH, rngs=rngs)
+        self.second = nnx.Linear(WIDTH, WIDTH, rngs=rngs)
+        self.head = nnx.Linear(WIDTH, 10, rngs=rngs)
+
+    def __call__(self, x):
+        first = nnx.relu(self.first(x))
+        second = nnx.relu(self.second(first))
+        return self.head(second), (first, second)
+
+
+tx = optax.adam(0.01)
+
+
+def new_state(key):
+    model = Net(nnx.Rngs(key))
+    return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+
+def dormant_units(model, x):
+    """Mark, in each hidden layer, the units with under a tenth of the layer's mean activity."""
+    activities = [layer.mean(0) for layer in model(x)[1]]
+    return [activity <= 0.1 * activity.mean() for activity in activities]
+
+
+def recycle(state, dormant, key):
+    """Give dormant units fresh incoming weights, zero outgoing ones, and no Adam moments."""
+    first, second = dormant
+    incoming = vp.along(first, {"first": -1}) | vp.along(second, {"second": -1})
+    outgoing = vp.along(first, {"second/kernel": 0}) | vp.along(second, {"head/kernel": 0})
+    state = vp.reset(state, vp.with_slots(incoming), new_state(key))
+    return vp.tree_map(jnp.zeros_like, state, where=vp.with_slots(outgoing))
+
+
+@jax.jit
+@jax.vmap
+def learn_task(state, key, recycles):
+    """Train on one shuffle of the pixels. Return the state, the dormant share and the accuracy."""
+    shuffle_key, batch_key, fresh_key = jax.random.split(key, 3)
+    order = jax.random.permutation(shuffle_key, 64)
+
+    def step(state, batch):
+        def loss(model):
+            logits, _ = model(x[batch][:, order])
+            return optax.softmax_cross_entropy_with_integer_labels(logits, y[batch]).mean()
+
+        model, optimizer = state
+        optimizer.update(model, nnx.grad(loss)(model))
+        return state, None
+
+    state, _ = jax.lax.scan(step, state, jax.random.randint(batch_key, (STEPS, 32), 0, len(x)))
+    dormant = dormant_units(state[0], x[:, order])
+    accuracy = jnp.mean(state[0](x_test[:, order])[0].argmax(-1) == y_test)
+    state = recycle(state, [units & recycles for units in dormant], fresh_key)
+    return state, jnp.stack([jnp.stack(dormant).mean(), accuracy])
+
+
+# Each seed runs twice, on the same tasks and batches: first without recycling, then with it.
+keys = jax.vmap(jax.random.key)(np.tile(np.arange(SEEDS), 2))
+recycles = np.repeat([False, True], SEEDS)
+state, history = jax.vmap(new_state)(keys), []
+for task in trange(TASKS, desc="tasks"):
+    task_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, task)
+    state, measures = learn_task(state, task_keys, recycles)
+    history.append(np.asarray(measures))
+history = np.reshape(history, (TASKS, 2, SEEDS, 2))
+
+figure, panels = plt.subplots(1, 2, figsize=(9, 3.3), layout="constrained")
+for arm, name in enumerate(("plain", "recycled")):
+    early, late = history[:10, arm].mean((0, 1)), history[-10:, arm].mean((0, 1))
+    print(
+        f"{name}: dormant {early[0]:.0%} -> {late[0]:.0%}, accuracy {early[1]:.1%} -> {late[1]:.1%}"
+    )
+    for axes, curves in zip(panels, np.moveaxis(history[:, arm], -1, 0), strict=True):
+        axes.plot(curves.mean(1), label=name)
+        axes.fill_between(range(TASKS), curves.min(1), curves.max(1), alpha=0.2)
+for axes, title in zip(panels, ("dormant share of hidden units", "test accuracy"), strict=True):
+    axes.set(xlabel="task", title=title)
+panels[0].legend(title=f"mean and range of {SEEDS} seeds")
+Path("output").mkdir(exist_ok=True)
+figure.savefig("output/recycle_units.png", dpi=90)
+print("Saved output/recycle_units.png")
