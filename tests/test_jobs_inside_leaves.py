@@ -35,9 +35,7 @@ def dense(framework, key, inputs, outputs):
         layer = nn.Dense(outputs, bias_init=BIASES)
         return layer.init(key, jnp.ones(inputs))["params"]
     if framework == "nnx":
-        return nnx.Linear(
-            inputs, outputs, bias_init=BIASES, rngs=nnx.Rngs(key)
-        )
+        return nnx.Linear(inputs, outputs, bias_init=BIASES, rngs=nnx.Rngs(key))
     return eqx.nn.Linear(inputs, outputs, key=key)
 
 

@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import varpath as vp
+from varpath._convert import copying
 
 _seeds = itertools.count()
 
@@ -426,3 +427,19 @@ def test_an_abstract_nnx_model_runs_after_a_load():
     rules = [("weight", "/kernel", "o i -> i o"), ("bias", "/bias")]
     model = vp.Conversion(rules).load(model, {"weight": A, "bias": B[:, 0]})
     np.testing.assert_allclose(model(B), B @ A.T + B[:, 0], rtol=1e-5)
+
+
+@pytest.mark.parametrize("strip", [2, 10**9])
+def test_transposing_in_strips(monkeypatch, strip):
+    monkeypatch.setattr(copying, "STRIP", strip)
+    check(GPT_RULES, GPT, STACKED)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float16"])
+@pytest.mark.parametrize("shortcut", [True, False])
+def test_casting_in_chunks_or_unchecked(monkeypatch, dtype, shortcut):
+    monkeypatch.setattr(copying, "CHUNK", 5)
+    if not shortcut:
+        monkeypatch.setattr(copying, "holds", lambda *_: False)
+    loaded = vp.Conversion([("w", "/0")]).load([np.zeros(W.shape, dtype)], {"w": W}, cast=True)
+    zoo.assert_same(loaded, [W.astype(dtype)])

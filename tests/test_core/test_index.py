@@ -92,3 +92,8 @@ def test_a_new_optimizer_object_compiles_nothing_new():
         return [f._cache_size() for f in (run._run, join._join, split._split)]
 
     assert use() == use()
+
+
+def test_the_cache_and_known_leaves_change_no_index(tree):
+    fast, plain = index.index_tree(tree).index, index.Indexer().run(tree)
+    assert (fast.paths, fast.nodes) == (plain.paths, plain.nodes)

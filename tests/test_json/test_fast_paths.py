@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import varpath as vp
 from varpath._core import placement
-from varpath._json import decode, encode
+from varpath._json import decode, dump, encode, load, parse, untyped
 
 ITEMS = st.floats(allow_nan=False, allow_infinity=False) | st.sampled_from(
     [0, 1, 2, 0.5, True, False, None, "NaN", "1", 2**70, 10**400, [], {}]
@@ -81,3 +81,21 @@ def test_moving_a_scalar_to_the_device(context, dtype):
         fast, plain = placement._to_device(value), jax.device_put(value)
     zoo.assert_same(fast, plain)
     assert (fast.sharding, fast.committed) == (plain.sharding, plain.committed)
+
+
+PLAIN = zoo.trees(st.floats() | st.integers() | st.booleans() | st.text(":N", max_size=2))
+
+
+@given(PLAIN, PLAIN)
+def test_passing_over_plain_leaves(tree, other):
+    text = vp.to_json(tree)
+    assert_same_without(dump._Writer, "is_done", lambda *_: False, lambda: vp.to_json(tree))
+    assert_same_without(untyped, "_FINAL", (), lambda: vp.from_json(text))
+    for template in (tree, other):
+        assert_same_without(load, "_PLAIN", (), lambda t=template: vp.from_json(text, t))
+
+
+@given(PLAIN)
+def test_parsing_with_orjson(tree):
+    call = lambda: vp.from_json(vp.to_json(tree))  # noqa: E731
+    assert_same_without(parse.Survey, "accounts_for", lambda *_: False, call)

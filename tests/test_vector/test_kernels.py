@@ -93,3 +93,17 @@ def test_no_result_shares_memory_with_the_callers_arrays(monkeypatch, threshold)
     vector = view.flatten(leaf)
     jax.jit(lambda x: x + 1, donate_argnums=0)(vector).block_until_ready()
     assert float(leaf.max()) == 1
+
+
+def test_joining_in_runs(monkeypatch):
+    monkeypatch.setattr(join, "RUN", 16)
+    view, batch = vp.FlatView(MANY), [jnp.stack([x, -x]) for x in MANY]
+
+    def results(threshold):
+        monkeypatch.setattr(join, "RUNS_FROM", threshold)
+        jax.clear_caches()
+        assert ("barrier" in str(jax.make_jaxpr(view.flatten)(MANY))) == (threshold == 0)
+        slope = jax.grad(lambda tree: (view.flatten(tree) ** 3).sum())(MANY)
+        return view.flatten(MANY), view.flatten(batch), jax.vmap(view.flatten)(batch), slope
+
+    zoo.assert_same(results(0), results(10**9))

@@ -118,9 +118,11 @@ def test_float64_leaves_are_never_narrowed_silently():
     with pytest.raises(vp.MismatchError, match="wider dtype="):
         vp.FlatView({"w": jnp.ones(1, jnp.bfloat16)}).flatten({"w": jnp.ones(1)})
     zoo.assert_same(vp.destructure(tree, dtype="float32")[0], jnp.array([0.1]))
-    with jax.enable_x64(True):
-        vector, restructure = vp.destructure(tree)
-        assert restructure(vector)["w"].tolist() == [0.1]
+
+
+def test_with_x64_float64_leaves_stay_exact(x64):
+    vector, restructure = vp.destructure({"w": np.array([0.1])})
+    assert restructure(vector)["w"].tolist() == [0.1]
 
 
 def test_dtypes_that_would_lose_more_than_rounding_are_refused():

@@ -135,7 +135,8 @@ class LoadCheck:
         if name in self.specs:
             detail += f"; the earlier {self.winners[name][0].text} takes it"
         elif kind != "missing" and len(self.faults) < MAX_LISTED:
-            detail += f"; the nearest names are {first_few(nearest(name, self.unused or self.specs, 3, floor=0))}"
+            close = nearest(name, self.unused or self.specs, 3, floor=0)
+            detail += f"; the nearest names are {first_few(close)}"
         return Fault(kind, name, detail if kind == "missing" else f"missing, expected {detail}")
 
     def _check_pairs(self, path: str) -> None:

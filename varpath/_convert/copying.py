@@ -16,6 +16,7 @@ from varpath._core.placement import aligned_empty, sharding_of
 from varpath._core.types import Array, DType, Leaf, Shape, T
 
 CHUNK = 2**18  # Elements converted at a time, since the check widens them to 64 bits.
+STRIP = 128  # Columns transposed at a time.
 
 Window = tuple[tuple[int, int], ...]  # A start and a stop along each dimension.
 
@@ -55,7 +56,7 @@ class Assembly:
                 shifted(line[run.start : run.stop], -start)
                 for line, run, (start, _) in zip(new.positions, inside, window, strict=True)
             ]
-            _bits(shard)[as_index(positions)] = values[as_index(inside)]
+            _assign(_bits(shard), positions, values[as_index(inside)])
 
     def difference(self, other: "Assembly") -> list[int] | None:
         """Return the first index at which two assemblies have other bits, if there is one."""
@@ -85,6 +86,17 @@ def _overlap(block: Sequence[Positions], window: Window) -> list[range]:
         range(bisect.bisect_left(line, start), bisect.bisect_left(line, stop))
         for line, (start, stop) in zip(block, window, strict=True)
     ]
+
+
+def _assign(array: np.ndarray, block: Sequence[Positions], values: np.ndarray) -> None:
+    is_transposed = values.ndim > 1 and values.strides[-1] != values.itemsize
+    if not (is_transposed and all(isinstance(positions, range) for positions in block)):
+        array[as_index(block)] = values
+        return
+    # A strip at a time, so that what is being read stays in the cache: twice as fast.
+    view = array[as_index(block)]
+    for start in range(0, values.shape[-1], STRIP):
+        view[..., start : start + STRIP] = values[..., start : start + STRIP]
 
 
 def _bits(array: np.ndarray) -> np.ndarray:

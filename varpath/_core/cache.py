@@ -69,17 +69,15 @@ def _reaches_an_array(treedef: TreeDef) -> bool:
     while pending:
         thing = pending.pop()
         cls = type(thing)
-        if cls is str or id(thing) in seen or issubclass(cls, type | types.ModuleType):
+        if id(thing) in seen or issubclass(cls, type | types.ModuleType):
             continue
         seen[id(thing)] = thing
         if issubclass(cls, jax.Array | jax.core.Tracer | np.ndarray):
             return True
         if cls is types.FunctionType:  # Its globals stay alive whatever we do.
             pending += [thing.__closure__, thing.__defaults__, thing.__kwdefaults__]
-        elif cls is jax.tree_util.PyTreeDef:
-            pending += [thing.node_data(), *thing.children()]
         elif callable(thing) and "__wrapped__" in getattr(thing, "__dict__", ()):
             pending.append(thing.__wrapped__)  # Past a jitted function, not into JAX's caches.
         else:
-            pending += gc.get_referents(thing)
+            pending += [x for x in gc.get_referents(thing) if type(x) is not str]  # Most are keys.
     return False

@@ -28,8 +28,10 @@ def compare_paths(expected: Leaves, found: Leaves) -> list[Fault]:
 def differences(expected: Leaf, found: Leaf) -> list[FaultKind]:
     """Tell whether two leaves differ in shape, in dtype, or in both."""
     ours, theirs = spec_of(expected), spec_of(found)
+    if ours == theirs:
+        return []
     if ours is None or theirs is None:
-        return [] if ours is theirs else ["dtype"]
+        return ["dtype"]
     kinds: list[FaultKind] = [] if ours.shape == theirs.shape else ["shape"]
     # A Python number has a kind but no width: a new TrainState's step is 0, a used one's int32.
     loose = is_python_number(expected) or is_python_number(found)

@@ -210,17 +210,22 @@ class Indexer(Walk):
             ) from None
         return Index(self.paths, self.nodes)
 
-    def open(self, node: Tree, path: str, depth: int) -> Level | None:
-        """Open what JAX opens."""
+    def visit(self, node: Tree, path: str = "", depth: int = 0) -> int:
+        """Note what lies in a node, and return its number of leaves."""
         # Most nodes are the next known leaf, and seeing so is far cheaper than asking JAX.
         count = len(self.paths)
         if count < len(self.known_leaves) and node is self.known_leaves[count]:
-            return None
+            self.paths.append(path)
+            return 1
         self.latest = path
+        return int(Walk.visit(self, node, path, depth))
+
+    def open(self, node: Tree, path: str, depth: int) -> Level | None:
+        """Open what JAX opens."""
         return None if self.is_leaf and self.is_leaf(node) else open_node(node, path)
 
     def leaf(self, node: Tree, path: str) -> int:
-        """Note a leaf. Each result is a number of leaves."""
+        """Note a leaf that was not known."""
         self.leaves.append(node)
         self.paths.append(path)
         return 1

@@ -84,10 +84,10 @@ def is_weak(leaf: object) -> bool:
 
 def spec_of(leaf: Leaf) -> Spec | None:
     """Return a leaf's shape and dtype; `None` for text, functions and the like."""
-    if isinstance(leaf, NUMPY) and not leaf.dtype.isnative:
-        return Spec(leaf.shape, leaf.dtype.newbyteorder("="))
     if is_array(leaf):
-        return Spec(leaf.shape, leaf.dtype)
+        dtype = leaf.dtype
+        is_native = getattr(dtype, "isnative", True)
+        return Spec(leaf.shape, dtype if is_native else dtype.newbyteorder("="))
     for python_type in (bool, int, float, complex):
         if isinstance(leaf, python_type):
             return Spec((), np.dtype(python_type))

@@ -30,7 +30,7 @@ def write_json(
 
     Args:
         file: A path, or a URL that fsspec can open.
-        tree: Tree pytree of arrays, numbers, text and `None`.
+        tree: Any pytree of arrays, numbers, text and `None`.
         indent: As in `to_json`.
         tag_scalars: As in `to_json`.
         storage_options: Options for the URL's file system, such as credentials.

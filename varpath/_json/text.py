@@ -21,7 +21,7 @@ def to_json(
     """Write a tree as strict JSON, from which `from_json` restores it exactly.
 
     Args:
-        tree: Tree pytree of arrays, numbers, text and `None`. Enums, paths and dates are
+        tree: Any pytree of arrays, numbers, text and `None`. Enums, paths and dates are
             written as their value or text.
         indent: Use one line for each key and for each row of numbers.
         tag_scalars: Write 0-d arrays with their dtype, so that they need no template.

@@ -73,11 +73,11 @@ class Piece(NamedTuple):
         grid = unshard(line, len(batch)).reshape(*batch, outer, length // (outer * inner), inner)
         return over_axes(grid, (-3, -1))
 
-    def against(self, folded: jax.Array, values: jax.Array) -> Array:
+    def against(self, folded: jax.Array, values: jax.Array) -> jax.Array:
         """Make a result of `fold`, with no batch axes, broadcast against the values."""
         if self.kept is None:
             return folded
-        return upright(spread(folded, self.kept), self.kept.axis, values.ndim)
+        return jnp.asarray(upright(spread(folded, self.kept), self.kept.axis, values.ndim))
 
 
 def pieces_of(members: Sequence[Member], batch_dims: int, join_up_to: int) -> list[Piece]:

@@ -41,6 +41,14 @@ class _Plan(NamedTuple):
     join_up_to: int
 
 
+class _Form(NamedTuple):
+    """The same, for one group."""
+
+    kept: tuple[tuple[Axis, ...], ...]
+    batch_dims: int
+    join_up_to: int
+
+
 def measure_groups(
     measure: Measure,
     indexed: IndexedTree[Tree],
@@ -75,21 +83,31 @@ def _run(
 ) -> list[Tree | None]:
     # Leaves are sorted by dtype here, while tracing, so that a warm call does no work for each.
     floating = {
-        i: tuple(map(for_computing, leaves))
+        i: tuple(leaves)
         for i, *leaves in zip(plan.used, *columns, strict=True)
         if all(kind_of(leaf) in FLOATING for leaf in leaves)
     }
-    kept, results = dict(plan.kept), []
+    kept = dict(plan.kept)
+    results: list[Tree | None] = []
     for number, positions in enumerate(plan.members):
         own_parts = parts[number] if parts else {}
-        members = [
-            Member(floating[i], own_parts.get(i), kept.get(i, ()))
-            for i in positions
-            if i in floating
-        ]
-        pieces = pieces_of(members, plan.batch_dims, plan.join_up_to)
-        results.append(measure.function(pieces, measure.setting) if pieces else None)
+        present = [i for i in positions if i in floating]
+        if not present:
+            results.append(None)
+            continue
+        form = _Form(tuple(kept.get(i, ()) for i in present), plan.batch_dims, plan.join_up_to)
+        group = [floating[i] for i in present]
+        results.append(_run_one(group, [own_parts.get(i) for i in present], measure, form))
     return results
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))  # So that like groups are traced only once.
+def _run_one(
+    leaves: list[tuple[Leaf, ...]], parts: list[Part | None], measure: Measure, form: _Form
+) -> Tree:
+    arrays = [tuple(map(for_computing, same_path)) for same_path in leaves]
+    members = list(map(Member, arrays, parts, form.kept))
+    return measure.function(pieces_of(members, form.batch_dims, form.join_up_to), measure.setting)
 
 
 def _arguments(leaves: list[Leaf], indexed: IndexedTree[Tree], used: Sequence[int]) -> list[Leaf]:

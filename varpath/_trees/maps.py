@@ -81,8 +81,8 @@ def _map(
     copies = _repeated_calls(indexed, chosen, columns)
     called = [i for i in chosen if i not in copies] if copies else chosen
     leaves = list(indexed.leaves)
-    results = map(f, *(map(column.__getitem__, called) for column in columns))
-    for i, result in zip(called, results, strict=True):
+    arguments = [[column[i] for i in called] for column in columns]
+    for i, result in zip(called, map(f, *arguments), strict=True):
         leaves[i] = result
     for i, first in copies.items():
         leaves[i] = leaves[first]

@@ -25,6 +25,11 @@ from varpath._vector.layout import Layout, Stretch
 
 HOST_JOIN_FROM = 2**15  # The mean elements in a leaf.
 
+# XLA's time to compile a concatenation outgrows its operands: 25 s for 10,000. So very many
+# small leaves are joined in runs first, for a second copy of a vector that is small anyway.
+RUNS_FROM = 1024
+RUN = 256
+
 
 def join(leaves: list[Leaf], layout: Layout) -> jax.Array:
     """Concatenate the owners' leaves, which may share leading axes."""
@@ -73,6 +78,9 @@ def _join(leaves: list[jax.Array], layout: Layout) -> jax.Array:
         unshard(for_computing(leaf), len(batch)).astype(layout.dtype).reshape(*batch, s.length)
         for s, leaf in zip(layout.owned, leaves, strict=True)
     ]
+    if len(rows) > RUNS_FROM and layout.size < HOST_JOIN_FROM * len(rows):
+        runs = [jnp.concatenate(rows[i : i + RUN], -1) for i in range(0, len(rows), RUN)]
+        rows = jax.lax.optimization_barrier(runs)  # Or XLA would merge them again.
     return jnp.concatenate(rows, -1) if rows else jnp.zeros(0, layout.dtype)
 
 
