@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import tomllib
 
 import pytest
 import zoo
@@ -101,6 +102,12 @@ def test_type_checkers_see_the_input_type_come_back(tmp_path):
         "vp.select(State(), 3)  # type: ignore[arg-type]\n"
     )
     assert zoo.python("-m", "mypy", program, cwd=zoo.ROOT).startswith("Success")
+
+
+def test_every_floor_is_pinned_for_the_tests():
+    project = tomllib.loads((zoo.ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    pins = (zoo.ROOT / "tests/floors.txt").read_text().splitlines()
+    assert {floor.replace(">=", "==") for floor in project["dependencies"]} <= set(pins)
 
 
 def test_the_runtime_dependencies_are_enough():

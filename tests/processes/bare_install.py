@@ -8,7 +8,7 @@ import warnings
 import jax.numpy as jnp
 
 warnings.filterwarnings("error", module="varpath")
-sys.modules.update(dict.fromkeys(["equinox", "fsspec", "matplotlib", "pandas", "sklearn"]))
+sys.modules.update(dict.fromkeys(["equinox", "fsspec", "matplotlib", "pandas", "safetensors"]))
 
 import varpath as vp  # noqa: E402
 
@@ -20,6 +20,10 @@ vector, restructure = vp.destructure(tree)
 with tempfile.TemporaryDirectory() as folder:
     vp.write_json(f"{folder}/tree.json", restructure(vector))
     assert not vp.diff(vp.read_json(f"{folder}/tree.json", tree), tree)
+    vp.append_jsonl(f"{folder}/log.jsonl", vp.group_stats(tree, 1))
+    assert vp.read_columns(f"{folder}/log.jsonl")["/body/norm"].tolist() == [4]
+conversion = vp.Conversion([("body.{i}", "/body"), ("head", "/head")])
+vp.assert_close(conversion.load(tree, conversion.export(tree)), tree)
 assert "flax" not in sys.modules, "Flax is slow to import, and only var_util needs it"
 assert not vp.diff(vp.var_util.parse_pytree_json(vp.var_util.dump_pytree_json(tree), tree), tree)
 print("ok")
