@@ -7,15 +7,21 @@ theme:
 extra_css: [style.css]
 nav:
   - Overview: index.md
-  - Paths and selectors: selectors.md
-  - Recipes: recipes.md
-  - JSON: json.md
-  - The flat view: flat-view.md
-  - Surgery: surgery.md
-  - Coming from other tools: migrating.md
-  - Performance: performance.md
-  - Architecture: architecture.md
-  - API reference: api.md
+  - Tutorial: tutorial.md
+  - Guides:
+      - Paths and selectors: selectors.md
+      - Training recipes: recipes.md
+      - Inside a leaf: inside-a-leaf.md
+      - Measuring: measuring.md
+      - Surgery: surgery.md
+      - Conversion: conversion.md
+      - JSON: json.md
+      - The flat view: flat-view.md
+      - Coming from other tools: migrating.md
+  - Reference:
+      - API reference: api.md
+      - Performance: performance.md
+      - Architecture: architecture.md
 validation:
   anchors: warn
   omitted_files: warn

@@ -93,7 +93,7 @@ def _assign(array: np.ndarray, block: Sequence[Positions], values: np.ndarray) -
     if not (is_transposed and all(isinstance(positions, range) for positions in block)):
         array[as_index(block)] = values
         return
-    # A strip at a time, so that what is being read stays in the cache: twice as fast.
+    # A strip at a time, so that what is being read stays in the cache: up to twice as fast.
     view = array[as_index(block)]
     for start in range(0, values.shape[-1], STRIP):
         view[..., start : start + STRIP] = values[..., start : start + STRIP]
