@@ -64,6 +64,13 @@ def test_real_trees_are_still_cached(tree):
     assert index.index_tree(tree).index is index.index_tree(tree).index
 
 
+def test_an_array_in_the_registry_of_node_types_does_not_stop_the_cache():
+    table, unrelated = np.ones(3), type("Unrelated", (), {})
+    jax.tree_util.register_pytree_node(unrelated, lambda _: ([table], None), lambda *_: unrelated())
+    tree = {"never_seen_before": 1}
+    assert index.index_tree(tree).index is index.index_tree(tree).index
+
+
 def test_a_view_works_after_every_live_array_was_deleted():
     code = """
 import jax, numpy as np, varpath as vp

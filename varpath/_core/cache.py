@@ -15,6 +15,9 @@ from varpath._core.types import T, TreeDef
 MAX_STRUCTURES = 128
 MAX_PER_KEY = 16
 
+# These stay alive whatever we do. Every treedef refers to JAX's registry of node types.
+_PERMANENT = (type, types.ModuleType, type(jax.tree_util.default_registry))
+
 
 def same_structure(a: TreeDef, b: TreeDef) -> bool:
     """Compare treedefs, whose `==` raises when their static data holds an array."""
@@ -69,12 +72,12 @@ def _reaches_an_array(treedef: TreeDef) -> bool:
     while pending:
         thing = pending.pop()
         cls = type(thing)
-        if id(thing) in seen or issubclass(cls, type | types.ModuleType):
+        if id(thing) in seen or issubclass(cls, _PERMANENT):
             continue
         seen[id(thing)] = thing
         if issubclass(cls, jax.Array | jax.core.Tracer | np.ndarray):
             return True
-        if cls is types.FunctionType:  # Its globals stay alive whatever we do.
+        if cls is types.FunctionType:  # Not its globals, which are permanent too.
             pending += [thing.__closure__, thing.__defaults__, thing.__kwdefaults__]
         elif callable(thing) and "__wrapped__" in getattr(thing, "__dict__", ()):
             pending.append(thing.__wrapped__)  # Past a jitted function, not into JAX's caches.
