@@ -26,6 +26,14 @@ def test_a_rule_that_wins_no_leaf_warns(call):
     assert call(vp.optional("head")) == warned
 
 
+def test_in_a_tree_of_one_leaf_a_name_is_no_catch_all():
+    tree = {"head": {"kernel": 1.0}}
+    with pytest.warns(vp.VarpathWarning, match="'head': earlier rules take /head/kernel"):
+        vp.labels(tree, {"decay": "kernel", "frozen": "head"})
+    for rest in (".*", None, vp.floating):
+        assert vp.labels(tree, {"decay": "kernel", "frozen": rest}) == {"head": {"kernel": "decay"}}
+
+
 def test_a_catch_all_that_is_left_with_nothing_is_fine():
     assert vp.labels(HEAD, {"a": "kernel", "b": "bias", "c": ".*"})["head"] == {"kernel": "a"}
     assert vp.assign(HEAD, [("kernel", 1), ("bias", 2), (None, 3)])["body"] == {"bias": 2}

@@ -13,7 +13,8 @@ from varpath._core.errors import (
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.roles import refuse_hidden
 from varpath._core.types import Tree
-from varpath._select.rules import Path, Rule, Scope, Test, all_paths
+from varpath._select.patterns import matches, whole_segments
+from varpath._select.rules import Path, Regex, Rule, Scope, Test, all_paths
 from varpath._select.selection import Selection
 from varpath._select.selectors import SelectorLike, is_optional, parse
 
@@ -88,9 +89,10 @@ def first_match(
         won = [i for i in matched if winners[i] is None]
         for i in won:
             winners[i] = number
-        if won or len(matched) == len(paths) or is_optional(wheres[number]):
+        rule = parse(wheres[number])
+        if won or is_optional(wheres[number]) or _is_catch_all(rule, len(matched), len(paths)):
             continue
-        shown = parse(wheres[number]).show()
+        shown = rule.show()
         if matched:
             idle.append(f"{shown}: earlier rules take {first_few([paths[i] for i in matched])}")
         elif strict:
@@ -104,6 +106,13 @@ def first_match(
             raise MismatchError(message)
         warn(message)
     return winners
+
+
+def _is_catch_all(rule: Rule, matched: int, total: int) -> bool:
+    if total == 1 and isinstance(rule, Regex):
+        # Any name in the only path matches every leaf, so ask whether another path would match.
+        return matches(whole_segments(rule.pattern), "/_")
+    return matched == total
 
 
 def _select(rules: list[Rule], scope: Scope) -> list[Selection]:
