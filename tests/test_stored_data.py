@@ -191,3 +191,9 @@ def test_a_new_pickle_names_no_private_module(make):
     assert not [text for text in texts if re.match(r"(varpath|jax|jaxlib)\._", text)]
     copy = pickle.loads(data)
     assert copy == thing or repr(copy) == repr(thing)
+
+
+def test_a_plan_is_pickled_as_its_three_lists():
+    data = pickle.dumps(vp.Conversion([("a", "/a")]).plan({"a": 1.0, "b": 1.0}, {"a": 1.0, "c": 1}))
+    assert b"varpath" not in data
+    assert vars(pickle.loads(data)) == {"loaded": ("/a",), "kept": ("/b",), "unused": ("c",)}

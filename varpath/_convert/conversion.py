@@ -1,7 +1,9 @@
 """Loading and exporting checkpoints with one reversible list of rules."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+import functools
+import types
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,6 +46,11 @@ class Plan:
 
     def _repr_html_(self) -> str:
         return self._table.html()
+
+    def __reduce__(self) -> tuple[Callable[[], object], tuple[()]]:
+        # As plain data, so that a stored plan does not depend on this private class.
+        lists = {"loaded": self.loaded, "kept": self.kept, "unused": self.unused}
+        return functools.partial(types.SimpleNamespace, **lists), ()
 
 
 class Conversion:
