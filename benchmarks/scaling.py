@@ -107,15 +107,19 @@ def _first(job, source):
     before = _status("VmRSS")
     seconds, result = timed(call, _waits(job))
     peak = _status("VmHWM") - before
-    if peak < 2**23:  # Python's own pools can hide this much, so count its allocations too.
-        gc.collect()  # This empties Python's free lists, which would hide some too.
-        tracemalloc.start()
-        call()
-        peak = max(peak, tracemalloc.get_traced_memory()[1])
     if isinstance(result, str):
         return seconds, peak, len(result)
     leaves = jax.tree.leaves(result) if _waits(job) else []
     return seconds, peak, sum(getattr(leaf, "nbytes", 0) for leaf in leaves)
+
+
+def _allocated(job, source):
+    """Return the peak of Python's own allocations in a first call."""
+    call = _call(job, source)
+    gc.collect()  # This empties Python's free lists, which would hide some.
+    tracemalloc.start()
+    call()
+    return tracemalloc.get_traced_memory()[1]
 
 
 def _waits(job):
@@ -179,6 +183,8 @@ def main(wanted):
                 for _ in range(FRESH_ROUNDS if compiles else 1)
             ]
             first, peak, result = np.median(runs, axis=0).T
+            if peak.min() < 2**23:  # Python's pools can hide this much from the resident size.
+                peak = np.maximum(peak, [in_fresh_process(_allocated, job, x) for x in sources])
             peaks[job, what] = peak, result
             warm = in_fresh_process(_warm, job, sources)
             beside = f"a tenth of the {what}"

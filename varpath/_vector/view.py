@@ -129,7 +129,7 @@ class FlatView:
         """Gather a tree's leaves into a vector: `(size,)`, or `(*batch, size)`.
 
         Args:
-            tree: Tree tree with the view's paths, such as gradients. If the leaves have the
+            tree: Any tree with the view's paths, such as gradients. If the leaves have the
                 same extra leading axes, so has the result.
 
         Raises:
