@@ -26,7 +26,7 @@ validation:
   anchors: warn
   omitted_files: warn
 markdown_extensions:
-  - pymdownx.highlight: {noclasses: true, pygments_style: friendly}
+  - pymdownx.highlight: {noclasses: true, pygments_style: default}
   - pymdownx.superfences
   - toc: {permalink: true}
 plugins:
