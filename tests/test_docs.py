@@ -52,6 +52,7 @@ def test_no_docstring_is_passed_over():
     assert sum(len(d.examples) for d in DOCSTRINGS) == "".join(sources).count(">>> ")
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")  # Its own use of JAX.
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(zoo.ROOT)))
 def test_page(page, monkeypatch):
     """A page's blocks share one namespace, which starts empty."""
