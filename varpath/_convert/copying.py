@@ -5,14 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
 
 from varpath._convert.layouts import Positions, as_index, rearrange, shifted
 from varpath._convert.pairing import Block
 from varpath._convert.rule import Function
 from varpath._core.casting import LossyError, convert, holds
 from varpath._core.leaves import FLOATING, NUMPY, describe, dtype_kind, is_array, is_traced
-from varpath._core.placement import aligned_empty, sharding_of
+from varpath._core.placement import aligned_empty, lacks_devices, sharding_of
 from varpath._core.types import Array, DType, Leaf, Shape, T
 
 CHUNK = 2**18  # Elements converted at a time, since the check widens them to 64 bits.
@@ -28,10 +27,7 @@ class Assembly:
         self.shape, self.dtype = shape, dtype
         self.on_device = is_array(like) and not isinstance(like, NUMPY)
         sharding = None if is_traced(like) else sharding_of(like)
-        has_devices = sharding is not None and not (
-            isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, jax.sharding.Mesh)
-        )
-        self.sharding = sharding if has_devices else None
+        self.sharding = None if lacks_devices(sharding) else sharding
         indices: Iterable[Sequence[slice] | None] = [None]
         if self.sharding is not None:
             indices = self.sharding.addressable_devices_indices_map(shape).values()

@@ -206,10 +206,6 @@ class ParsedRule:
             respelled[name] = value
         return respelled
 
-    def takes_source(self, name: str) -> bool:
-        """Tell whether the rule matches a tensor's name."""
-        return any(regex.fullmatch(name) for regex in self.source_regexes)
-
 
 def combinations(axes: Sequence[str], lengths: Mapping[str, int]) -> Iterator[dict[str, int]]:
     """Yield every choice of an index along each axis."""

@@ -65,11 +65,11 @@ def stack(tree: Tree, /, layers: Pattern, name: str, *, axis: int = 0) -> Tree:
     found: dict[Keys, dict[int, dict[Keys, str]]] = {}  # By parent, layer, and keys in the layer.
     faults = []
     for i, path in enumerate(indexed.index.paths):
-        span = first_span(layers, path, 1) if i in layer_of else None
+        span = first_span(layers, path) if i in layer_of else None
         if span is None:
             placed.append((keys[path], indexed.leaves[i]))
             continue
-        first, number, _ = span
+        first, number = span
         # A list's name goes with its positions, if the pattern has it.
         is_position = str(keys[path][number]).isdecimal() and first < number
         parent = keys[path][: number - is_position]

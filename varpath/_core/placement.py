@@ -29,10 +29,11 @@ def sharding_of(leaf: Leaf) -> Sharding | None:
         sharding = leaf.sharding
     else:
         return None
-    return sharding if is_explicit(sharding) or not _lacks_devices(sharding) else None
+    return sharding if is_explicit(sharding) or not lacks_devices(sharding) else None
 
 
-def _lacks_devices(sharding: Sharding | None) -> bool:
+def lacks_devices(sharding: Sharding | None) -> bool:
+    """Tell whether a sharding names a mesh's axes, but none of its devices."""
     return isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh)
 
 
@@ -40,7 +41,7 @@ def put(value: Array, sharding: Sharding | None) -> Array:
     """Give a JAX array a sharding, by the one call that works for its kind of mesh."""
     if sharding is None:
         return value
-    if _lacks_devices(sharding):
+    if lacks_devices(sharding):
         if not is_traced(value) and jax.sharding.get_abstract_mesh().empty:
             raise VarpathError(
                 f"the template is sharded as {sharding} but names no devices. "
@@ -149,7 +150,7 @@ def place_like(value: Leaf, like: Leaf) -> Leaf:
         value = _to_device(np.array(value, spec.dtype, order="C"))
     if is_weak(like) != is_weak(value):
         value = weaken(value) if is_weak(like) else jnp.asarray(value, spec.dtype)
-    if is_traced(like) and not is_traced(value) and _lacks_devices(sharding_of(like)):
+    if is_traced(like) and not is_traced(value) and lacks_devices(sharding_of(like)):
         return _beside(value, like)
     return put(value, sharding_of(like))
 

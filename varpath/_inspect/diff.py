@@ -3,7 +3,7 @@
 import dataclasses
 from typing import get_args
 
-from varpath._core.compare import FaultKind
+from varpath._core.compare import FaultKind, compare
 from varpath._core.errors import at
 from varpath._core.leaves import describe
 from varpath._core.spelling import natural_order
@@ -75,7 +75,7 @@ def diff(
         /w    float32 (3,)  float32 (4,)  shape
     """
     pairs = pair_up(a, b, where)
-    faults = pairs.form_faults()
+    faults = compare(pairs.left, pairs.right)
     unlike = {fault.path for fault in faults}
     comparable = [path for path in pairs.left if path not in unlike and pairs.has_values(path)]
     faults += pairs.value_faults(comparable, lambda x, y: Tolerance(rtol, atol, equal_nan=True))

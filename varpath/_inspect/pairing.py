@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from varpath._core.compare import Fault, compare, refuse
+from varpath._core.compare import Fault, refuse
 from varpath._core.index import IndexedTree, Indexer, index_tree
 from varpath._core.leaves import is_abstract, is_array, is_python_number
 from varpath._core.nodes import Level, open_container
@@ -23,10 +23,6 @@ class Pairs(NamedTuple):
     left: dict[str, Leaf]
     right: dict[str, Leaf]
     parts: dict[str, Part]
-
-    def form_faults(self) -> list[Fault]:
-        """List the differences in paths, shapes and dtypes."""
-        return compare(self.left, self.right)
 
     def has_values(self, path: str) -> bool:
         """Tell whether neither leaf at a path is abstract."""

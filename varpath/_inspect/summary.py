@@ -122,21 +122,23 @@ def summarize(
     entries = _entries(indexed, where)
     groups = groups_by_path(indexed.index, _EVERY_SEGMENT if depth is None else depth)
     members = dict(zip(groups.names, groups.members, strict=True))
-    rows = []
+    rows, nonfinite = [], 0
     for name in sorted(members, key=natural_order):
         shown = [entries[i] for i in members[name] if i in entries]
         shown.sort(key=lambda entry: natural_order(entry.path))
         if shown:
             shape = shown[0].shape() if shown[0].path == name else _how_many(shown)
             dtypes = ", ".join(dict.fromkeys(entry.dtype() for entry in shown))
-            rows.append(
-                [at(name), shape, dtypes, *_totals(shown), *(_stats(shown) if stats else ())]
-            )
+            rows.append([at(name), shape, dtypes, *_totals(shown)])
+            if stats:
+                values = _stats(shown)
+                rows[-1] += _cells(values)
+                nonfinite += int(values.get("nonfinite", 0))
     everything = list(entries.values())
     header = ["path", "shape", "dtype", "count", "bytes", *(_STATS if stats else ())]
     total = ["total", _how_many(everything), "", *_totals(everything)]
     if stats:
-        total += ["", "", "", "", f"{sum(int(row[-1].replace(',', '') or 0) for row in rows):,}"]
+        total += _cells({"nonfinite": nonfinite})
     table = Table(header, rows, [total], numeric=len(header) - 3)
     summary = Summary(table.text())
     summary.table = table
@@ -151,11 +153,11 @@ def _totals(entries: list[_Entry]) -> list[str]:
     return [f"{sum(map(_Entry.numbers, entries)):,}", f"{sum(map(_Entry.bytes, entries)):,}"]
 
 
-def _stats(entries: list[_Entry]) -> list[str]:
-    """Return a row's cells. A call for each row lets rows of one shape share compiled code."""
+def _stats(entries: list[_Entry]) -> dict[str, Leaf]:
+    """Measure a row. A call for each row lets rows of one shape share compiled code."""
     floating = [entry for entry in entries if kind_of(entry.leaf) in FLOATING]
     if not sum(map(_Entry.elements, floating)):
-        return [""] * len(_STATS)
+        return {}
     traced = [
         Fault("value", entry.path, "is traced") for entry in floating if is_traced(entry.leaf)
     ]
@@ -166,6 +168,11 @@ def _stats(entries: list[_Entry]) -> list[str]:
     parts = {i: entry.part for i, entry in enumerate(floating) if entry.part}
     with carrying_non_finite():
         values = jax.device_get(statistics_of(leaves, parts, names))
-    cells = {name: f"{value.item():.3g}" for name, value in values.items()}
-    cells["nonfinite"] = f"{int(values['nonfinite']):,}"
+    return {name: value.item() for name, value in values.items()}
+
+
+def _cells(values: dict[str, Leaf]) -> list[str]:
+    cells = {name: f"{value:.3g}" for name, value in values.items()}
+    if "nonfinite" in values:
+        cells["nonfinite"] = f"{int(values['nonfinite']):,}"
     return [cells.get(name, "") for name in _STATS]

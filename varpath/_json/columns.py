@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 
-import jax
 import numpy as np
 
 from varpath._core.errors import (
@@ -15,7 +14,7 @@ from varpath._core.errors import (
     warn,
 )
 from varpath._core.index import Index, IndexedTree, Node
-from varpath._core.leaves import kind_of
+from varpath._core.placement import to_host
 from varpath._core.spelling import join_path, prefix
 from varpath._json.cells import Cells, from_arrays, from_values, merge, with_gaps
 from varpath._json.files import naming
@@ -151,7 +150,7 @@ class _Collector:
         if reader.malformed:
             with naming(f"{self.file}, line {self.lines[row - self.count]}"):
                 reader.check()
-        return np.asarray(jax.random.key_data(array) if kind_of(array) == "key" else array)
+        return to_host(name, array)
 
     def _widen(self, name: str, width: int) -> None:
         if width > self.widths.get(name, 0):

@@ -86,9 +86,8 @@ def _encode_array(leaf: Leaf, style: Style) -> Json:
     if isinstance(leaf, np.ma.MaskedArray):
         raise LossyError("is a masked array, and would lose its mask; store its filled() values")
     if leaf.dtype == _FLOAT32 and not (leaf.shape or style.tag_scalars):
-        scalar = np.asarray(leaf)[
-            ()
-        ]  # The usual metric. `_write_numbers` takes five times as long.
+        # The usual metric. `_write_numbers` takes five times as long.
+        scalar = np.asarray(leaf)[()]
         if math.isfinite(scalar) and abs(scalar) != _TWICE_ROUNDED:
             return orjson.Fragment(orjson.dumps(scalar, option=orjson.OPT_SERIALIZE_NUMPY))
     is_key = kind_of(leaf) == "key"

@@ -2,7 +2,7 @@
 
 from varpath._core.casting import LossyError
 from varpath._core.errors import FormatError, at, listing
-from varpath._core.nodes import Level
+from varpath._core.nodes import Level, open_container
 from varpath._core.types import Leaf, Tree
 from varpath._core.walk import Walk
 from varpath._json.decode import decode_array, is_tagged
@@ -34,7 +34,7 @@ class AsStored(Walk):
             return Level(range(len(node)), node, list)
         if type(node) is not dict or is_tagged(node):
             return None
-        return Level([*node], [*node.values()], lambda new: dict(zip(node, new, strict=True)))
+        return open_container(node, path)
 
     def leaf(self, node: Json, path: str) -> Leaf:
         """Read one value."""

@@ -4,12 +4,17 @@ import jax
 import jax.numpy as jnp
 
 from varpath._core.compare import Fault, compare_paths, refuse
-from varpath._core.errors import MismatchError
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import FLOATING, describe, kind_of, shape_of
 from varpath._core.types import Leaf, Tree
 from varpath._measure.pieces import Fold, Piece, fold_all, product
-from varpath._measure.run import Measure, by_name, kept_axes, measure_groups, why_empty
+from varpath._measure.run import (
+    Measure,
+    by_name,
+    kept_axes,
+    measure_groups,
+    refuse_unmeasured,
+)
 from varpath._select.axes import AxesLike
 from varpath._select.groups import Groups, GroupsLike, find_groups
 
@@ -44,8 +49,7 @@ def group_cosines(
     results = measure_groups(Measure(_cosine), indexed, found, kept, other=other)
 
     def empty(number: int) -> jax.Array:
-        if reason := why_empty(indexed, found.members[number]):
-            raise MismatchError(f"group {found.names[number]!r}: {reason}")
+        refuse_unmeasured(indexed, found, number)
         return jnp.zeros((), jnp.float32)
 
     return by_name(found, groups, results, empty)
@@ -53,7 +57,7 @@ def group_cosines(
 
 def _counterparts(a: IndexedTree[Tree], groups: Groups, b: IndexedTree[Tree]) -> list[Leaf]:
     """Return `b`'s leaves in `a`'s order, after checking those that will be measured."""
-    grouped, theirs = a.by_path(sorted(set().union(*groups.members))), b.by_path()
+    grouped, theirs = a.by_path(groups.positions), b.by_path()
     ours = {path: leaf for path, leaf in grouped.items() if kind_of(leaf) in FLOATING}
     floats = {path: leaf for path, leaf in theirs.items() if kind_of(leaf) in FLOATING}
     faults = [

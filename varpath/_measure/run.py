@@ -8,7 +8,7 @@ import jax
 
 from varpath._core.batches import check_batch_dims, shared_batch
 from varpath._core.compare import Fault, refuse
-from varpath._core.errors import NoMatchError, first_few
+from varpath._core.errors import MismatchError, NoMatchError, first_few
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import FLOATING, NUMERIC, is_abstract, kind_of, non_jax_types
 from varpath._core.placement import for_computing, private_copy, why_masked
@@ -67,7 +67,7 @@ def measure_groups(
     if kept:
         _check_kept(indexed, groups, kept)
     members = groups.members
-    used = members[0] if len(members) == 1 else tuple(sorted(set().union(*members)))
+    used = members[0] if len(members) == 1 else tuple(groups.positions)
     columns = [_arguments(indexed.at(used), indexed, used)]
     if other is not None:
         columns.append(_arguments([other[i] for i in used], indexed, used))
@@ -182,6 +182,12 @@ def why_empty(indexed: IndexedTree[Tree], positions: Sequence[int]) -> str | Non
         f"{first_few([indexed.index.paths[i] for i in numeric])}. Convert them with astype(), "
         "or leave them out with `where & floating`."
     )
+
+
+def refuse_unmeasured(indexed: IndexedTree[Tree], groups: Groups, number: int) -> None:
+    """Raise if a group with no floating leaves has other numbers."""
+    if reason := why_empty(indexed, groups.members[number]):
+        raise MismatchError(f"group {groups.names[number]!r}: {reason}")
 
 
 def by_name(

@@ -12,7 +12,13 @@ from varpath._core.index import Index, IndexedTree, index_tree
 from varpath._core.leaves import kind_of
 from varpath._core.types import Leaves, Tree
 from varpath._measure.pieces import Fold, Piece, fold_all, product, root, sum_of_squares
-from varpath._measure.run import Measure, by_name, kept_axes, measure_groups, why_empty
+from varpath._measure.run import (
+    Measure,
+    by_name,
+    kept_axes,
+    measure_groups,
+    refuse_unmeasured,
+)
 from varpath._select.axes import AxesLike
 from varpath._select.groups import Groups, GroupsLike, find_groups
 from varpath._select.parts import Part
@@ -59,8 +65,7 @@ def group_stats(
     results = measure_groups(Measure(_compute, names), indexed, found, kept_axes(indexed, keep))
 
     def empty(number: int) -> tuple[jax.Array, ...]:
-        if reason := why_empty(indexed, found.members[number]):
-            raise MismatchError(f"group {found.names[number]!r}: {reason}")
+        refuse_unmeasured(indexed, found, number)
         return _compute([Piece([(jnp.zeros(0),)], None, None, 0, np.dtype(np.float32))], names)
 
     named = by_name(found, groups, results, empty)
@@ -87,7 +92,7 @@ def _checked(stats: Sequence[str]) -> tuple[str, ...]:
 
 
 def _refuse_complex(indexed: IndexedTree[Tree], groups: Groups) -> None:
-    leaves = indexed.by_path(sorted(set().union(*groups.members)))
+    leaves = indexed.by_path(groups.positions)
     paths = [path for path, leaf in leaves.items() if kind_of(leaf) == "complex"]
     if paths:
         raise MismatchError(f"complex leaves have no min or max: {first_few(paths)}. Use max_abs.")

@@ -23,6 +23,11 @@ class Groups(NamedTuple):
     members: tuple[Sequence[int], ...]
     parts: Sequence[dict[int, Part]] = ()  # Empty if no group has any.
 
+    @property
+    def positions(self) -> list[int]:
+        """The positions of the leaves that are in any group, in order."""
+        return sorted(set().union(*self.members))
+
 
 def find_groups(groups: GroupsLike, indexed: IndexedTree[Tree], *, strict: bool = False) -> Groups:
     """Evaluate any form of `groups`."""

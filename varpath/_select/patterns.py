@@ -56,17 +56,15 @@ def matched_subtrees(regex: re.Pattern[str], path: str) -> list[str]:
     return ["/".join(segments[: depth + 1]) for depth in sorted(depths)]
 
 
-def first_span(pattern: Pattern, path: str, group: int = 0) -> tuple[int, int, int] | None:
+def first_span(pattern: Pattern, path: str) -> tuple[int, int] | None:
     """Locate a pattern's first match in a path, by the numbers of its keys.
 
-    Returns the first key matched, the key in which `group` ends, and the last key matched.
+    Returns the first key matched, and the key in which the pattern's one group ends.
     """
     match = whole_segments(pattern).search(path)
     if match is None:
         return None
-    ends = (match.start() + 1, match.end(group), match.end())
-    first, middle, last = (path.count("/", 0, end) - 1 for end in ends)
-    return first, middle, last
+    return path.count("/", 0, match.start() + 1) - 1, path.count("/", 0, match.end(1)) - 1
 
 
 def numbered(pattern: Pattern) -> Pattern:

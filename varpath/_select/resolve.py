@@ -89,8 +89,10 @@ def first_match(
         won = [i for i in matched if winners[i] is None]
         for i in won:
             winners[i] = number
+        if won or is_optional(wheres[number]):
+            continue
         rule = parse(wheres[number])
-        if won or is_optional(wheres[number]) or _is_catch_all(rule, len(matched), len(paths)):
+        if _is_catch_all(rule, len(matched), len(paths)):
             continue
         shown = rule.show()
         if matched:
