@@ -197,3 +197,67 @@ def test_a_plan_is_pickled_as_its_three_lists():
     data = pickle.dumps(vp.Conversion([("a", "/a")]).plan({"a": 1.0, "b": 1.0}, {"a": 1.0, "c": 1}))
     assert b"varpath" not in data
     assert vars(pickle.loads(data)) == {"loaded": ("/a",), "kept": ("/b",), "unused": ("c",)}
+
+
+def raised(call):
+    with pytest.raises(vp.VarpathError) as caught:
+        call()
+    return caught.value
+
+
+PICKLED_BY_0_2 = PICKLED | {
+    "axis": lambda: vp.Axis(-1, outer=3, inner=2),
+    "along": lambda: vp.along([1, 0], {"w": (0, vp.Axis(1, inner=2)), vp.exact("/b"): -1}),
+    "along_tuple": lambda: vp.along((0, 1, 1), {"w": 0}),
+    "along_layers": lambda: vp.floating & vp.along([True, False], r"block_(\d)"),
+    "with_slots": lambda: vp.with_slots(vp.along([1], {...: 0}), optimizers={"/s": "/p"}),
+    "function": lambda: vp.l2_norm,
+    "bobbin_function": lambda: var_util.dump_pytree_json,
+    "summary": lambda: str(vp.summarize({"w": 1})),
+}
+RULES = [
+    vp.Rule("h.{layer}.w", "/w", "o i -> layer i o", functions=(np.negative, np.negative)),
+    vp.Rule(["q", "k"], "/qk", split=(0, [1, 2]), optional=True),
+    ("mask", None),
+]
+ERRORS = {
+    "not_close": lambda: raised(lambda: vp.assert_close(1, 2)),
+    "idle_rule": lambda: raised(lambda: vp.Conversion([("a", "/a")]).load({"a": 1}, {"b": 1})),
+    "no_match": lambda: raised(lambda: vp.select({"a": 1}, "b")),
+}
+
+
+def unpickled_0_2(name):
+    return pickle.loads((FOLDER / f"pickles_0_2/{name}.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("name", PICKLED_BY_0_2)
+def test_a_pickle_of_0_2_equals_what_is_made_today(name):
+    old, new = unpickled_0_2(name), PICKLED_BY_0_2[name]()
+    assert (type(old), old, hash(old)) == (type(new), new, hash(new))
+    assert pickle.loads(pickle.dumps(old)) == new
+
+
+@pytest.mark.parametrize("name", ERRORS)
+def test_an_error_pickled_by_0_2_keeps_its_class(name):
+    old = unpickled_0_2(name)
+    assert type(old) is type(ERRORS[name]())
+    assert str(old)
+
+
+def test_pickles_of_0_2_still_work():
+    vector, restructure = vp.destructure(pickled_tree(), "a|b")
+    zoo.assert_same(unpickled_0_2("restructure")(vector), restructure(vector))
+    conversion = unpickled_0_2("conversion")
+    assert repr(conversion) == repr(vp.Conversion(RULES))
+    assert conversion.export({"w": np.ones((1, 1, 2))})["h.0.w"].tolist() == [[-1], [-1]]
+    assert vp.size({"w": np.ones((3, 2))}, where=unpickled_0_2("along_tuple")) == 4
+    assert vp.take(np.arange(12), [1], {...: unpickled_0_2("axis")}).tolist() == [
+        2,
+        3,
+        6,
+        7,
+        10,
+        11,
+    ]
+    assert unpickled_0_2("plan").loaded == ("/a",)
