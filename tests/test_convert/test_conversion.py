@@ -438,8 +438,8 @@ def test_transposing_in_strips(monkeypatch, strip):
 @pytest.mark.parametrize("dtype", ["float64", "float16"])
 @pytest.mark.parametrize("shortcut", [True, False])
 def test_casting_in_chunks_or_unchecked(monkeypatch, dtype, shortcut):
-    monkeypatch.setattr(copying, "CHUNK", 5)
+    monkeypatch.setattr(copying, "CAST_CHUNK", 5)
     if not shortcut:
-        monkeypatch.setattr(copying, "holds", lambda *_: False)
+        monkeypatch.setattr(copying, "holds_exactly", lambda *_: False)
     loaded = vp.Conversion([("w", "/0")]).load([np.zeros(W.shape, dtype)], {"w": W}, cast=True)
     zoo.assert_same(loaded, [W.astype(dtype)])

@@ -36,9 +36,9 @@ def test_ten_thousand_structures_leave_the_cache_bounded():
 
 
 def test_many_patterns_leave_an_index_bounded():
-    for i in range(2 * index.MAX_ANSWERS):
+    for i in range(2 * index.MAX_CACHED):
         assert vp.size({"a": 1}, where=f"a|{i}") == 1
-    assert len(index.index_tree({"a": 1}).index._answers) <= index.MAX_ANSWERS
+    assert len(index.index_tree({"a": 1}).index._cached) <= index.MAX_CACHED
 
 
 def test_arrays_in_static_data_break_no_look_up():

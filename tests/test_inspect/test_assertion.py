@@ -15,7 +15,7 @@ def test_a_tree_is_close_to_its_copy_in_other_containers(tree):
 
 
 def test_the_message_shows_a_stacked_leafs_layer(monkeypatch):
-    monkeypatch.setattr(elements, "CHUNK", 7)
+    monkeypatch.setattr(elements, "COMPARE_CHUNK", 7)
     expected = {"blocks": jnp.ones((12, 4)), "gone": 1, "name": "a", "shape": jnp.ones(2)}
     actual = {
         "blocks": expected["blocks"].at[(2, 9), (0, 3)].set([1.5, 4]),

@@ -98,4 +98,4 @@ def test_passing_over_plain_leaves(tree, other):
 @given(PLAIN)
 def test_parsing_with_orjson(tree):
     call = lambda: vp.from_json(vp.to_json(tree))  # noqa: E731
-    assert_same_without(parse.Survey, "accounts_for", lambda *_: False, call)
+    assert_same_without(parse.DocumentStats, "lost_nothing_of", lambda *_: False, call)

@@ -63,10 +63,10 @@ def test_joining_closed_over_leaves_inside_a_trace(monkeypatch):
 @pytest.mark.parametrize("tree", [MANY, MIXED], ids=["float32", "mixed"])
 @pytest.mark.parametrize("batch", [(), (2,)])
 def test_splitting_with_shared_kernels(monkeypatch, tree, batch, cast):
-    monkeypatch.setattr(split, "RUN_SIDE", 4)  # Two whole runs, and part of a third.
+    monkeypatch.setattr(split, "TABLE_SIDE", 4)  # Two whole runs, and part of a third.
     view = vp.FlatView(tree, ties=[("/0", "/4")])
     call = lambda: view.unflatten(zoo.normal(0, *batch, view.size), cast=cast)  # noqa: E731
-    assert both_ways(monkeypatch, split, "SHARED_SPLIT_FROM", "_runs", call) == 1
+    assert both_ways(monkeypatch, split, "SHARED_SPLIT_FROM", "_chunks", call) == 1
 
 
 def test_offsets_made_inside_a_trace_do_not_leak():
@@ -76,7 +76,7 @@ def test_offsets_made_inside_a_trace_do_not_leak():
 
 def test_offsets_past_int32_are_static():
     layout = vp.FlatView([jax.ShapeDtypeStruct((2**26,), "float32")] * 40)._layout
-    assert split._runs(layout, 0, 32) is None
+    assert split._chunks(layout, 0, 32) is None
 
 
 @pytest.mark.parametrize("threshold", [0, 10**9])
@@ -96,11 +96,11 @@ def test_no_result_shares_memory_with_the_callers_arrays(monkeypatch, threshold)
 
 
 def test_joining_in_runs(monkeypatch):
-    monkeypatch.setattr(join, "RUN", 16)
+    monkeypatch.setattr(join, "JOIN_CHUNK", 16)
     view, batch = vp.FlatView(MANY), [jnp.stack([x, -x]) for x in MANY]
 
     def results(threshold):
-        monkeypatch.setattr(join, "RUNS_FROM", threshold)
+        monkeypatch.setattr(join, "CHUNKED_JOIN_FROM", threshold)
         jax.clear_caches()
         assert ("barrier" in str(jax.make_jaxpr(view.flatten)(MANY))) == (threshold == 0)
         slope = jax.grad(lambda tree: (view.flatten(tree) ** 3).sum())(MANY)

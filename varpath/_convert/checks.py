@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from varpath._convert.pairing import Pair, Pairing, Rules, uncovered
+from varpath._convert.pairing import BlockPair, Pairing, Rules, uncovered
 from varpath._convert.rule import ParsedRule
 from varpath._core.compare import Fault, FaultKind, Fixes, refuse
 from varpath._core.errors import MAX_LISTED, MismatchError, NoMatchError, first_few, nearest
@@ -35,7 +35,7 @@ def numeric_shapes(indexed: IndexedTree[Tree]) -> dict[str, tuple[int, ...]]:
     return {path: shape_of(leaf) for path, leaf in leaves if kind_of(leaf) in NUMERIC}
 
 
-def idle_rules(
+def unused_rules(
     rules: Iterable[ParsedRule], winners: set[ParsedRule], names: Sequence[str], *, on_load: bool
 ) -> list[Fault]:
     """Report the rules that win none of the names on one side."""
@@ -43,24 +43,28 @@ def idle_rules(
     for rule in rules:
         if rule in winners or rule.optional or not (on_load or rule.targets):
             continue
-        regexes = rule.source_regexes if on_load else rule.target_regexes
+        if on_load:
+            text, regexes = rule.sources[0].text, rule.source_regexes
+        else:
+            text, regexes = rule.targets[0].text, rule.target_regexes
         taken = [name for name in names if any(regex.fullmatch(name) for regex in regexes)]
         if taken:
             why = f"earlier rules take {first_few(taken)}"
         else:
-            text = (rule.sources if on_load else rule.targets)[0].text
             close = nearest(text, names, 3, floor=0) if len(faults) < MAX_LISTED else []
             why = f"the nearest are {first_few(close)}" if close else "there is no such name"
         faults.append(Fault("value", rule.text, f"wins nothing, and is not optional; {why}"))
     return faults
 
 
-def refuse_all(title: str, idle: list[Fault], faults: list[Fault], fixes: Fixes) -> None:
-    """Raise one error for the idle rules and every other fault."""
-    refuse(title, idle + faults, fixes, error=IdleRuleError if idle else MismatchError)
+def refuse_all(title: str, rule_faults: list[Fault], faults: list[Fault], fixes: Fixes) -> None:
+    """Raise one error for the unused rules and every other fault."""
+    refuse(
+        title, rule_faults + faults, fixes, error=IdleRuleError if rule_faults else MismatchError
+    )
 
 
-def _stand_in(spec: Spec) -> np.ndarray:
+def _empty_like(spec: Spec) -> np.ndarray:
     """Return an array of this shape and dtype that takes no memory."""
     return np.broadcast_to(np.zeros((), spec.dtype), spec.shape)
 
@@ -76,18 +80,18 @@ class LoadCheck:
     options: Options
 
     def __post_init__(self) -> None:
-        self.pairs: dict[str, list[Pair]] = {}  # For each leaf that will be filled.
+        self.pairs: dict[str, list[BlockPair]] = {}  # For each leaf that will be filled.
         self.faults: list[Fault] = []
         self.winners = {name: self.rules.for_tensor(name) for name in self.specs}
         self.pairing = Pairing(self.rules, numeric_shapes(self.indexed))
         every_pair = [pair for pairs in self.pairing.pairs.values() for pair in pairs]
-        self.by_tensor: dict[str, list[Pair]] = {}
+        self.by_tensor: dict[str, list[BlockPair]] = {}
         for pair in filter(self._is_offered, every_pair):
             self.by_tensor.setdefault(pair.tensor.name, []).append(pair)
         self.dropped = [n for n, rules in self.winners.items() if rules and not rules[0].targets]
         self.unused = sorted(self.specs.keys() - self.by_tensor.keys() - set(self.dropped))
         won = {rule for rules in self.winners.values() for rule in rules}
-        self.idle = idle_rules(self.rules.rules, won, list(self.specs), on_load=True)
+        self.rule_faults = unused_rules(self.rules.rules, won, list(self.specs), on_load=True)
         self._check_leaves()
         self._check_tensors()
         # A fused tensor would otherwise be reported once for each of its leaves.
@@ -96,21 +100,21 @@ class LoadCheck:
             firsts.setdefault((fault.kind, fault.path), fault)
         self.faults = list(firsts.values())
 
-    def _is_offered(self, pair: Pair) -> bool:
+    def _is_offered(self, pair: BlockPair) -> bool:
         return pair.rule in self.winners.get(pair.tensor.name, ())
 
     def _check_leaves(self) -> None:
-        twins = self.indexed.twin_paths()
+        aliases = self.indexed.alias_paths()
         offered = {
             path for path, pairs in self.pairing.pairs.items() if any(map(self._is_offered, pairs))
         }
-        lenders = {twins.get(path, path) for path in offered if path in self.expected}
+        loaded_variables = {aliases.get(path, path) for path in offered if path in self.expected}
         for path, leaf in self.expected.items():
             if path in self.pairing.faults:
                 self.faults.append(self.pairing.faults[path])
             elif path in offered:
                 self._check_pairs(path)
-            elif twins.get(path, path) not in lenders:
+            elif aliases.get(path, path) not in loaded_variables:
                 self._report_absent(path, check({path: leaf}, {}, self.options))
 
     def _report_absent(self, path: str, faults: list[Fault]) -> None:
@@ -126,7 +130,7 @@ class LoadCheck:
                     fault._replace(detail=f"{fault.detail}, but no rule has it as a target")
                 )
 
-    def _missing(self, pairs: Sequence[Pair], kind: FaultKind) -> Fault:
+    def _missing(self, pairs: Sequence[BlockPair], kind: FaultKind) -> Fault:
         first = pairs[0]
         name = first.tensor.name
         detail = f"{first.tensor.shape} for {first.leaf.name}, by {first.rule.text}"
@@ -141,22 +145,22 @@ class LoadCheck:
 
     def _check_pairs(self, path: str) -> None:
         leaf, kept = self.expected[path], []
-        by_rule: dict[ParsedRule, list[Pair]] = {}
+        by_rule: dict[ParsedRule, list[BlockPair]] = {}
         for pair in self.pairing.pairs[path]:
             by_rule.setdefault(pair.rule, []).append(pair)
         for rule, pairs in by_rule.items():
             absent = [pair for pair in pairs if not self._is_offered(pair)]
-            if len(absent) < len(pairs):  # No option excuses a leaf that is filled in part.
+            if len(absent) < len(pairs):  # No option allows a leaf to be filled only in part.
                 self.faults += [self._missing([pair], "value") for pair in absent]
                 kept += [pair for pair in pairs if self._is_offered(pair)]
             elif not (rule.optional or self.options.allow_missing):  # One name of a tie.
                 self.faults.append(self._missing(absent, "missing"))
         for pair in kept:
-            self.faults += self._misfits(pair)
+            self.faults += self._mismatches(pair)
         self.faults += check({path: leaf}, {path: leaf}, self.options)  # Whether JAX can hold it.
         self.pairs[path] = kept
 
-    def _misfits(self, pair: Pair) -> list[Fault]:
+    def _mismatches(self, pair: BlockPair) -> list[Fault]:
         """Compare a tensor with what its leaf needs, as `transfer` would compare two leaves."""
         leaf, name = self.expected[pair.leaf.name], pair.tensor.name
         spec = self.specs[name]
@@ -166,7 +170,7 @@ class LoadCheck:
         dtype = dtype_of(leaf)
         if is_python_number(leaf) and kind_of(leaf) == dtype_kind(spec.dtype):
             dtype = spec.dtype  # It has a kind, but no width.
-        wanted, found = _stand_in(Spec(pair.tensor.shape, dtype)), _stand_in(spec)
+        wanted, found = _empty_like(Spec(pair.tensor.shape, dtype)), _empty_like(spec)
         faults = check({name: wanted}, {name: found}, self.options)
         return [fault._replace(detail=f"{fault.detail}, {place}") for fault in faults]
 
@@ -199,11 +203,9 @@ class LoadCheck:
         for name in self.unused:
             rules = self.winners[name]
             if not excused.intersection(rules):
-                why = (
-                    f"the template has no place for it by {rules[0].text}"
-                    if rules
-                    else "no rule matches it"
-                )
+                why = "no rule matches it"
+                if rules:
+                    why = f"the template has no place for it by {rules[0].text}"
                 self.faults.append(Fault("extra", name, f"{self.specs[name]}; {why}"))
         for name, pairs in self.by_tensor.items():
             own = [pair for pair in pairs if pair.rule is pairs[0].rule]

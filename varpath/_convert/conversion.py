@@ -15,9 +15,9 @@ from varpath._convert.loading import load_values
 from varpath._convert.pairing import Rules
 from varpath._convert.rule import Rule
 from varpath._convert.sources import open_source
-from varpath._convert.transfer import LOAD_THEN_RESET, left_abstract
+from varpath._convert.transfer import LOAD_THEN_RESET, unfilled_abstract_leaves
 from varpath._core.errors import MismatchError, VarpathError, at, brief, first_few
-from varpath._core.filling import Options, lend_to_twins
+from varpath._core.filling import Options, copy_to_aliases
 from varpath._core.index import index_tree
 from varpath._core.leaves import describe, dtype_kind, spec_of
 from varpath._core.spelling import natural_order
@@ -123,7 +123,10 @@ class Conversion:
         with open_source(source, prefer_paths=self._takes_paths) as opened:
             checked = LoadCheck(self._rules, indexed, expected, opened.specs, options)
             refuse_all(
-                _TITLE, checked.idle, checked.faults + left_abstract(indexed, expected), FIXES
+                _TITLE,
+                checked.rule_faults,
+                checked.faults + unfilled_abstract_leaves(indexed, expected),
+                FIXES,
             )
             if not checked.pairs:
                 raise MismatchError(
@@ -196,7 +199,7 @@ class Conversion:
         with open_source(source, prefer_paths=self._takes_paths) as opened:
             checked = LoadCheck(self._rules, indexed, leaves, opened.specs, Options(cast=True))
         fatal = [fault for fault in checked.faults if fault.kind not in ("missing", "extra")]
-        refuse_all(_TITLE, checked.idle, fatal, FIXES)
+        refuse_all(_TITLE, checked.rule_faults, fatal, FIXES)
         return _plan(checked)
 
     def __repr__(self) -> str:
@@ -217,7 +220,7 @@ def _as_rule(rule: object) -> Rule:
 
 
 def _plan(checked: LoadCheck) -> Plan:
-    pairs = lend_to_twins(checked.pairs, checked.expected, checked.indexed.twin_paths())
+    pairs = copy_to_aliases(checked.pairs, checked.expected, checked.indexed.alias_paths())
     arrays = {path: leaf for path, leaf in checked.expected.items() if spec_of(leaf)}
 
     def tensors(names: Sequence[str]) -> str:

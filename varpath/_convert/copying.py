@@ -1,4 +1,4 @@
-"""Moving values between blocks, with no more than one tensor in hand."""
+"""Moving values between blocks, with at most one tensor in memory."""
 
 import bisect
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,12 +9,12 @@ import numpy as np
 from varpath._convert.layouts import Positions, as_index, rearrange, shifted
 from varpath._convert.pairing import Block
 from varpath._convert.rule import Function
-from varpath._core.casting import LossyError, convert, holds
+from varpath._core.casting import LossyError, convert, holds_exactly
 from varpath._core.leaves import FLOATING, NUMPY, describe, dtype_kind, is_array, is_traced
 from varpath._core.placement import aligned_empty, lacks_devices, sharding_of
 from varpath._core.types import Array, DType, Leaf, Shape, T
 
-CHUNK = 2**18  # Elements converted at a time, since the check widens them to 64 bits.
+CAST_CHUNK = 2**18  # Elements converted at a time, since the check widens them to 64 bits.
 STRIP = 128  # Columns transposed at a time.
 
 Window = tuple[tuple[int, int], ...]  # A start and a stop along each dimension.
@@ -102,12 +102,14 @@ def _bits(array: np.ndarray) -> np.ndarray:
 
 def cast(array: np.ndarray, dtype: DType) -> np.ndarray:
     """Convert a tensor as `convert` does, in little more memory than the result needs."""
-    if array.dtype == dtype or (dtype_kind(dtype) in FLOATING and holds(dtype, array.dtype)):
+    if array.dtype == dtype or (
+        dtype_kind(dtype) in FLOATING and holds_exactly(dtype, array.dtype)
+    ):
         return array.astype(dtype, copy=False)
     source, result = array.reshape(-1), np.empty(array.size, dtype)
     try:
-        for start in range(0, array.size, CHUNK):
-            result[start : start + CHUNK] = convert(source[start : start + CHUNK], dtype)
+        for start in range(0, array.size, CAST_CHUNK):
+            result[start : start + CAST_CHUNK] = convert(source[start : start + CAST_CHUNK], dtype)
     except LossyError:
         return convert(array, dtype)  # Which fails too, and names the index in the whole tensor.
     return result.reshape(array.shape)

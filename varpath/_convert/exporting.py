@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from varpath._convert.checks import idle_rules, numeric_shapes, refuse_all
+from varpath._convert.checks import numeric_shapes, refuse_all, unused_rules
 from varpath._convert.copying import Assembly, apply, cast, with_progress
-from varpath._convert.pairing import Pair, Pairing, Rules, uncovered
+from varpath._convert.pairing import BlockPair, Pairing, Rules, uncovered
 from varpath._convert.rule import ParsedRule
 from varpath._core.casting import LossyError
 from varpath._core.compare import Fault, Fixes, refuse
@@ -19,7 +19,7 @@ from varpath._core.roles import refuse_hidden
 from varpath._core.spelling import natural_order
 from varpath._core.types import DType, Leaves, Tree
 
-Tensors = dict[str, dict[ParsedRule, list[Pair]]]  # Each rule of a tie makes the tensor once.
+Tensors = dict[str, dict[ParsedRule, list[BlockPair]]]  # Each rule of a tie makes the tensor once.
 
 _FIXES: Fixes = {"extra": "Add rules for these leaves, or leave them out with where=..."}
 
@@ -28,8 +28,8 @@ def check_export(rules: Rules, indexed: IndexedTree[Tree], chosen: Leaves) -> Te
     """Return the pairs that make up each tensor, or raise for every fault at once."""
     refuse_hidden(chosen)
     pairing = Pairing(rules, numeric_shapes(indexed))
-    twins = indexed.twin_paths()
-    exported = {twins.get(path, path) for path in chosen if pairing.claims.get(path)}
+    aliases = indexed.alias_paths()
+    exported = {aliases.get(path, path) for path in chosen if pairing.claims.get(path)}
     tensors: Tensors = {}
     faults = []
     for path, leaf in chosen.items():
@@ -40,21 +40,21 @@ def check_export(rules: Rules, indexed: IndexedTree[Tree], chosen: Leaves) -> Te
                 faults.append(Fault("value", path, reason))
             for pair in pairing.pairs.get(path, []):
                 tensors.setdefault(pair.tensor.name, {}).setdefault(pair.rule, []).append(pair)
-        elif spec_of(leaf) and twins.get(path, path) not in exported:
+        elif spec_of(leaf) and aliases.get(path, path) not in exported:
             faults.append(Fault("extra", path, f"{describe(leaf)}, but no rule has it as a target"))
     for name, by_rule in tensors.items():
         if problem := _why_not(name, by_rule, rules, chosen):
             faults.append(Fault("value", name, problem))
     won = {rule for claims in pairing.claims.values() for rule, _, _ in claims}
-    idle = idle_rules(rules.rules, won, indexed.index.paths, on_load=False)
-    refuse_all("the tree does not match the rules", idle, faults, _FIXES)
+    rule_faults = unused_rules(rules.rules, won, indexed.index.paths, on_load=False)
+    refuse_all("the tree does not match the rules", rule_faults, faults, _FIXES)
     if not tensors:
         raise MismatchError("nothing would be exported: `where` selects no array.")
     return {name: tensors[name] for name in sorted(tensors, key=natural_order)}
 
 
 def _why_not(
-    name: str, by_rule: dict[ParsedRule, list[Pair]], rules: Rules, leaves: Leaves
+    name: str, by_rule: dict[ParsedRule, list[BlockPair]], rules: Rules, leaves: Leaves
 ) -> str | None:
     """Say why a tensor cannot be made, or would not load back into the same leaves."""
     pairs = [pair for own in by_rule.values() for pair in own]
@@ -103,7 +103,7 @@ def export_values(
 
 
 def _make_tensor(
-    by_rule: dict[ParsedRule, list[Pair]], fetch: Callable[[str], np.ndarray], dtype: DType
+    by_rule: dict[ParsedRule, list[BlockPair]], fetch: Callable[[str], np.ndarray], dtype: DType
 ) -> np.ndarray:
     (first, tensor), *others = [(pairs, _assemble(pairs, fetch)) for pairs in by_rule.values()]
     for pairs, other in others:
@@ -117,7 +117,7 @@ def _make_tensor(
     return np.require(tensor, requirements=["C", "W"])
 
 
-def _assemble(pairs: list[Pair], fetch: Callable[[str], np.ndarray]) -> np.ndarray:
+def _assemble(pairs: list[BlockPair], fetch: Callable[[str], np.ndarray]) -> np.ndarray:
     arrays = [fetch(pair.leaf.name) for pair in pairs]
     assembly = Assembly(pairs[0].tensor.shape, arrays[0].dtype)
     for array, pair in zip(arrays, pairs, strict=True):

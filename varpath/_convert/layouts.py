@@ -11,7 +11,7 @@ import numpy as np
 from varpath._core.errors import VarpathError
 from varpath._core.types import ArrayIndex, Shape
 
-Groups = tuple[tuple[str, ...], ...]  # For each dimension of an array, the axes that it joins.
+AxisGroups = tuple[tuple[str, ...], ...]  # For each dimension of an array, the axes that it joins.
 Positions = Sequence[int] | np.ndarray  # Along one dimension, ascending.
 
 _REST = "..."
@@ -24,8 +24,8 @@ class LayoutError(Exception):
 class AxisLayout(NamedTuple):
     """The axes of a checkpoint's tensor, and those of a leaf."""
 
-    source: Groups
-    target: Groups
+    source: AxisGroups
+    target: AxisGroups
 
     def for_rank(self, ndim: int) -> "AxisLayout":
         """Replace `...` by as many axes as a leaf of this rank needs."""
@@ -35,7 +35,7 @@ class AxisLayout(NamedTuple):
             raise LayoutError(f"the layout gives it {len(self.target) - has_rest} axes")
         rest = [(f"rest{i}axis",) for i in range(extra)]
 
-        def spelled_out(groups: Groups) -> Groups:
+        def spelled_out(groups: AxisGroups) -> AxisGroups:
             return tuple(g for group in groups for g in (rest if group == (_REST,) else [group]))
 
         return AxisLayout(spelled_out(self.source), spelled_out(self.target))
@@ -96,7 +96,7 @@ def parse_layout(
     return layout
 
 
-def _parse_side(text: str) -> Groups:
+def _parse_side(text: str) -> AxisGroups:
     item = r"\(([\w\s]*)\)|(\w+|\.\.\.)"
     if re.sub(item, "", text).strip():
         raise VarpathError(f"{text.strip()!r} is not axes, groups of axes in brackets, and '...'")
@@ -120,11 +120,11 @@ def _check_with_einops(layout: AxisLayout, fixed: set[str]) -> None:
 
 
 def rearrange(
-    block: np.ndarray, old: Groups, new: Groups, lengths: Mapping[str, int]
+    block: np.ndarray, old: AxisGroups, new: AxisGroups, lengths: Mapping[str, int]
 ) -> np.ndarray:
     """Rearrange one block. `lengths` lacks the placeholders' axes, which are 1 long in it."""
 
-    def spelled(groups: Groups) -> str:
+    def spelled(groups: AxisGroups) -> str:
         return " ".join(f"({' '.join(a for a in group if a in lengths)})" for group in groups)
 
     # The outer axis is for scalars, which einops would not keep as arrays.
@@ -134,7 +134,7 @@ def rearrange(
 
 
 def block_of(
-    groups: Groups, lengths: Mapping[str, int], fixed: Mapping[str, int]
+    groups: AxisGroups, lengths: Mapping[str, int], fixed: Mapping[str, int]
 ) -> list[Positions]:
     """Return, for each dimension, the positions at which the placeholders have these values."""
     block: list[Positions] = []

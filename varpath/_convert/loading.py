@@ -7,14 +7,14 @@ import numpy as np
 
 from varpath._convert.checks import LoadCheck
 from varpath._convert.copying import Assembly, apply, cast, with_progress
-from varpath._convert.pairing import Pair
+from varpath._convert.pairing import BlockPair
 from varpath._convert.rule import ParsedRule
 from varpath._convert.sources import Source
 from varpath._core.casting import LossyError
 from varpath._core.compare import Fault, refuse
-from varpath._core.filling import fit, lend_to_twins
+from varpath._core.filling import copy_to_aliases, fit
 from varpath._core.leaves import dtype_of, shape_of
-from varpath._core.placement import carrying_non_finite
+from varpath._core.placement import allow_non_finite
 from varpath._core.sharing import same_value
 from varpath._core.types import DType, Leaf
 
@@ -22,25 +22,25 @@ from varpath._core.types import DType, Leaf
 def load_values(checked: LoadCheck, source: Source, progress: bool) -> dict[str, Leaf]:
     """Return the new value of each leaf that is filled, or raise for the values at fault."""
     loader = _Loader(checked, source)
-    with carrying_non_finite():
+    with allow_non_finite():
         for name in with_progress(list(loader.by_tensor), "loading", progress):
             loader.take(name)
-    values, twins = loader.values, checked.indexed.twin_paths()
-    for later, first in twins.items():
+    values, aliases = loader.values, checked.indexed.alias_paths()
+    for later, first in aliases.items():
         if later in values and first in values and not same_value(values[later], values[first]):
             loader.faults.append(
                 Fault("value", later, f"is one variable with {first}, but gets other values")
             )
     refuse("the checkpoint's values cannot be loaded", loader.faults)
-    return dict(lend_to_twins(values, checked.expected, twins))
+    return dict(copy_to_aliases(values, checked.expected, aliases))
 
 
 class _Loader:
     def __init__(self, checked: LoadCheck, source: Source) -> None:
         self.checked = checked
         self.read = source.read
-        self.by_tensor: dict[str, list[Pair]] = {}
-        # The largest tensors come first, while there is most room for the copy in hand.
+        self.by_tensor: dict[str, list[BlockPair]] = {}
+        # The largest tensors are read first, while the result still takes little memory.
         for pairs in sorted(checked.pairs.values(), key=_largest_tensor, reverse=True):
             for pair in pairs:
                 self.by_tensor.setdefault(pair.tensor.name, []).append(pair)
@@ -63,14 +63,14 @@ class _Loader:
             if not self.waiting[pair.leaf.name]:
                 self._finish(pair.leaf.name)
 
-    def _assembly(self, pair: Pair) -> Assembly:
+    def _assembly(self, pair: BlockPair) -> Assembly:
         leaf = self.checked.expected[pair.leaf.name]
         copies = self.assemblies.setdefault(pair.leaf.name, {})
         if pair.rule not in copies:
             copies[pair.rule] = Assembly(shape_of(leaf), dtype_of(leaf), leaf)
         return copies[pair.rule]
 
-    def _copy(self, name: str, pairs: list[Pair]) -> None:
+    def _copy(self, name: str, pairs: list[BlockPair]) -> None:
         if not pairs:
             return
         tensor = self.read(name)
@@ -106,5 +106,5 @@ class _Loader:
         )
 
 
-def _largest_tensor(pairs: list[Pair]) -> int:
+def _largest_tensor(pairs: list[BlockPair]) -> int:
     return max(math.prod(pair.tensor.shape) for pair in pairs)

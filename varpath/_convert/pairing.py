@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from varpath._convert.layouts import Groups, LayoutError, Positions, block_of, shifted
+from varpath._convert.layouts import AxisGroups, LayoutError, Positions, block_of, shifted
 from varpath._convert.rule import Cut, Link, ParsedRule, Values, combinations
 from varpath._core.compare import Fault
 from varpath._core.types import Shape
@@ -19,10 +19,10 @@ class Block(NamedTuple):
     name: str  # The tensor's name, or the leaf's path.
     shape: Shape  # Of all of it.
     positions: Sequence[Positions]
-    axes: Groups
+    axes: AxisGroups
 
 
-class Pair(NamedTuple):
+class BlockPair(NamedTuple):
     """Two blocks with the same elements."""
 
     rule: ParsedRule
@@ -64,7 +64,7 @@ class Pairing:
     """The pairs of blocks for every leaf that a rule wins, and why some leaves have none."""
 
     def __init__(self, rules: Rules, shapes: Mapping[str, Shape]) -> None:
-        self.pairs: dict[str, list[Pair]] = {}
+        self.pairs: dict[str, list[BlockPair]] = {}
         self.faults: dict[str, Fault] = {}
         self.claims = {path: rules.for_leaf(path) for path in shapes}
         # A numbered placeholder of the target has as many values as the tree has leaves for.
@@ -87,7 +87,7 @@ class Pairing:
 
     def _pairs(
         self, rule: ParsedRule, link: Link, values: Values, path: str, shape: Shape
-    ) -> Iterator[Pair]:
+    ) -> Iterator[BlockPair]:
         layout = rule.layout.for_rank(len(shape))
         counted = {axis: self._counts[_count_key(rule, values, axis)] for axis in rule.split}
         lengths = layout.lengths(_piece_of(shape, link.target_cut), counted | rule.sizes)
@@ -104,7 +104,7 @@ class Pairing:
             name = link.source.fill(rule.in_source(values) | rule.spell(indices))
             in_leaf = _placed(block_of(layout.target, lengths, indices), link.target_cut)
             tensor = Block(name, tensor_shape, in_tensor, layout.source)
-            yield Pair(rule, tensor, Block(path, shape, in_leaf, layout.target), free)
+            yield BlockPair(rule, tensor, Block(path, shape, in_leaf, layout.target), free)
 
 
 def _count_key(rule: ParsedRule, values: Values, axis: str) -> object:
@@ -136,7 +136,7 @@ def _placed(block: list[Positions], cut: Cut | None) -> list[Positions]:
     return block
 
 
-def uncovered(pairs: Sequence[Pair]) -> bool:
+def uncovered(pairs: Sequence[BlockPair]) -> bool:
     """Tell whether some pairs of one rule leave part of their tensor without a leaf."""
     covered = sum(math.prod(map(len, pair.tensor.positions)) for pair in pairs)
     return covered < math.prod(pairs[0].tensor.shape)

@@ -5,7 +5,7 @@ import numpy as np
 
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import NUMERIC, is_abstract, kind_of, shape_of
-from varpath._core.placement import carrying_non_finite, for_computing, unshard, why_masked
+from varpath._core.placement import allow_non_finite, in_device_memory, unshard, why_masked
 from varpath._core.types import Array, Leaf, Shape, Tree
 from varpath._select.parts import Part
 from varpath._select.resolve import whole_leaves
@@ -30,7 +30,7 @@ def resize_all(
             continue
         if kind_of(value) not in NUMERIC or is_abstract(value) or why_masked(value):
             continue
-        with carrying_non_finite():
+        with allow_non_finite():
             found[path] = _crop_and_pad(value, wanted)
         grown = [axis for axis in range(len(shape)) if shape[axis] < wanted[axis]]
         if grown:
@@ -41,9 +41,9 @@ def resize_all(
 
 def _crop_and_pad(value: Array, shape: Shape) -> Array:
     if not isinstance(value, np.ndarray):
-        value = unshard(for_computing(value))
+        value = unshard(in_device_memory(value))
     cropped = value[tuple(map(slice, shape))]
     widths = [(0, wanted - length) for wanted, length in zip(shape, cropped.shape, strict=True)]
     arrays = np if isinstance(value, np.ndarray) else jnp
-    # With ones, which survive every cast. They are never used.
+    # The padding is never used. It is ones, since every dtype can hold a one.
     return arrays.pad(cropped, widths, constant_values=np.ones((), value.dtype))

@@ -85,23 +85,23 @@ def _open_files(path: pathlib.Path, files: contextlib.ExitStack) -> Source:
         raise FormatError(f"{path} lists shards that are missing: {first_few(absent)}.")
 
     specs: dict[str, Spec | None] = {}
-    homes: dict[str, tuple[pathlib.Path, Any]] = {}
+    shard_of: dict[str, tuple[pathlib.Path, Any]] = {}
     for shard in shards:
         file = files.enter_context(_open_shard(shard))
         for name in file.keys():  # noqa: SIM118 (It is no dict.)
-            if name in homes:
-                raise FormatError(f"{name!r} is in both {homes[name][0]} and {shard}.")
+            if name in shard_of:
+                raise FormatError(f"{name!r} is in both {shard_of[name][0]} and {shard}.")
             described = file.get_slice(name)
             dtype = _DTYPES.get(described.get_dtype())
             specs[name] = Spec(tuple(described.get_shape()), jnp.dtype(dtype)) if dtype else None
-            homes[name] = (shard, file)
-    if lost := [name for name in listed if name not in homes]:
+            shard_of[name] = (shard, file)
+    if lost := [name for name in listed if name not in shard_of]:
         raise FormatError(f"{path} lists tensors that its shards lack: {first_few(lost)}.")
 
     def read(name: str) -> np.ndarray:
         from safetensors import SafetensorError
 
-        shard, file = homes[name]
+        shard, file = shard_of[name]
         try:
             return np.asarray(file.get_tensor(name))
         except (SafetensorError, AttributeError, TypeError) as error:

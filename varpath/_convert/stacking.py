@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from varpath._core.batches import usual
+from varpath._core.batches import most_common
 from varpath._core.compare import Fault, compare, refuse
 from varpath._core.dicts import Keys, keys_by_path, nest
 from varpath._core.errors import MismatchError, VarpathError, brief, first_few
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import NUMPY, describe, is_abstract, is_python_number, shape_of, spec_of
 from varpath._core.placement import (
-    carrying_non_finite,
-    for_computing,
+    allow_non_finite,
+    in_device_memory,
     pick,
     put,
     sharding_of,
@@ -81,18 +81,18 @@ def stack(tree: Tree, /, layers: Pattern, name: str, *, axis: int = 0) -> Tree:
     leaves = indexed.by_path()
     others = [leaf_keys for leaf_keys, _ in placed]
     for parent, members in found.items():
-        if problems := _unlike_layers(parent, members, leaves, axis):
+        if problems := _layer_faults(parent, members, leaves, axis):
             faults += problems
             continue
         for inner in members[0]:
             column = [leaves[members[n][inner]] for n in range(len(members))]
             placed.append(((*parent, *name.split("/"), *inner), _stacked(column, axis)))
-    faults += _taken([(*parent, *name.split("/")) for parent in found], others)
+    faults += _name_clashes([(*parent, *name.split("/")) for parent in found], others)
     refuse("cannot stack these layers", faults)
     return nest(placed)
 
 
-def _unlike_layers(
+def _layer_faults(
     parent: Keys, members: dict[int, dict[Keys, str]], leaves: dict[str, Leaf], axis: int
 ) -> list[Fault]:
     if absent := [str(layer) for layer in range(len(members)) if layer not in members]:
@@ -130,12 +130,12 @@ def _stacked(column: list[Leaf], axis: int) -> Leaf:
     if all(isinstance(leaf, NUMPY) or is_python_number(leaf) for leaf in column):
         return np.ascontiguousarray(np.stack(column, axis))
     axis %= len(spec.shape) + 1
-    sharding = _respecified(first, axis, insert=True)
+    sharding = _with_spec_axis(first, axis, insert=True)
     if any(map(is_abstract, column)):
         shape = (*spec.shape[:axis], len(column), *spec.shape[axis:])
         return jax.ShapeDtypeStruct(shape, spec.dtype, sharding=sharding)
-    with carrying_non_finite():
-        return put(jnp.stack(list(map(for_computing, column)), axis), sharding)
+    with allow_non_finite():
+        return put(jnp.stack(list(map(in_device_memory, column)), axis), sharding)
 
 
 def unstack(tree: Tree, /, where: SelectorLike, name: str, *, axis: int = 0) -> Tree:
@@ -182,7 +182,7 @@ def unstack(tree: Tree, /, where: SelectorLike, name: str, *, axis: int = 0) -> 
             for path in paths:
                 leaf_keys = (*new_subtrees[-1], *keys[path][depth:])
                 placed.append((leaf_keys, _layer_of(chosen[path], layer, axis)))
-    refuse("cannot unstack these leaves", faults + _taken(new_subtrees, others))
+    refuse("cannot unstack these leaves", faults + _name_clashes(new_subtrees, others))
     return nest(placed)
 
 
@@ -206,7 +206,7 @@ def _count_layers(leaves: dict[str, Leaf], axis: int) -> tuple[int, list[Fault]]
     lengths = {
         path: shape[axis] for path, shape in shapes.items() if -len(shape) <= axis < len(shape)
     }
-    count = usual(lengths.values(), 0)
+    count = most_common(lengths.values(), 0)
     wanted = f"{count} layers along axis {axis}" if count else f"layers along axis {axis}"
     odd = [path for path in shapes or leaves if not count or lengths.get(path) != count]
     return count, [
@@ -221,15 +221,15 @@ def _layer_of(leaf: Leaf, layer: int, axis: int) -> Leaf:
     index: ArrayIndex = (*[slice(None)] * axis, layer, ...)
     if isinstance(leaf, np.ndarray):
         return leaf[index].copy(order="C")
-    sharding = _respecified(leaf, axis, insert=False)
+    sharding = _with_spec_axis(leaf, axis, insert=False)
     if is_abstract(leaf):
         shape = leaf.shape[:axis] + leaf.shape[axis + 1 :]
         return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding)
-    with carrying_non_finite():
+    with allow_non_finite():
         return pick(leaf, index, sharding)
 
 
-def _respecified(leaf: Leaf, axis: int, *, insert: bool) -> Sharding | None:
+def _with_spec_axis(leaf: Leaf, axis: int, *, insert: bool) -> Sharding | None:
     """Return a leaf's sharding, with an unsharded axis put in, or an axis taken out."""
     sharding = sharding_of(leaf)
     if not isinstance(sharding, NamedSharding):
@@ -239,7 +239,7 @@ def _respecified(leaf: Leaf, axis: int, *, insert: bool) -> Sharding | None:
     return sharding.update(spec=PartitionSpec(*entries))
 
 
-def _taken(subtrees: Sequence[Keys], others: Sequence[Keys]) -> list[Fault]:
+def _name_clashes(subtrees: Sequence[Keys], others: Sequence[Keys]) -> list[Fault]:
     """Report the new sub-trees that would land on another, or on or in a leaf that stays."""
 
     def at_and_above(path: str) -> set[str]:

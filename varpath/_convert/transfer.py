@@ -87,16 +87,16 @@ def transfer(
     expected = indexed.by_path(whole_leaves(where, indexed, LOAD_THEN_RESET))
     offered, faults = _by_template_path(index_tree(source).by_path(), indexed, rename, sep)
     is_unselected = indexed.index.position.keys() - expected.keys()
-    twins = indexed.twin_paths()
+    aliases = indexed.alias_paths()
     found = {path: leaf for path, leaf in offered.items() if path not in is_unselected}
 
     for fault in _transform(found, indexed, {} if transform is None else transform):
         faults.append(fault)
         del found[fault.path], expected[fault.path]
     overlap = resize_all(found, indexed, resize)
-    values, misfits = fill(expected, found, Options(cast, allow_missing, allow_extra), twins)
-    faults += misfits
-    faults += left_abstract(indexed, [*values, *(fault.path for fault in faults)])
+    values, mismatches = fill(expected, found, Options(cast, allow_missing, allow_extra), aliases)
+    faults += mismatches
+    faults += unfilled_abstract_leaves(indexed, [*values, *(fault.path for fault in faults)])
     unused = (path for path in found if path not in expected)
     refuse("the source does not match the template", faults, _FIXES, unused)
     if expected and offered and not values:
@@ -105,7 +105,7 @@ def transfer(
     return overlap.replace(indexed, values)
 
 
-def left_abstract(indexed: IndexedTree[Tree], settled: Iterable[str]) -> list[Fault]:
+def unfilled_abstract_leaves(indexed: IndexedTree[Tree], settled: Iterable[str]) -> list[Fault]:
     """Report a template's abstract leaves, but for those already filled or reported."""
     done = set(settled)
     leaves = indexed.by_path().items()
@@ -154,7 +154,7 @@ def _transform(
 def _renamed(paths: dict[str, str], rules: Iterable[Rename]) -> dict[str, str]:
     """Map each source path that is not dropped to its new path."""
     current = dict(paths)
-    idle: list[str] = []
+    unmatched: list[str] = []
     for rule in rules.items() if isinstance(rules, Mapping) else rules:
         if not (isinstance(rule, tuple | list) and len(rule) == 2):
             raise VarpathError(f"rename is a list of (regex, replacement), but has {brief(rule)}.")
@@ -169,8 +169,10 @@ def _renamed(paths: dict[str, str], rules: Iterable[Rename]) -> dict[str, str]:
         hits = [old for old, new in current.items() if regex.search(new)]
         if not hits:
             now = list(current.values())
-            close = nearest(regex.pattern, now, 3) if len(idle) < MAX_LISTED else []
-            idle.append(f"{regex.pattern!r}; the paths by then include {first_few(close or now)}")
+            close = nearest(regex.pattern, now, 3) if len(unmatched) < MAX_LISTED else []
+            unmatched.append(
+                f"{regex.pattern!r}; the paths by then include {first_few(close or now)}"
+            )
         for old in hits:
             if replacement is None:
                 del current[old]
@@ -179,7 +181,9 @@ def _renamed(paths: dict[str, str], rules: Iterable[Rename]) -> dict[str, str]:
                 current[old] = regex.sub(replacement, current[old])
             except (re.error, IndexError) as error:
                 raise VarpathError(f"replacement {replacement!r} is invalid: {error}.") from None
-    if idle:
+    if unmatched:
         fix = "Each rule sees the paths as the rules before it left them."
-        raise NoMatchError(listing("these rename rules match no path of the source", idle, fix))
+        raise NoMatchError(
+            listing("these rename rules match no path of the source", unmatched, fix)
+        )
     return current

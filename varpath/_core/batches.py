@@ -12,8 +12,8 @@ from varpath._core.types import Leaves, Shape
 H = TypeVar("H", bound=Hashable)
 
 
-def usual(values: Iterable[H], default: H) -> H:
-    """Return the commonest value, the first in a tie. A message then blames the odd ones out."""
+def most_common(values: Iterable[H], default: H) -> H:
+    """Return the commonest value, the first in a tie. Errors then name the others."""
     counts = collections.Counter(values)
     return max(counts, key=counts.__getitem__, default=default)
 
@@ -28,7 +28,7 @@ def shared_batch(leaves: Leaves, counts: Mapping[str, int]) -> tuple[Shape, list
     """Return the batch shape, given each leaf's count of leading axes, and who lacks it."""
     leading = {path: shape_of(leaf)[: counts[path]] for path, leaf in leaves.items()}
     long_enough = {path: shape for path, shape in leading.items() if len(shape) == counts[path]}
-    batch = usual(long_enough.values(), ())
+    batch = most_common(long_enough.values(), ())
     faults = []
     for path, leaf in leaves.items():
         if long_enough.get(path) != batch:

@@ -17,7 +17,7 @@ class LossyError(Exception):
 
 
 @functools.lru_cache(maxsize=256)
-def holds(wide: DType, other: DType) -> bool:
+def holds_exactly(wide: DType, other: DType) -> bool:
     """Tell whether the floating dtype `wide` holds every value of `other` exactly."""
     kind = dtype_kind(other)
     if wide == other or kind == "bool":
@@ -33,7 +33,7 @@ def holds(wide: DType, other: DType) -> bool:
     )
 
 
-def survives(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+def is_only_rounded(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     """Mark the float64 values that were at most rounded by becoming the floats `after`."""
     info = jnp.finfo(after.dtype)
     wide = after.astype(np.float64)
@@ -85,7 +85,7 @@ def convert(values: np.ndarray, dtype: DType) -> np.ndarray:
             wide = values.astype(np.float64, copy=False)
             result = narrow(wide, dtype)
             if not in_range(dtype, wide.min(initial=1), wide.max(initial=1)):
-                _require(survives(wide, result), values, dtype)
+                _require(is_only_rounded(wide, result), values, dtype)
             return result
         low, high = (0, 1) if target == "bool" else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
         if source == "float":
@@ -98,7 +98,7 @@ def convert(values: np.ndarray, dtype: DType) -> np.ndarray:
 
 
 def in_range(dtype: DType, low: float, high: float) -> bool:
-    """Tell whether a dtype is a float that spans `low` to `high`: far quicker than `survives`."""
+    """Tell whether a dtype is a float that spans `low` to `high`. This is a quick first test."""
     least, most = _float_range(dtype)
     return least <= low and high <= most
 

@@ -12,7 +12,7 @@ _LIBRARIES = ("varpath", "jax", "contextlib")
 
 
 class VarpathError(Exception):
-    """The base of every refusal; raised itself when an argument is of the wrong kind."""
+    """The base of every error. It is raised itself when an argument is of the wrong kind."""
 
 
 class NoMatchError(VarpathError, LookupError):

@@ -21,15 +21,15 @@ from varpath._core.leaves import (
     spec_of,
 )
 from varpath._core.placement import (
-    carrying_non_finite,
+    allow_non_finite,
     place_like,
     to_host,
     why_masked,
     why_unplaceable,
 )
-from varpath._core.roles import HOW_TO_REVEAL, Role, hidden_arrays, role_of
+from varpath._core.roles import HOW_TO_REGISTER, Role, hidden_arrays, role_of
 from varpath._core.sharing import same_value
-from varpath._core.spelling import lies_in
+from varpath._core.spelling import is_under
 from varpath._core.types import Array, DType, Leaf, Leaves
 
 OPTION_FIXES: dict[FaultKind, str] = {
@@ -54,23 +54,23 @@ def fill(
     expected: Leaves,
     found: Leaves,
     options: Options = STRICT,
-    twins: Mapping[str, str] | None = None,
+    aliases: Mapping[str, str] | None = None,
 ) -> tuple[dict[str, Leaf], list[Fault]]:
     """Fit the found values to the expected leaves; return them by path, and the faults.
 
-    `twins` maps the later paths of a shared variable to its first. One value fills them all.
+    `aliases` maps the later paths of a shared variable to its first. One value fills them all.
     """
-    twins = twins or {}
-    if twins:
-        found = lend_to_twins(found, expected, twins)
+    aliases = aliases or {}
+    if aliases:
+        found = copy_to_aliases(found, expected, aliases)
     faults = check(expected, found, options)
     at_fault = {fault.path for fault in faults}
     values: dict[str, Leaf] = {}
-    with carrying_non_finite():
+    with allow_non_finite():
         for path, leaf in expected.items():
             if path not in found or path in at_fault:
                 continue
-            first = twins.get(path)
+            first = aliases.get(path)
             if first in values and same_value(found[first], found[path]):
                 values[path] = values[first]
                 continue
@@ -81,11 +81,14 @@ def fill(
     return values, faults
 
 
-def lend_to_twins(found: Leaves, expected: Leaves, twins: Mapping[str, str]) -> Leaves:
+def copy_to_aliases(found: Leaves, expected: Leaves, aliases: Mapping[str, str]) -> Leaves:
     """Add the expected paths of shared variables that were found under another path."""
-    lent = {twins.get(path, path): found[path] for path in found}
-    firsts = {path: twins.get(path, path) for path in expected if path not in found}
-    return {**found, **{path: lent[first] for path, first in firsts.items() if first in lent}}
+    by_first_path = {aliases.get(path, path): found[path] for path in found}
+    firsts = {path: aliases.get(path, path) for path in expected if path not in found}
+    return {
+        **found,
+        **{path: by_first_path[first] for path, first in firsts.items() if first in by_first_path},
+    }
 
 
 def check(expected: Leaves, found: Leaves, options: Options) -> list[Fault]:
@@ -107,7 +110,7 @@ def _check_absent(path: str, leaf: Leaf, found: Leaves, options: Options) -> lis
     if role is Role.CODE:  # A function is part of the model, not something a source would hold.
         return []
     if role is Role.HIDDEN:
-        is_wanted = not options.allow_missing or any(lies_in(other, path) for other in found)
+        is_wanted = not options.allow_missing or any(is_under(other, path) for other in found)
         return [hidden_fault(path, leaf)] if is_wanted else []
     if not options.allow_missing:
         return [Fault("missing", path, describe(leaf))]
@@ -145,7 +148,8 @@ def _why_unfillable(leaf: Leaf) -> str | None:
 
 def hidden_fault(path: str, leaf: Leaf) -> Fault:
     """Report a leaf whose arrays cannot be filled."""
-    return Fault("value", path, f"{brief(leaf)} holds arrays out of JAX's sight. {HOW_TO_REVEAL}")
+    problem = f"{brief(leaf)} is not a pytree, so the arrays in it are out of JAX's sight."
+    return Fault("value", path, f"{problem} {HOW_TO_REGISTER}")
 
 
 def unfilled(path: str) -> Fault:
@@ -187,7 +191,7 @@ def _cast(path: str, value: Leaf, dtype: DType) -> Array:
 
 
 def nothing_used(source: str, wanted: Iterable[str], offered: Iterable[str]) -> str:
-    """Word the complaint that no path of a source is one of the template's."""
+    """Return the message that no path of a source is one of the template's."""
     wanted, offered = list(wanted), list(offered)
     close = nearest(wanted[0], offered, 3, floor=0) if wanted else offered
     return (

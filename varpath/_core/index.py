@@ -12,12 +12,12 @@ from varpath._core.errors import FormatError, at, first_few, warn
 from varpath._core.leaves import non_jax_types
 from varpath._core.nodes import Level, is_box_type, open_node
 from varpath._core.roles import Role, role_of
-from varpath._core.sharing import Aliases, find_aliases, same_value, share
+from varpath._core.sharing import SharedNodes, find_shared_nodes, same_value, share
 from varpath._core.spelling import prefix
 from varpath._core.types import IsLeaf, Leaf, Leaves, T, Tree, TreeDef
 from varpath._core.walk import Walk
 
-MAX_ANSWERS = 512
+MAX_CACHED = 512
 
 
 class Node(NamedTuple):
@@ -35,7 +35,7 @@ class Index:
     def __init__(self, paths: Iterable[str], nodes: Iterable[Node]) -> None:
         self.paths = tuple(paths)
         self.nodes = tuple(nodes)  # Children come before their parent.
-        self._answers: dict[Hashable, Any] = {}
+        self._cached: dict[Hashable, Any] = {}
 
     @functools.cached_property
     def position(self) -> dict[str, int]:
@@ -58,14 +58,14 @@ class Index:
         span = self.spans.get(path, slice(0, 0))
         return range(span.start, span.stop)
 
-    def remember(self, question: Hashable, work: Callable[[], T]) -> T:
-        """Return the answer to a question about the structure alone, worked out once."""
-        answer: T | None = self._answers.get(question)
-        if answer is None:
-            if len(self._answers) >= MAX_ANSWERS:
-                self._answers.clear()
-            answer = self._answers[question] = work()
-        return answer
+    def cached(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Return a value that depends on the structure alone, and compute it only once."""
+        value: T | None = self._cached.get(key)
+        if value is None:
+            if len(self._cached) >= MAX_CACHED:
+                self._cached.clear()
+            value = self._cached[key] = compute()
+        return value
 
     def restrict(self, kept: Sequence[int]) -> "Index":
         """Return the index of the leaves at the ascending positions `kept`."""
@@ -118,23 +118,23 @@ class IndexedTree(Generic[T]):
         return [i for i in suspects if role_of(self.leaves[i]) is Role.HIDDEN]
 
     @functools.cached_property
-    def aliases(self) -> Aliases:
+    def shared_nodes(self) -> SharedNodes:
         """The later paths of shared NNX variables and modules, each with its first."""
         if not self.index.boxes or len(set(map(id, self.leaves))) == len(self.leaves):
             return {}
-        return find_aliases(self.tree, self.is_leaf)
+        return find_shared_nodes(self.tree, self.is_leaf)
 
-    def twins(self) -> dict[int, int]:
+    def aliases(self) -> dict[int, int]:
         """Map the later positions of each shared variable to its first."""
-        twins: dict[int, int] = {}
-        for later, first in self.aliases.items():
+        aliases: dict[int, int] = {}
+        for later, first in self.shared_nodes.items():
             for i, j in zip(self.index.below(later), self.index.below(first), strict=True):
-                twins[i] = twins.get(j, j)
-        return twins
+                aliases[i] = aliases.get(j, j)
+        return aliases
 
-    def twin_paths(self) -> dict[str, str]:
-        """Return `twins`, by path."""
-        return {self.index.paths[i]: self.index.paths[j] for i, j in self.twins().items()}
+    def alias_paths(self) -> dict[str, str]:
+        """Return `aliases`, by path."""
+        return {self.index.paths[i]: self.index.paths[j] for i, j in self.aliases().items()}
 
     def with_values(self, values: Iterable[object]) -> Tree:
         """Build the structure around values that describe the leaves, such as their paths."""
@@ -143,12 +143,12 @@ class IndexedTree(Generic[T]):
     def rebuild(self, leaves: Sequence[Leaf]) -> T:
         """Build the tree with other leaves. What it shared stays shared, or there is a warning."""
         tree: T = self.treedef.unflatten(leaves)
-        if not self.aliases:
+        if not self.shared_nodes:
             return tree
-        parted = {i: j for i, j in self.twins().items() if not same_value(leaves[i], leaves[j])}
-        if parted:
+        unshared = {i: j for i, j in self.aliases().items() if not same_value(leaves[i], leaves[j])}
+        if unshared:
             paths = self.index.paths
-            pairs = [f"{paths[i]} and {paths[j]}" for i, j in parted.items()]
+            pairs = [f"{paths[i]} and {paths[j]}" for i, j in unshared.items()]
             warn(
                 f"{first_few(pairs)} were one variable, but get different values, so the result "
                 "has two. Select both and treat them alike, or work on nnx.state(model), which "
@@ -156,8 +156,8 @@ class IndexedTree(Generic[T]):
             )
         whole = {
             later: first
-            for later, first in self.aliases.items()
-            if parted.keys().isdisjoint([*self.index.below(later), *self.index.below(first)])
+            for later, first in self.shared_nodes.items()
+            if unshared.keys().isdisjoint([*self.index.below(later), *self.index.below(first)])
         }
         return share(tree, whole)
 
@@ -172,7 +172,7 @@ def index_tree(tree: T, is_leaf: IsLeaf = None) -> IndexedTree[T]:
     try:
         leaves, treedef = jax.tree.flatten(tree, is_leaf)
     except (TypeError, ValueError, RecursionError, SystemError):
-        Indexer(is_leaf).run(tree)  # JAX names no path; this does, if the tree is at fault.
+        Indexer(is_leaf).run(tree)  # If the tree is at fault, this raises with the path.
         raise
     top_keys = frozenset(tree) if isinstance(tree, dict) else None
     key = (treedef.num_leaves, treedef.num_nodes, hash(top_keys))

@@ -39,9 +39,11 @@ class Level(NamedTuple):
         else:
             names = [spell(key) for key in self.keys]
         if len(set(names)) < len(names):
-            twins = [k for k, name in zip(self.keys, names, strict=True) if names.count(name) > 1]
+            clashing = [
+                k for k, name in zip(self.keys, names, strict=True) if names.count(name) > 1
+            ]
             raise FormatError(
-                f"{at(path)} has keys that spell the same path: {twins[:6]}. Rename one of them."
+                f"{at(path)} has keys that spell the same path: {clashing[:6]}. Rename one of them."
             )
         return names
 
@@ -78,7 +80,9 @@ def open_node(node: Tree, path: str) -> Level | None:
             keys, [node[key] for key in keys], lambda new: dict(zip(keys, new, strict=True))
         )
 
-    at_root = iter([False])  # By order, not identity: a node may contain itself.
+    at_root = iter(
+        [False]
+    )  # The root is recognised by coming first, since a node may contain itself.
     try:
         entries, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda _: next(at_root, True))
     except (TypeError, ValueError):
@@ -126,14 +130,14 @@ def _refill(
     node: Tree, keys: list[Key], assign: Callable[..., None]
 ) -> Callable[[list[Tree]], Tree]:
     def rebuild(children: list[Tree]) -> Tree:
-        twin = copy.copy(node)
+        copied = copy.copy(node)
         for key, child in zip(keys, children, strict=True):
-            assign(twin, key, child)
-        return twin
+            assign(copied, key, child)
+        return copied
 
     return rebuild
 
 
-def is_bookkeeping(node: Tree, name: str) -> bool:
+def is_nnx_internal(node: Tree, name: str) -> bool:
     """Tell whether a child is the leafless one that NNX adds to every module."""
     return name == "_pytree__state" and not isinstance(node, dict)

@@ -60,8 +60,8 @@ def put(value: Array, sharding: Sharding | None) -> Array:
 
 
 def _reshard_traced(value: Array, sharding: NamedSharding) -> Array:
-    # Not by device_put, which under vmap would apply the first entry to the batch axis. That
-    # only brings a value to the mesh, where nothing else has told the trace of its devices.
+    # Under vmap, device_put would apply the first entry of the spec to the batch axis. So it is
+    # used only with an empty spec, to move a value to the mesh when the trace does not know it.
     if jax.sharding.get_abstract_mesh().empty and not is_explicit(sharding_of(value)):
         value = jax.device_put(value, sharding.update(spec=PartitionSpec()))
     return jax.sharding.reshard(value, sharding)
@@ -76,7 +76,7 @@ def unshard(value: Array, keep: int = 0) -> Array:
     return jax.sharding.reshard(value, sharding.update(spec=spec))
 
 
-def for_computing(value: Leaf) -> jax.Array:
+def in_device_memory(value: Leaf) -> jax.Array:
     """Make a jitted function's argument an array in device memory, whatever JAX's mode."""
     array = jnp.asarray(value)  # Under disable_jit, it arrives as the caller passed it.
     if jax.typeof(array).memory_space != jax.memory.Space.Device:
@@ -86,7 +86,7 @@ def for_computing(value: Leaf) -> jax.Array:
 
 def pick(array: Array, index: ArrayIndex, sharding: Sharding | None) -> Array:
     """Index a JAX array, and give the result a sharding."""
-    array = for_computing(array)
+    array = in_device_memory(array)
     if is_explicit(sharding):  # Where JAX must be told the result's beforehand.
         return put(array.at[index].get(out_sharding=sharding), sharding)
     return put(array[index], sharding)
@@ -113,14 +113,14 @@ def aligned_empty(shape: Shape, dtype: DType) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def carrying_non_finite() -> Iterator[None]:
-    """Keep JAX's debugging modes from blaming us for a NaN or infinity that we only move."""
+def allow_non_finite() -> Iterator[None]:
+    """Turn off `debug_nans` and `debug_infs`, around code that only moves values."""
     with jax.debug_nans(False), jax.debug_infs(False):
         yield
 
 
 @jax.jit  # Outside a trace, `vectorize` would redo its Python work for every leaf.
-def weaken(value: jax.Array) -> jax.Array:
+def with_weak_type(value: jax.Array) -> jax.Array:
     """Give an array JAX's weak type, where its dtype is one that Python numbers get."""
     python_zero = np.zeros((), value.dtype).item()
     if jnp.result_type(python_zero) != value.dtype:
@@ -149,14 +149,14 @@ def place_like(value: Leaf, like: Leaf) -> Leaf:
     if not isinstance(value, jax.Array):
         value = _to_device(np.array(value, spec.dtype, order="C"))
     if is_weak(like) != is_weak(value):
-        value = weaken(value) if is_weak(like) else jnp.asarray(value, spec.dtype)
+        value = with_weak_type(value) if is_weak(like) else jnp.asarray(value, spec.dtype)
     if is_traced(like) and not is_traced(value) and lacks_devices(sharding_of(like)):
-        return _beside(value, like)
+        return _on_devices_of(value, like)
     return put(value, sharding_of(like))
 
 
 @jax.jit
-def _beside(value: jax.Array, like: jax.Array) -> jax.Array:
+def _on_devices_of(value: jax.Array, like: jax.Array) -> jax.Array:
     # A tracer's sharding names no devices, but a computation that uses it runs on them.
     return jnp.where(True, put(value, sharding_of(like)), like)
 

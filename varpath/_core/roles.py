@@ -1,4 +1,4 @@
-"""The one classification of leaves, in which what we do not recognise is not harmless."""
+"""Telling numbers, text and code from objects that hide arrays from JAX."""
 
 import collections
 import enum
@@ -15,7 +15,7 @@ from varpath._core.leaves import is_array, is_python_number, kind_of
 from varpath._core.spelling import join_path
 from varpath._core.types import Leaf, Leaves
 
-HOW_TO_REVEAL = (
+HOW_TO_REGISTER = (
     "Convert another library's array with np.asarray(x), and read a mutable reference with x[...]. "
     "Register a class as a pytree: a dataclass with jax.tree_util.register_dataclass, any other "
     "with jax.tree_util.register_pytree_with_keys. For an NNX module with pytree=False, pass "
@@ -23,7 +23,7 @@ HOW_TO_REVEAL = (
 )
 
 # What these hold is part of the program, not of the model's variables.
-_SEALED = (
+_OPAQUE = (
     type,
     types.ModuleType,
     functools.partial,
@@ -85,11 +85,11 @@ def _holds_numbers(part: Leaf) -> bool:
     if is_array(part):
         is_scalar = isinstance(part, np.generic)  # In a config, np.float32(0.1) is a setting.
         return not is_scalar and kind_of(part) != "other"
-    return not isinstance(part, _SEALED) and hasattr(part, "dtype") and hasattr(part, "shape")
+    return not isinstance(part, _OPAQUE) and hasattr(part, "dtype") and hasattr(part, "shape")
 
 
 def _may_open(part: object) -> bool:
-    if part is None or isinstance(part, _SEALED) or is_python_number(part) or is_array(part):
+    if part is None or isinstance(part, _OPAQUE) or is_python_number(part) or is_array(part):
         return False
     is_function = inspect.isroutine(part) or "__wrapped__" in getattr(part, "__dict__", ())
     return not (is_function or _is_ref(part))
@@ -117,7 +117,7 @@ def refuse_hidden(leaves: Leaves) -> None:
     ]
     if hidden:
         title = "these hold numbers, but are neither pytrees nor JAX or NumPy arrays"
-        raise FormatError(listing(title, hidden, HOW_TO_REVEAL))
+        raise FormatError(listing(title, hidden, HOW_TO_REGISTER))
 
 
 def check_measurable(leaves: Leaves) -> None:

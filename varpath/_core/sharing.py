@@ -11,21 +11,21 @@ from varpath._core.spelling import prefix
 from varpath._core.types import IsLeaf, Leaf, T, Tree
 from varpath._core.walk import Walk
 
-Aliases = Mapping[str, str]  # A shared node's later path, to its first.
+SharedNodes = Mapping[str, str]  # A shared node's later path, to its first.
 
 
-def find_aliases(tree: Tree, is_leaf: IsLeaf) -> Aliases:
+def find_shared_nodes(tree: Tree, is_leaf: IsLeaf) -> SharedNodes:
     """Find the outermost nodes that are met a second time."""
     finder = _Finder(is_leaf)
     finder.visit(tree)
-    return finder.aliases
+    return finder.shared_nodes
 
 
 class _Finder(Walk):
     def __init__(self, is_leaf: IsLeaf) -> None:
         self.is_leaf = is_leaf
         self.first: dict[int, tuple[str, Tree]] = {}  # With the node, so that its id stays taken.
-        self.aliases: dict[str, str] = {}
+        self.shared_nodes: dict[str, str] = {}
 
     def open(self, node: Tree, path: str, depth: int) -> Level | None:
         if is_array(node) or (self.is_leaf and self.is_leaf(node)):
@@ -33,7 +33,7 @@ class _Finder(Walk):
         if is_flax(type(node), "nnx", "Variable", "Pytree"):
             first, _ = self.first.setdefault(id(node), (path, node))
             if first != path:
-                self.aliases[path] = first
+                self.shared_nodes[path] = first
                 return None
         return open_node(node, path)
 
@@ -41,26 +41,28 @@ class _Finder(Walk):
         return None
 
 
-def share(tree: T, aliases: Aliases) -> T:
+def share(tree: T, shared_nodes: SharedNodes) -> T:
     """Put the node at each first path at its later paths too."""
-    if not aliases:
+    if not shared_nodes:
         return tree
-    shared: T = _Sharer(aliases).visit(tree)
+    shared: T = _Sharer(shared_nodes).visit(tree)
     return shared
 
 
 class _Sharer(Walk):
-    def __init__(self, aliases: Aliases) -> None:
-        self.aliases = aliases
+    def __init__(self, shared_nodes: SharedNodes) -> None:
+        self.shared_nodes = shared_nodes
         self.built: dict[str, Tree] = {}
-        ends = [*aliases, *aliases.values()]
+        ends = [*shared_nodes, *shared_nodes.values()]
         self.above = {prefix(path, depth) for path in ends for depth in range(path.count("/"))}
 
     def open(self, node: Tree, path: str, depth: int) -> Level | None:
         return open_node(node, path) if path in self.above else None
 
     def leaf(self, node: Tree, path: str) -> Tree:
-        self.built[path] = self.built[self.aliases[path]] if path in self.aliases else node
+        self.built[path] = (
+            self.built[self.shared_nodes[path]] if path in self.shared_nodes else node
+        )
         return self.built[path]
 
     def branch(self, node: Tree, path: str, level: Level, results: list[Tree]) -> Tree:

@@ -40,7 +40,7 @@ def prefix(path: str, depth: int) -> str:
     return "/".join(path.split("/")[: depth + 1])
 
 
-def lies_in(path: str, subtree: str) -> bool:
+def is_under(path: str, subtree: str) -> bool:
     """Tell whether a path is at or below another."""
     return path == subtree or path.startswith(f"{subtree}/")
 

@@ -9,7 +9,7 @@ from varpath._core.leaves import FLOATING, NUMERIC, describe, is_python_number, 
 from varpath._core.spelling import natural_order
 from varpath._core.types import Leaf, Tree
 from varpath._inspect.elements import Tolerance
-from varpath._inspect.pairing import Pairs, pair_up
+from varpath._inspect.pairing import AlignedLeaves, align_selected
 from varpath._select.selectors import SelectorLike, is_optional
 
 _FIXES: Fixes = {"dtype": "To compare values across dtypes, pass check_dtype=False."}
@@ -60,7 +60,7 @@ def assert_close(
     for tolerance in (rtol, atol):
         if tolerance is not None and not tolerance >= 0:
             raise VarpathError(f"a tolerance is 0 or more, not {brief(tolerance)}.")
-    pairs = pair_up(actual, expected, where, strict=True)
+    pairs = align_selected(actual, expected, where, strict=True)
     if where is not None and not (pairs.left or pairs.right or is_optional(where)):
         raise NoMatchError(
             "`where` selects no leaf, so nothing would be asserted. If that may be, use optional()."
@@ -86,7 +86,7 @@ def assert_close(
     refuse("the actual tree is not close to the expected", faults, _FIXES, error=NotCloseError)
 
 
-def _both_numeric(pairs: Pairs, path: str) -> bool:
+def _both_numeric(pairs: AlignedLeaves, path: str) -> bool:
     return kind_of(pairs.left[path]) in NUMERIC and kind_of(pairs.right[path]) in NUMERIC
 
 

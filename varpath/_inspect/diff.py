@@ -10,7 +10,7 @@ from varpath._core.spelling import natural_order
 from varpath._core.tables import Table
 from varpath._core.types import Leaves, Tree
 from varpath._inspect.elements import Tolerance
-from varpath._inspect.pairing import pair_up
+from varpath._inspect.pairing import align_selected
 from varpath._select.selectors import SelectorLike
 
 
@@ -74,7 +74,7 @@ def diff(
         /b    float32 (2,)  float32 (2,)  value, by up to 1: 2 of 2 differ, most at [0]: 0.0 vs 1.0
         /w    float32 (3,)  float32 (4,)  shape
     """
-    pairs = pair_up(a, b, where)
+    pairs = align_selected(a, b, where)
     faults = compare(pairs.left, pairs.right)
     unlike = {fault.path for fault in faults}
     comparable = [path for path in pairs.left if path not in unlike and pairs.has_values(path)]

@@ -10,7 +10,7 @@ from varpath._core.placement import to_host
 from varpath._core.types import Leaf
 from varpath._select.parts import Part
 
-CHUNK = 2**16  # Elements compared at a time, so that the widened copies stay small.
+COMPARE_CHUNK = 2**16  # Elements compared at a time, so that the widened copies stay small.
 
 
 class Tolerance(NamedTuple):
@@ -22,7 +22,7 @@ class Tolerance(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Tally:
+class _Differences:
     """The elements that differ, so far."""
 
     count: int = 0
@@ -61,19 +61,18 @@ def value_difference(
             # As in JAX, a Python float takes the other's precision.
             x = x.astype(y.dtype) if is_python_number(a) else x
             y = y.astype(x.dtype) if is_python_number(b) else y
-        tally = _compare(x, y, tolerance, part)
-    return (
-        _report(x, y, tally, x.size if part is None else part.count(x.shape))
-        if tally.count
-        else None
-    )
+        found = _compare(x, y, tolerance, part)
+    if not found.count:
+        return None
+    total = x.size if part is None else part.count(x.shape)
+    return _report(x, y, found, total)
 
 
-def _compare(x: np.ndarray, y: np.ndarray, tolerance: Tolerance, part: Part | None) -> _Tally:
-    tally = _Tally()
+def _compare(x: np.ndarray, y: np.ndarray, tolerance: Tolerance, part: Part | None) -> _Differences:
+    found = _Differences()
     left, right = x.reshape(-1), y.reshape(-1)
-    for start in range(0, x.size, CHUNK):
-        ours, theirs = left[start : start + CHUNK], right[start : start + CHUNK]
+    for start in range(0, x.size, COMPARE_CHUNK):
+        ours, theirs = left[start : start + COMPARE_CHUNK], right[start : start + COMPARE_CHUNK]
         if x.dtype != y.dtype:
             ours, theirs = _widened(ours, theirs)
         unequal = ours != theirs
@@ -86,8 +85,8 @@ def _compare(x: np.ndarray, y: np.ndarray, tolerance: Tolerance, part: Part | No
         gaps = np.abs(ours - theirs).astype(np.float64)
         allowed = tolerance.atol + tolerance.rtol * np.abs(theirs).astype(np.float64)
         apart = ~np.isfinite(gaps) | (gaps > allowed)
-        tally.add(start + places[apart], gaps[apart])
-    return tally
+        found.add(start + places[apart], gaps[apart])
+    return found
 
 
 def _widened(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -103,15 +102,15 @@ def _widened(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return x.astype(wide), y.astype(wide)
 
 
-def _report(x: np.ndarray, y: np.ndarray, tally: _Tally, total: int) -> str:
+def _report(x: np.ndarray, y: np.ndarray, found: _Differences, total: int) -> str:
     sizes = []
-    if tally.count > tally.non_finite:
-        sizes.append(f"by up to {tally.largest_gap:.3g}")
-    if tally.non_finite:
-        sizes.append(f"{tally.non_finite:,} not finite")
-    worst = tally.first_non_finite_at if tally.non_finite else tally.largest_at
+    if found.count > found.non_finite:
+        sizes.append(f"by up to {found.largest_gap:.3g}")
+    if found.non_finite:
+        sizes.append(f"{found.non_finite:,} not finite")
+    worst = found.first_non_finite_at if found.non_finite else found.largest_at
     index = tuple(map(int, np.unravel_index(worst, x.shape)))
     values = f"{x[index]!s} vs {y[index]!s}"
     if x.ndim:
-        values = f"{tally.count:,} of {total:,} differ, most at {list(index)}: {values}"
+        values = f"{found.count:,} of {total:,} differ, most at {list(index)}: {values}"
     return f"{' and '.join(sizes)}: {values}"

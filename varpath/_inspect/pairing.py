@@ -9,7 +9,7 @@ from varpath._core.leaves import is_abstract, is_array, is_python_number
 from varpath._core.nodes import Level, open_container
 from varpath._core.placement import why_unreadable
 from varpath._core.roles import Role, contents, refuse_hidden, role_of
-from varpath._core.spelling import lies_in
+from varpath._core.spelling import is_under
 from varpath._core.types import Leaf, Tree
 from varpath._inspect.elements import Tolerance, value_difference
 from varpath._select.parts import Part
@@ -17,7 +17,7 @@ from varpath._select.resolve import resolve_in_both
 from varpath._select.selectors import SelectorLike
 
 
-class Pairs(NamedTuple):
+class AlignedLeaves(NamedTuple):
     """Each tree's selected leaves, and the parts of those that are not selected whole."""
 
     left: dict[str, Leaf]
@@ -47,7 +47,7 @@ class Pairs(NamedTuple):
         return faults
 
 
-def pair_up(a: Tree, b: Tree, where: SelectorLike, *, strict: bool = False) -> Pairs:
+def align_selected(a: Tree, b: Tree, where: SelectorLike, *, strict: bool = False) -> AlignedLeaves:
     """Select in both trees. A path counts if either has it selected."""
     trees = [index_tree(a), index_tree(b)]
     closed = {p for tree in trees for p, x in tree.by_path().items() if _must_open(x, p)}
@@ -66,7 +66,9 @@ def pair_up(a: Tree, b: Tree, where: SelectorLike, *, strict: bool = False) -> P
             else:
                 parts.setdefault(path, selection.parts[i])
     left, right = ({p: x for p, x in tree.by_path().items() if p in chosen} for tree in trees)
-    return Pairs(left, right, {path: part for path, part in parts.items() if path not in whole})
+    return AlignedLeaves(
+        left, right, {path: part for path, part in parts.items() if path not in whole}
+    )
 
 
 def _must_open(leaf: Leaf, path: str) -> bool:
@@ -93,6 +95,6 @@ class _Opener(Indexer):
 
     def open(self, node: Tree, path: str, depth: int) -> Level | None:
         level = super().open(node, path, depth)
-        if level is None and any(lies_in(path, leaf) for leaf in self.closed):
+        if level is None and any(is_under(path, leaf) for leaf in self.closed):
             return open_container(node, path)
         return level

@@ -9,7 +9,7 @@ from varpath._core.compare import Fault, refuse
 from varpath._core.errors import VarpathError, at, brief
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import FLOATING, NUMERIC, is_array, is_traced, kind_of, shape_of, spec_of
-from varpath._core.placement import carrying_non_finite
+from varpath._core.placement import allow_non_finite
 from varpath._core.roles import check_measurable
 from varpath._core.spelling import natural_order
 from varpath._core.tables import Table
@@ -166,7 +166,7 @@ def _stats(entries: list[_Entry]) -> dict[str, Leaf]:
     names = tuple(name for name in _STATS if is_real or name not in ("min", "max"))
     leaves = {entry.path: entry.leaf for entry in floating}
     parts = {i: entry.part for i, entry in enumerate(floating) if entry.part}
-    with carrying_non_finite():
+    with allow_non_finite():
         values = jax.device_get(statistics_of(leaves, parts, names))
     return {name: value.item() for name, value in values.items()}
 

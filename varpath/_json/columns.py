@@ -17,9 +17,9 @@ from varpath._core.index import Index, IndexedTree, Node
 from varpath._core.placement import to_host
 from varpath._core.spelling import join_path, prefix
 from varpath._json.cells import Cells, from_arrays, from_values, merge, with_gaps
-from varpath._json.files import naming
+from varpath._json.files import errors_naming
 from varpath._json.format import MAX_BYTES, TAG, Json
-from varpath._json.lines import Batch, read_batches
+from varpath._json.lines import RecordBatch, read_batches
 from varpath._json.storage import File, StorageOptions
 from varpath._json.untyped import AsStored
 from varpath._select.resolve import RunningSelection
@@ -69,7 +69,7 @@ def read_columns(
     collector = _Collector(file, where, keys, bool(expand))
     for batch in read_batches(file, storage_options, max_bytes):
         collector.add(batch)
-    with naming(file):
+    with errors_naming(file):
         columns = collector.finish()
         count = collector.count
         if keys:
@@ -101,9 +101,9 @@ class _Collector:
         self.widths: dict[str, int] = {}  # The most elements in one cell, by name.
         self.width = 0
         self.count = 0
-        self.lines: Sequence[int] = ()  # Of the batch in hand.
+        self.lines: Sequence[int] = ()  # The line numbers of the current batch.
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: RecordBatch) -> None:
         rows = self.count + np.arange(len(batch.documents))
         self.lines = batch.numbers
         leaves = _leaves_by_name(rows, batch.documents)
@@ -148,7 +148,7 @@ class _Collector:
         reader = AsStored()
         array = reader.array(stored, f"/{name}")
         if reader.malformed:
-            with naming(f"{self.file}, line {self.lines[row - self.count]}"):
+            with errors_naming(f"{self.file}, line {self.lines[row - self.count]}"):
                 reader.check()
         return to_host(name, array)
 
@@ -170,19 +170,19 @@ class _Collector:
         for key in self.keys:
             if key not in self.cells:
                 close = nearest(key, self.is_kept, 3, floor=0)
-                hint = (
-                    f"The nearest are {', '.join(map(repr, close))}." if close else "It is empty."
-                )
+                hint = "It is empty."
+                if close:
+                    hint = f"The nearest are {', '.join(map(repr, close))}."
                 raise NoMatchError(f"no record of {self.file} has the column {key!r}. {hint}")
         return {name: merge(name, self.cells.pop(name)) for name in list(self.cells)}
 
 
-Found = tuple[str, np.ndarray, Sequence[Json]]  # A name, some rows, and their values.
+NamedValues = tuple[str, np.ndarray, Sequence[Json]]  # A name, some rows, and their values.
 
 
-def _leaves_by_name(rows: np.ndarray, documents: Sequence[Json]) -> list[Found]:
+def _leaves_by_name(rows: np.ndarray, documents: Sequence[Json]) -> list[NamedValues]:
     """Take records apart. Those with the same keys are transposed together, which runs in C."""
-    leaves: list[Found] = []
+    leaves: list[NamedValues] = []
     pending: list[tuple[str | None, np.ndarray, Sequence[Json]]] = [(None, rows, documents)]
     while pending:
         name, rows, values = pending.pop()
@@ -199,28 +199,28 @@ def _leaves_by_name(rows: np.ndarray, documents: Sequence[Json]) -> list[Found]:
     return leaves
 
 
-Form = Sequence[str | int] | None  # A container's keys, or `None` for a plain value.
+ContainerKeys = Sequence[str | int] | None  # A container's keys, or `None` for a plain value.
 
 
 def _by_form(
     rows: np.ndarray, values: Sequence[Json]
-) -> list[tuple[Form, np.ndarray, Sequence[Json]]]:
+) -> list[tuple[ContainerKeys, np.ndarray, Sequence[Json]]]:
     """Group values by their keys, and drop the nulls."""
     types = set(map(type, values))
     if types.isdisjoint((dict, list, type(None))):
         return [(None, rows, values)] if values else []
-    form_of: Callable[[Json], Form] = tuple if types == {dict} else _form_of
+    form_of: Callable[[Json], ContainerKeys] = tuple if types == {dict} else _form_of
     forms = list(map(form_of, values))
     if type(None) not in types and forms.count(forms[0]) == len(forms):
         return [(forms[0], rows, values)]
-    places: dict[Form, list[int]] = {}
+    places: dict[ContainerKeys, list[int]] = {}
     for place, form in enumerate(forms):
         if values[place] is not None:
             places.setdefault(form, []).append(place)
     return [(form, rows[own], [values[i] for i in own]) for form, own in places.items()]
 
 
-def _form_of(value: Json) -> Form:
+def _form_of(value: Json) -> ContainerKeys:
     if type(value) is list:
         return range(len(value))
     return tuple(value) if type(value) is dict else None

@@ -72,7 +72,7 @@ def decode_plain(stored: Json, like: Leaf, *, cast: bool) -> Leaf:
     return array.reshape(spec.shape) if _is_empty_form(array, spec.shape) else array
 
 
-def is_spelled_out(like: Leaf) -> bool:
+def is_enum_path_or_date(like: Leaf) -> bool:
     """Tell whether a template's leaf is an enum, a path or a date, stored as a value or text."""
     kinds = (enum.Enum, pathlib.PurePath, datetime.date, datetime.time)
     return isinstance(like, kinds) and not isinstance(like, str | int | float)
@@ -83,7 +83,7 @@ def has_null_member(like: Leaf) -> bool:
     return isinstance(like, enum.Enum) and any(member.value is None for member in type(like))
 
 
-def decode_spelled_out(value: object, like: Leaf) -> Leaf:
+def decode_enum_path_or_date(value: object, like: Leaf) -> Leaf:
     """Restore an enum, a path or a date, or raise `LossyError`."""
     if isinstance(like, enum.Enum):
         return _as_type_of(like, _tuples_for_lists(value, type(like)))
@@ -128,7 +128,9 @@ def _read_numbers(data: Json, dtype: DType, *, cast: bool = False) -> np.ndarray
     if str in types:
         items = [NON_FINITE.get(item, item) if type(item) is str else item for item in items]
         types = set(map(type, items))
-    allowed = {bool, int, float} if cast else {bool} if kind == "bool" else {int, float}
+    allowed: set[type] = {bool} if kind == "bool" else {int, float}
+    if cast:
+        allowed = {bool, int, float}
     if not types <= allowed:
         i = next(i for i, item in enumerate(items) if type(item) not in allowed)
         fix = "; pass cast=True to convert" if type(items[i]) in (bool, int, float) else ""

@@ -7,7 +7,7 @@ import orjson
 from varpath._core.casting import LossyError
 from varpath._core.errors import FormatError, VarpathError, at, brief, listing
 from varpath._core.leaves import NUMERIC, kind_of
-from varpath._core.nodes import Level, is_bookkeeping, open_container
+from varpath._core.nodes import Level, is_nnx_internal, open_container
 from varpath._core.types import Tree
 from varpath._core.walk import Walk
 from varpath._json.encode import NoFormError, Style, check_text, encode_leaf, plain_form
@@ -49,12 +49,12 @@ class _Writer(Walk):
         try:
             return encode_leaf(node, self.style)
         except NoFormError as error:
-            return self._stand_in(node, path, error)
+            return self._substitute(node, path, error)
         except LossyError as error:
             self.faults.append(f"{at(path)}: {error}")
             return None
 
-    def _stand_in(self, leaf: Tree, path: str, error: NoFormError) -> Json:
+    def _substitute(self, leaf: Tree, path: str, error: NoFormError) -> Json:
         """Write what stands for a leaf with no form of its own."""
         other, reason = plain_form(leaf), str(error)
         if other is leaf and self.style.default:
@@ -90,7 +90,7 @@ class _Writer(Walk):
             self.faults.append(f"{path}/{TAG}: this key is reserved for arrays; rename it")
         if type(node) is dict:
             return members
-        return {name: x for name, x in members.items() if not is_bookkeeping(node, name)}
+        return {name: x for name, x in members.items() if not is_nnx_internal(node, name)}
 
 
 def _is_number(leaf: Tree) -> bool:

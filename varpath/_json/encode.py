@@ -3,6 +3,7 @@
 import datetime
 import enum
 import functools
+import json
 import math
 import pathlib
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 import orjson
 
-from varpath._core.casting import LossyError, narrow, survives
+from varpath._core.casting import LossyError, is_only_rounded, narrow
 from varpath._core.leaves import describe, dtype_kind, is_array, kind_of
 from varpath._core.placement import private_copy, why_unreadable
 from varpath._core.types import DType, Leaf
@@ -149,7 +150,7 @@ def _write_numbers(array: np.ndarray, style: Style) -> orjson.Fragment:
 
 
 def _name(value: float, style: Style) -> bytes:
-    name = b"NaN" if math.isnan(value) else b"Infinity" if value > 0 else b"-Infinity"
+    name = json.dumps(value).encode()  # NaN, Infinity or -Infinity.
     return name if style.bare_nan else b'"%b"' % name
 
 
@@ -168,5 +169,7 @@ def _shortest(dtype: DType) -> np.ndarray:
                 decimal = count * unit
                 short = decimal.astype(np.float32)
                 fits = (narrow(decimal, dtype) == values) & (narrow(short, dtype) == values)
-                best = np.where(fits & survives(decimal, values) & np.isfinite(short), short, best)
+                best = np.where(
+                    fits & is_only_rounded(decimal, values) & np.isfinite(short), short, best
+                )
     return best

@@ -94,13 +94,13 @@ def read_json(
         >>> vp.read_json("metrics.json", {"accuracy": jnp.float32(0)})
         {'accuracy': Array(0.9, dtype=float32)}
     """
-    with naming(file):
+    with errors_naming(file):
         document = parse(read_bytes(file, storage_options, max_bytes))
         return load(document, template, Options(cast, allow_missing, allow_extra))
 
 
 @contextlib.contextmanager
-def naming(source: object) -> Iterator[None]:
+def errors_naming(source: object) -> Iterator[None]:
     """Say which file a refusal of contents is about."""
     try:
         yield

@@ -9,19 +9,19 @@ import orjson
 
 from varpath._core.errors import MAX_LISTED, FormatError, warn
 from varpath._core.types import Tree
-from varpath._json.files import naming
+from varpath._json.files import errors_naming
 from varpath._json.format import Json
 from varpath._json.log_ends import mark_if_cut_short
-from varpath._json.parse import parse, survey
+from varpath._json.parse import parse, scan_documents
 from varpath._json.storage import File, StorageOptions, read_chunks
 from varpath._json.untyped import AsStored
 
-BATCH_LINES = 256  # Enough to spread the cost of a survey, and few enough to stay in the cache.
+BATCH_LINES = 256  # Enough to spread the cost of a scan, and few enough for the CPU's cache.
 
 _WHAT_A_LOG_IS = "JSON Lines is UTF-8 with a whole value a line; for one document, use read_json()."
 
 
-class Batch(NamedTuple):
+class RecordBatch(NamedTuple):
     """Consecutive whole records, with their line numbers."""
 
     numbers: Sequence[int]
@@ -36,12 +36,12 @@ class Batch(NamedTuple):
         for number, document in zip(self.numbers, self.documents, strict=True):
             records.append(reader.visit(document))
             if reader.malformed:
-                with naming(f"{file}, line {number}"):
+                with errors_naming(f"{file}, line {number}"):
                     reader.check()
         return records
 
 
-def read_batches(file: File, options: StorageOptions, max_bytes: int) -> Iterator[Batch]:
+def read_batches(file: File, options: StorageOptions, max_bytes: int) -> Iterator[RecordBatch]:
     """Yield a log's records, and at its end warn of those that were cut short."""
     torn: list[int] = []
     count = 0
@@ -59,7 +59,7 @@ def read_batches(file: File, options: StorageOptions, max_bytes: int) -> Iterato
 
 def _whole_lines(file: File, chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
     pending: list[bytes] = []
-    with naming(file):
+    with errors_naming(file):
         for chunk in chunks:
             head, line_break, tail = chunk.rpartition(b"\n")
             if line_break:
@@ -70,18 +70,18 @@ def _whole_lines(file: File, chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
     yield (rest + mark_if_cut_short(rest)).splitlines()
 
 
-def _parse_together(lines: list[bytes], numbers: range) -> Batch | None:
-    """Parse lines with one survey for them all; `None` if any needs a closer look."""
+def _parse_together(lines: list[bytes], numbers: range) -> RecordBatch | None:
+    """Parse lines and check them all at once; `None` if any needs the standard parser."""
     try:
         documents = list(map(orjson.loads, lines))
-        found = survey(documents)
+        found = scan_documents(documents)
     except (orjson.JSONDecodeError, FormatError):
         return None
-    is_faithful = found.accounts_for(b"".join(lines))
-    return Batch(numbers, documents, found.needs_decoding) if is_faithful else None
+    is_faithful = found.lost_nothing_of(b"".join(lines))
+    return RecordBatch(numbers, documents, found.needs_decoding) if is_faithful else None
 
 
-def _parse_each(lines: list[bytes], numbers: range, file: File, torn: list[int]) -> Batch:
+def _parse_each(lines: list[bytes], numbers: range, file: File, torn: list[int]) -> RecordBatch:
     kept, documents = [], []
     for number, line in zip(numbers, lines, strict=True):
         try:
@@ -93,7 +93,7 @@ def _parse_each(lines: list[bytes], numbers: range, file: File, torn: list[int])
             if not _is_cut_short(line):
                 raise FormatError(f"{file}, line {number}: {error} {_WHAT_A_LOG_IS}") from None
             torn.append(number)
-    return Batch(kept, documents, needs_decoding=True)
+    return RecordBatch(kept, documents, needs_decoding=True)
 
 
 def _is_cut_short(line: bytes) -> bool:

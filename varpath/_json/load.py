@@ -14,10 +14,10 @@ from varpath._core.spelling import escape
 from varpath._core.types import Leaf, Tree
 from varpath._core.walk import Walk
 from varpath._json.decode import (
+    decode_enum_path_or_date,
     decode_plain,
-    decode_spelled_out,
     has_null_member,
-    is_spelled_out,
+    is_enum_path_or_date,
     is_tagged,
 )
 from varpath._json.format import MAX_DEPTH, Json, too_deep
@@ -45,11 +45,11 @@ def load(document: Json, template: Tree, options: Options = STRICT) -> Tree:
 def load_quietly(document: Json, template: Tree, options: Options) -> Loaded:
     """Load a document, and leave any warning to the caller."""
     reader = _Reader(options)
-    root = reader.visit(_Pair(template, document))
+    root = reader.visit(_Stored(template, document))
     reader.untyped.check()
     indexed = index_with_holes(template) if reader.has_shared_boxes else None
-    twins = indexed.twin_paths() if indexed else None
-    values, faults = fill(reader.expected, reader.found, options, twins)
+    aliases = indexed.alias_paths() if indexed else None
+    values, faults = fill(reader.expected, reader.found, options, aliases)
     refuse("the document does not match the template", reader.faults + faults, OPTION_FIXES)
     tree = reader.build(root, reader.expected | values)
     if indexed:
@@ -60,7 +60,7 @@ def load_quietly(document: Json, template: Tree, options: Options) -> Loaded:
     return Loaded(tree, f"{complaint} Give the template the document's structure, or pass none.")
 
 
-class _Pair(NamedTuple):
+class _Stored(NamedTuple):
     """A node of the template, and what is stored for it."""
 
     template: Tree
@@ -98,9 +98,9 @@ class _Reader(Walk):
         self.has_shared_boxes = False
 
     def is_done(self, child: Tree) -> bool:
-        return type(child) is not _Pair
+        return type(child) is not _Stored
 
-    def open(self, node: _Pair, path: str, depth: int) -> Level | None:
+    def open(self, node: _Stored, path: str, depth: int) -> Level | None:
         template, stored = node
         level = None if template is ... else open_container(template, path)
         if level is None:
@@ -109,7 +109,7 @@ class _Reader(Walk):
             self.has_shared_boxes |= id(template) in self.boxes
             self.boxes[id(template)] = template
             (inner,) = level.children
-            return level._replace(children=[_Pair(inner, _unbox(inner, stored))])
+            return level._replace(children=[_Stored(inner, _unbox(inner, stored))])
         if depth == MAX_DEPTH and template is not None:
             raise too_deep(path)
 
@@ -127,17 +127,17 @@ class _Reader(Walk):
                 children.append(item)
                 self.took_a_value = True
             else:
-                children.append(_Pair(child, item))
+                children.append(_Stored(child, item))
         return Level(names, children, level.rebuild)
 
-    def branch(self, node: _Pair, path: str, level: Level, results: list[Tree]) -> _Branch:
+    def branch(self, node: _Stored, path: str, level: Level, results: list[Tree]) -> _Branch:
         self.branches.append(_Branch(level.rebuild, results))
         return self.branches[-1]
 
-    def leaf(self, node: _Pair, path: str) -> Tree:
+    def leaf(self, node: _Stored, path: str) -> Tree:
         template, stored = node
         try:
-            if template is ... or is_spelled_out(template):
+            if template is ... or is_enum_path_or_date(template):
                 return self._without_shape(template, stored, path)
             self._note(template, stored, path)
         except LossyError as error:
@@ -155,7 +155,7 @@ class _Reader(Walk):
         self.took_a_value = True
         if template is ...:
             return self.untyped.visit(stored, path)
-        return decode_spelled_out(stored, template)
+        return decode_enum_path_or_date(stored, template)
 
     def _note(self, template: Leaf, stored: Json, path: str) -> None:
         role = role_of(template)

@@ -11,7 +11,7 @@ from typing import IO
 
 from varpath._json.log_ends import PEEK, check_start, fresh_line
 
-CHUNK = 2**20
+READ_BYTES = 2**20
 
 # How a file system says that it does not do something at all, as some network ones do.
 _UNSUPPORTED = {
@@ -38,7 +38,7 @@ class LocalFile:
     def chunks(self) -> Iterator[bytes]:
         """Yield the contents."""
         with open(self.path, "rb") as stream:
-            while chunk := stream.read(CHUNK):
+            while chunk := stream.read(READ_BYTES):
                 yield chunk
 
     def log_chunks(self) -> Iterator[bytes]:
@@ -49,7 +49,7 @@ class LocalFile:
         with open(self.path, "rb") as stream:
             with _locked(stream, exclusive=False):
                 remaining = os.fstat(stream.fileno()).st_size
-            while chunk := stream.read(min(CHUNK, remaining)):
+            while chunk := stream.read(min(READ_BYTES, remaining)):
                 remaining -= len(chunk)
                 yield chunk
 

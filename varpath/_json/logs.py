@@ -8,7 +8,7 @@ from varpath._core.filling import Options
 from varpath._core.types import T, Tree
 from varpath._json.dump import dump
 from varpath._json.encode import Default, Style
-from varpath._json.files import naming
+from varpath._json.files import errors_naming
 from varpath._json.format import MAX_BYTES
 from varpath._json.lines import read_batches
 from varpath._json.load import load_quietly
@@ -109,7 +109,7 @@ def read_jsonl(
             records += batch.decoded(file)
             continue
         for number, document in zip(batch.numbers, batch.documents, strict=True):
-            with naming(f"{file}, line {number}"):
+            with errors_naming(f"{file}, line {number}"):
                 record, unused = load_quietly(document, template, options)
             records.append(record)
             complaints.append(unused)

@@ -29,7 +29,7 @@ def parse(data: bytes, first_line: int = 1) -> Json:
     except orjson.JSONDecodeError:
         pass
     else:
-        if survey([document]).accounts_for(data):
+        if scan_documents([document]).lost_nothing_of(data):
             return document
     try:
         document = json.loads(data, object_pairs_hook=_unique_keys, parse_float=_finite)
@@ -42,32 +42,32 @@ def parse(data: bytes, first_line: int = 1) -> Json:
         raise too_deep() from None
     except ValueError as error:  # From the hooks, or from an integer of thousands of digits.
         raise FormatError(f"{error}.") from None
-    survey([document])  # For its limit on nesting.
+    scan_documents([document])  # For its limit on nesting.
     return document
 
 
 @dataclasses.dataclass
-class Survey:
+class DocumentStats:
     """What some parsed documents hold, outside their arrays' data."""
 
     colons: int = 0  # One after each key, and those within keys and text.
     has_huge_floats: bool = False  # Which orjson may have made of integers.
     needs_decoding: bool = False  # There is a tagged array, or the name of a non-finite float.
 
-    def accounts_for(self, text: bytes) -> bool:
-        """Tell whether orjson lost nothing. A member that it dropped leaves a colon over."""
+    def lost_nothing_of(self, text: bytes) -> bool:
+        """Tell whether orjson lost nothing. A dropped key leaves the text with an extra colon."""
         colons = text.count(b":")
         if b"\\" in text:
             colons += text.count(rb"\u003a") + text.count(rb"\u003A")
         return colons == self.colons and not self.has_huge_floats
 
 
-def survey(documents: list[Json]) -> Survey:
+def scan_documents(documents: list[Json]) -> DocumentStats:
     """Look over parsed documents, and refuse nesting past the limit.
 
     It takes all the values at one depth together, so that the loops over them run in C.
     """
-    found, values = Survey(), documents
+    found, values = DocumentStats(), documents
     for depth in itertools.count():
         types = set(map(type, values))
         floats, texts, objects, lists = (

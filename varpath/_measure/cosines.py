@@ -7,13 +7,13 @@ from varpath._core.compare import Fault, compare_paths, refuse
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import FLOATING, describe, kind_of, shape_of
 from varpath._core.types import Leaf, Tree
-from varpath._measure.pieces import Fold, Piece, fold_all, product
+from varpath._measure.pieces import Operand, Reduction, product, reduce_group
 from varpath._measure.run import (
     Measure,
     by_name,
     kept_axes,
     measure_groups,
-    refuse_unmeasured,
+    refuse_non_floating,
 )
 from varpath._select.axes import AxesLike
 from varpath._select.groups import Groups, GroupsLike, find_groups
@@ -49,7 +49,7 @@ def group_cosines(
     results = measure_groups(Measure(_cosine), indexed, found, kept, other=other)
 
     def empty(number: int) -> jax.Array:
-        refuse_unmeasured(indexed, found, number)
+        refuse_non_floating(indexed, found, number)
         return jnp.zeros((), jnp.float32)
 
     return by_name(found, groups, results, empty)
@@ -73,16 +73,18 @@ def _counterparts(a: IndexedTree[Tree], groups: Groups, b: IndexedTree[Tree]) ->
     return [theirs.get(path) for path in a.index.paths]
 
 
-def _cosine(pieces: list[Piece], _: None) -> jax.Array:
+def _cosine(operands: list[Operand], _: None) -> jax.Array:
     # Each side is scaled by its largest element, so that no square overflows or vanishes.
-    scales = [_scale(pieces, tree) for tree in (0, 1)]
+    scales = [_scale(operands, tree) for tree in (0, 1)]
 
-    def scaled(piece: Piece, tree: int) -> jax.Array:
-        values = piece.values(tree)
-        return values * piece.against(scales[tree], values).astype(values.dtype)
+    def scaled(operand: Operand, tree: int) -> jax.Array:
+        values = operand.values(tree)
+        return values * operand.broadcast(scales[tree], values).astype(values.dtype)
 
     def dot(left: int, right: int) -> jax.Array:
-        return fold_all(pieces, lambda p: product(scaled(p, left), scaled(p, right)), Fold.SUM)
+        return reduce_group(
+            operands, lambda p: product(scaled(p, left), scaled(p, right)), Reduction.SUM
+        )
 
     lengths = dot(0, 0) * dot(1, 1)
     cosine = dot(0, 1) / jnp.sqrt(jnp.where(lengths == 0, 1, lengths))
@@ -90,7 +92,9 @@ def _cosine(pieces: list[Piece], _: None) -> jax.Array:
     return jnp.where(lengths == 0, 0, jnp.clip(cosine, -1, 1))
 
 
-def _scale(pieces: list[Piece], tree: int) -> jax.Array:
-    largest = fold_all(pieces, lambda p: abs(jax.lax.stop_gradient(p.values(tree))), Fold.MAX)
+def _scale(operands: list[Operand], tree: int) -> jax.Array:
+    largest = reduce_group(
+        operands, lambda p: abs(jax.lax.stop_gradient(p.values(tree))), Reduction.MAX
+    )
     tiny = float(jnp.finfo(largest.dtype).tiny)
     return jnp.where(largest > 0, 1 / jnp.clip(largest, tiny, 1 / tiny), 1)

@@ -9,7 +9,7 @@ from varpath._core.errors import MismatchError, warn
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import shape_of
 from varpath._core.types import Tree
-from varpath._measure.pieces import Piece, root, sum_of_squares
+from varpath._measure.pieces import Operand, safe_sqrt, sum_of_squares
 from varpath._measure.run import Measure, by_name, kept_axes, measure_groups, why_empty
 from varpath._select.axes import AxesLike
 from varpath._select.groups import GroupsLike, find_groups, one_group
@@ -57,8 +57,10 @@ def l2_norm(
     (positions,) = group.members
     if kept is not None:
         reason = why_empty(indexed, positions) or "none of its leaves is selected."
-        raise MismatchError(f"keep leaves nothing to measure: {reason}")
-    if where is None:  # Counters are skipped without a word, unless they were asked for.
+        raise MismatchError(
+            f"`keep=` matches no selected floating leaf, so there is nothing to measure: {reason}"
+        )
+    if where is None:  # Integer scalars are counters, and are skipped without a warning.
         positions = [i for i in positions if shape_of(indexed.leaves[i])]
     return _zero(indexed, positions)
 
@@ -101,9 +103,9 @@ def group_norms(
     return by_name(found, groups, norms, lambda number: _zero(indexed, found.members[number]))
 
 
-def _norm(pieces: list[Piece], squared: bool) -> jax.Array:
-    total = sum_of_squares(pieces)
-    return total if squared else root(total)
+def _norm(operands: list[Operand], squared: bool) -> jax.Array:
+    total = sum_of_squares(operands)
+    return total if squared else safe_sqrt(total)
 
 
 def _zero(indexed: IndexedTree[Tree], positions: Sequence[int]) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The reduction under every measure: a group's leaves, as pieces that reduce to one shape."""
+"""The reduction under every measure: a group's leaves, as operands that reduce to one shape."""
 
 import enum
 import functools
@@ -14,14 +14,14 @@ from varpath._core.leaves import kind_of
 from varpath._core.placement import is_explicit, sharding_of, unshard
 from varpath._core.types import Array, DType, Shape
 from varpath._select.axes import Axis, spread
-from varpath._select.parts import Part, upright
+from varpath._select.parts import Part, expand_to_leaf
 
 # XLA's time to compile a concatenation grows faster than its number of operands.
 MAX_JOINED = 128
 
 
-class Fold(enum.Enum):
-    """A way to reduce: over axes, over pieces, and the value that changes nothing."""
+class Reduction(enum.Enum):
+    """A way to reduce: over axes, over operands, and the value that changes nothing."""
 
     SUM = (jnp.sum, jnp.add, 0)
     MAX = (jnp.max, jnp.maximum, -math.inf)
@@ -36,7 +36,7 @@ class Member(NamedTuple):
     kept: tuple[Axis, ...]
 
 
-class Piece(NamedTuple):
+class Operand(NamedTuple):
     """A leaf, or several small ones that are joined before they are reduced."""
 
     leaves: Sequence[tuple[jax.Array, ...]]
@@ -60,7 +60,7 @@ class Piece(NamedTuple):
             return values
         return jnp.where(self.mask, values, jnp.asarray(other, values.dtype))
 
-    def fold(self, values: jax.Array, how: Fold) -> Array:
+    def reduce(self, values: jax.Array, how: Reduction) -> Array:
         """Reduce the elements that count, to the batch axes and one value for each unit."""
         over_axes, _, neutral = how.value
         axes = list(range(self.batch_dims, values.ndim))
@@ -73,18 +73,18 @@ class Piece(NamedTuple):
         grid = unshard(line, len(batch)).reshape(*batch, outer, length // (outer * inner), inner)
         return over_axes(grid, (-3, -1))
 
-    def against(self, folded: jax.Array, values: jax.Array) -> jax.Array:
-        """Make a result of `fold`, with no batch axes, broadcast against the values."""
+    def broadcast(self, reduced: jax.Array, values: jax.Array) -> jax.Array:
+        """Make a result of `reduce`, with no batch axes, broadcast against the values."""
         if self.kept is None:
-            return folded
-        return jnp.asarray(upright(spread(folded, self.kept), self.kept.axis, values.ndim))
+            return reduced
+        return jnp.asarray(expand_to_leaf(spread(reduced, self.kept), self.kept.axis, values.ndim))
 
 
-def pieces_of(members: Sequence[Member], batch_dims: int, join_up_to: int) -> list[Piece]:
+def operands_of(members: Sequence[Member], batch_dims: int, join_up_to: int) -> list[Operand]:
     """Lay out a group. Leaves of up to `join_up_to` elements are joined, if they count whole."""
     is_wide = any(jnp.finfo(x.dtype).bits == 64 for member in members for x in member.leaves)
     dtype = np.dtype(np.float64 if is_wide else np.float32)
-    pieces: list[Piece] = []
+    operands: list[Operand] = []
     small: dict[object, list[tuple[jax.Array, ...]]] = {}
     for leaves, part, kept in members:
         shape = leaves[0].shape
@@ -94,20 +94,22 @@ def pieces_of(members: Sequence[Member], batch_dims: int, join_up_to: int) -> li
             continue
         mask = part.mask(len(shape)) if part else None
         for number, axis in enumerate(kept or [None]):
-            own = _not_yet_counted(mask, shape, kept[:number], axis) if axis else mask
-            pieces.append(Piece([leaves], own, axis, batch_dims, dtype))
-    for pile in small.values():
-        for start in range(0, len(pile), MAX_JOINED):
-            pieces.append(Piece(pile[start : start + MAX_JOINED], None, None, batch_dims, dtype))
-    return pieces
+            own = _without_diagonal(mask, shape, kept[:number], axis) if axis else mask
+            operands.append(Operand([leaves], own, axis, batch_dims, dtype))
+    for same_kind in small.values():
+        for start in range(0, len(same_kind), MAX_JOINED):
+            operands.append(
+                Operand(same_kind[start : start + MAX_JOINED], None, None, batch_dims, dtype)
+            )
+    return operands
 
 
-def _not_yet_counted(mask: Array, shape: Shape, earlier: Sequence[Axis], axis: Axis) -> Array:
+def _without_diagonal(mask: Array, shape: Shape, earlier: Sequence[Axis], axis: Axis) -> Array:
     """Leave out the elements where a unit's row meets its column, which count once."""
 
     def unit_numbers(along: Axis) -> Array:
         units = jnp.arange(shape[along.axis] // (along.outer * along.inner))
-        return upright(spread(units, along), along.axis, len(shape))
+        return expand_to_leaf(spread(units, along), along.axis, len(shape))
 
     for other in earlier:
         apart = unit_numbers(axis) != unit_numbers(other)
@@ -119,10 +121,12 @@ def _widened(leaf: jax.Array, dtype: DType) -> jax.Array:
     return leaf.astype(np.result_type(dtype, np.complex64) if kind_of(leaf) == "complex" else dtype)
 
 
-def fold_all(pieces: Sequence[Piece], f: Callable[[Piece], jax.Array], how: Fold) -> jax.Array:
-    """Reduce a function of each piece's elements over a whole group."""
+def reduce_group(
+    operands: Sequence[Operand], f: Callable[[Operand], jax.Array], how: Reduction
+) -> jax.Array:
+    """Reduce a function of each operand's elements over a whole group."""
     over_pieces = how.value[1]
-    total: jax.Array = functools.reduce(over_pieces, [p.fold(f(p), how) for p in pieces])
+    total: jax.Array = functools.reduce(over_pieces, [p.reduce(f(p), how) for p in operands])
     return total
 
 
@@ -133,36 +137,39 @@ def product(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.square(a) if a is b else a.real * b.real
 
 
-def root(total: jax.Array) -> jax.Array:
+def safe_sqrt(total: jax.Array) -> jax.Array:
     """Take a square root whose gradient at 0 is 0."""
     # The inner `where` keeps the square root's infinite slope at 0 out of the gradient.
     return jnp.where(total == 0, 0, jnp.sqrt(jnp.where(total == 0, 1, total)))
 
 
-def sum_of_squares(pieces: Sequence[Piece]) -> jax.Array:
+def sum_of_squares(operands: Sequence[Operand]) -> jax.Array:
     """Return a group's squared norm."""
     totals: list[jax.Array] = [
-        _joined_squares(piece.leaves, piece._replace(leaves=()))
-        if len(piece.leaves) > 1
-        else _dot(piece, 0, 0)
-        for piece in pieces
+        _joined_squares(operand.leaves, operand._replace(leaves=()))
+        if len(operand.leaves) > 1
+        else _dot(operand, 0, 0)
+        for operand in operands
     ]
     return functools.reduce(jnp.add, totals)
 
 
-def _dot(piece: Piece, left: int, right: int) -> Array:
-    a = piece.values(left)
-    return piece.fold(product(a, a if left == right else piece.values(right)), Fold.SUM)
+def _dot(operand: Operand, left: int, right: int) -> Array:
+    a = operand.values(left)
+    return operand.reduce(product(a, a if left == right else operand.values(right)), Reduction.SUM)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _joined_squares(leaves: Sequence[tuple[jax.Array, ...]], form: Piece) -> Array:
+def _joined_squares(leaves: Sequence[tuple[jax.Array, ...]], form: Operand) -> Array:
     return _dot(form._replace(leaves=leaves), 0, 0)
 
 
 @_joined_squares.defjvp
-def _slope(form: Piece, primals: Array, tangents: Array) -> tuple[jax.Array, jax.Array]:
-    # Leaf by leaf. The gradient of a join would be cut up again, with a kernel for each cut.
+def _joined_squares_jvp(
+    form: Operand, primals: Array, tangents: Array
+) -> tuple[jax.Array, jax.Array]:
+    # The derivative is taken leaf by leaf. That of the concatenation would have to be split
+    # again, and XLA would compile a kernel for each slice.
     pairs = zip(*primals, *tangents, strict=True)
     dots = [_dot(form._replace(leaves=[(*x, *dx)]), 0, 1) for x, dx in pairs]
     return _joined_squares(primals[0], form), 2 * functools.reduce(jnp.add, dots)

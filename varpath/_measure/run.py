@@ -11,10 +11,10 @@ from varpath._core.compare import Fault, refuse
 from varpath._core.errors import MismatchError, NoMatchError, first_few
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import FLOATING, NUMERIC, is_abstract, kind_of, non_jax_types
-from varpath._core.placement import for_computing, private_copy, why_masked
+from varpath._core.placement import in_device_memory, private_copy, why_masked
 from varpath._core.roles import check_measurable
 from varpath._core.types import Leaf, Tree
-from varpath._measure.pieces import Member, pieces_of
+from varpath._measure.pieces import Member, operands_of
 from varpath._select.axes import AxesLike, Axis, LeafAxes, named_axes
 from varpath._select.groups import Groups
 from varpath._select.parts import Part
@@ -25,14 +25,14 @@ JOIN_UP_TO = 2048
 
 
 class Measure(NamedTuple):
-    """A function of a group's pieces, and its setting. Compiled code is keyed on both."""
+    """A function of a group's operands, and its setting. Compiled code is keyed on both."""
 
     function: Callable[..., Tree]
     setting: Hashable = None
 
 
-class _Plan(NamedTuple):
-    """Everything else that compiled code is keyed on: never a user's tree."""
+class _CompileKey(NamedTuple):
+    """The rest of what compiled code is keyed on. It never includes the user's tree."""
 
     used: Sequence[int]
     members: tuple[Sequence[int], ...]
@@ -41,8 +41,8 @@ class _Plan(NamedTuple):
     join_up_to: int
 
 
-class _Form(NamedTuple):
-    """The same, for one group."""
+class _GroupKey(NamedTuple):
+    """What the compiled code of one group is keyed on."""
 
     kept: tuple[tuple[Axis, ...], ...]
     batch_dims: int
@@ -72,14 +72,14 @@ def measure_groups(
     if other is not None:
         columns.append(_arguments([other[i] for i in used], indexed, used))
     join_up_to = JOIN_UP_TO if all(map(_on_one_device, columns)) else -1
-    plan = _Plan(used, members, tuple((kept or {}).items()), batch_dims, join_up_to)
+    plan = _CompileKey(used, members, tuple((kept or {}).items()), batch_dims, join_up_to)
     results: list[Tree | None] = _run(columns, groups.parts, measure, plan)
     return results
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _run(
-    columns: list[list[Leaf]], parts: Sequence[dict[int, Part]], measure: Measure, plan: _Plan
+    columns: list[list[Leaf]], parts: Sequence[dict[int, Part]], measure: Measure, plan: _CompileKey
 ) -> list[Tree | None]:
     # Leaves are sorted by dtype here, while tracing, so that a warm call does no work for each.
     floating = {
@@ -95,19 +95,19 @@ def _run(
         if not present:
             results.append(None)
             continue
-        form = _Form(tuple(kept.get(i, ()) for i in present), plan.batch_dims, plan.join_up_to)
+        form = _GroupKey(tuple(kept.get(i, ()) for i in present), plan.batch_dims, plan.join_up_to)
         group = [floating[i] for i in present]
         results.append(_run_one(group, [own_parts.get(i) for i in present], measure, form))
     return results
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))  # So that like groups are traced only once.
+@functools.partial(jax.jit, static_argnums=(2, 3))  # Groups of the same shapes are traced once.
 def _run_one(
-    leaves: list[tuple[Leaf, ...]], parts: list[Part | None], measure: Measure, form: _Form
+    leaves: list[tuple[Leaf, ...]], parts: list[Part | None], measure: Measure, form: _GroupKey
 ) -> Tree:
-    arrays = [tuple(map(for_computing, same_path)) for same_path in leaves]
+    arrays = [tuple(map(in_device_memory, same_path)) for same_path in leaves]
     members = list(map(Member, arrays, parts, form.kept))
-    return measure.function(pieces_of(members, form.batch_dims, form.join_up_to), measure.setting)
+    return measure.function(operands_of(members, form.batch_dims, form.join_up_to), measure.setting)
 
 
 def _arguments(leaves: list[Leaf], indexed: IndexedTree[Tree], used: Sequence[int]) -> list[Leaf]:
@@ -122,7 +122,9 @@ def _arguments(leaves: list[Leaf], indexed: IndexedTree[Tree], used: Sequence[in
     for place, (path, leaf) in zip(places, by_path.items(), strict=True):
         if kind_of(leaf) not in FLOATING:
             arguments[place] = None
-        elif reason := "is abstract" if is_abstract(leaf) else why_masked(leaf):
+        elif is_abstract(leaf):
+            faults.append(Fault("value", path, "is abstract"))
+        elif reason := why_masked(leaf):
             faults.append(Fault("value", path, reason))
         else:
             arguments[place] = private_copy(leaf)
@@ -184,7 +186,7 @@ def why_empty(indexed: IndexedTree[Tree], positions: Sequence[int]) -> str | Non
     )
 
 
-def refuse_unmeasured(indexed: IndexedTree[Tree], groups: Groups, number: int) -> None:
+def refuse_non_floating(indexed: IndexedTree[Tree], groups: Groups, number: int) -> None:
     """Raise if a group with no floating leaves has other numbers."""
     if reason := why_empty(indexed, groups.members[number]):
         raise MismatchError(f"group {groups.names[number]!r}: {reason}")

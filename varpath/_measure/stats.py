@@ -11,13 +11,20 @@ from varpath._core.errors import MismatchError, VarpathError, brief, first_few, 
 from varpath._core.index import Index, IndexedTree, index_tree
 from varpath._core.leaves import kind_of
 from varpath._core.types import Leaves, Tree
-from varpath._measure.pieces import Fold, Piece, fold_all, product, root, sum_of_squares
+from varpath._measure.pieces import (
+    Operand,
+    Reduction,
+    product,
+    reduce_group,
+    safe_sqrt,
+    sum_of_squares,
+)
 from varpath._measure.run import (
     Measure,
     by_name,
     kept_axes,
     measure_groups,
-    refuse_unmeasured,
+    refuse_non_floating,
 )
 from varpath._select.axes import AxesLike
 from varpath._select.groups import Groups, GroupsLike, find_groups
@@ -65,8 +72,8 @@ def group_stats(
     results = measure_groups(Measure(_compute, names), indexed, found, kept_axes(indexed, keep))
 
     def empty(number: int) -> tuple[jax.Array, ...]:
-        refuse_unmeasured(indexed, found, number)
-        return _compute([Piece([(jnp.zeros(0),)], None, None, 0, np.dtype(np.float32))], names)
+        refuse_non_floating(indexed, found, number)
+        return _compute([Operand([(jnp.zeros(0),)], None, None, 0, np.dtype(np.float32))], names)
 
     named = by_name(found, groups, results, empty)
     return {name: dict(zip(names, values, strict=True)) for name, values in named.items()}
@@ -98,59 +105,65 @@ def _refuse_complex(indexed: IndexedTree[Tree], groups: Groups) -> None:
         raise MismatchError(f"complex leaves have no min or max: {first_few(paths)}. Use max_abs.")
 
 
-def _compute(pieces: list[Piece], names: tuple[str, ...]) -> tuple[jax.Array, ...]:
-    statistics = _Statistics(pieces)
+def _compute(operands: list[Operand], names: tuple[str, ...]) -> tuple[jax.Array, ...]:
+    statistics = _Statistics(operands)
     return tuple(getattr(statistics, name) for name in names)
 
 
 class _Statistics:
     """An attribute for each of `STATS`, which computes only what it needs."""
 
-    def __init__(self, pieces: list[Piece]) -> None:
-        self.pieces = pieces
-        self.dtype = pieces[0].dtype
-        self.total = sum(leaves[0].size for piece in pieces for leaves in piece.leaves)
+    def __init__(self, operands: list[Operand]) -> None:
+        self.operands = operands
+        self.dtype = operands[0].dtype
+        self.total = sum(leaves[0].size for operand in operands for leaves in operand.leaves)
 
     @functools.cached_property
     def _squares(self) -> jax.Array:
-        return sum_of_squares(self.pieces)
+        return sum_of_squares(self.operands)
 
     @functools.cached_property
     def _count(self) -> jax.Array:
-        if all(piece.mask is None and piece.kept is None for piece in self.pieces):
+        if all(operand.mask is None and operand.kept is None for operand in self.operands):
             return jnp.asarray(float(self.total), self.dtype)
         return self._how_many(lambda values: jnp.ones_like(values, bool)).astype(self.dtype)
 
     def _how_many(self, test: Callable[[jax.Array], jax.Array]) -> jax.Array:
         dtype = jnp.int32 if self.total < 2**31 else jnp.float32
-        counts = fold_all(self.pieces, lambda piece: test(piece.values()).astype(dtype), Fold.SUM)
+        counts = reduce_group(
+            self.operands, lambda operand: test(operand.values()).astype(dtype), Reduction.SUM
+        )
         return counts.astype(dtype)
 
-    def _average(self, f: Callable[[Piece], jax.Array]) -> jax.Array:
+    def _average(self, f: Callable[[Operand], jax.Array]) -> jax.Array:
         """Average over the elements; 0 if there are none."""
-        totals: list[jax.Array] = [piece.fold(f(piece), Fold.SUM) for piece in self.pieces]
+        totals: list[jax.Array] = [
+            operand.reduce(f(operand), Reduction.SUM) for operand in self.operands
+        ]
         dtype = np.result_type(*(total.dtype for total in totals))  # Some may be complex.
         total = functools.reduce(jnp.add, [total.astype(dtype) for total in totals])
         return total / jnp.maximum(self._count, 1).astype(dtype)
 
     @functools.cached_property
     def _centre(self) -> jax.Array:
-        return self._average(Piece.values)
+        return self._average(Operand.values)
 
     def _or_nan(self, value: jax.Array) -> jax.Array:
         return jnp.where(self._count > 0, value, jnp.nan)
 
     @property
     def norm(self) -> jax.Array:
-        return root(self._squares)
+        return safe_sqrt(self._squares)
 
     @property
     def rms(self) -> jax.Array:
-        return root(self._squares / jnp.maximum(self._count, 1))
+        return safe_sqrt(self._squares / jnp.maximum(self._count, 1))
 
     @property
     def max_abs(self) -> jax.Array:
-        return jnp.maximum(fold_all(self.pieces, lambda piece: abs(piece.values()), Fold.MAX), 0)
+        return jnp.maximum(
+            reduce_group(self.operands, lambda operand: abs(operand.values()), Reduction.MAX), 0
+        )
 
     @property
     def nonfinite(self) -> jax.Array:
@@ -166,20 +179,20 @@ class _Statistics:
 
     @property
     def std(self) -> jax.Array:
-        # From the deviations, since the mean square less the squared mean cancels to noise far
-        # from 0. Their own mean, which would be 0 but for rounding, corrects for the centre's.
-        def deviation(piece: Piece) -> jax.Array:
-            values = piece.values().astype(self._centre.dtype)
-            return values - piece.against(self._centre, values)
+        # E[x²] - E[x]² loses all its digits when the mean is far from 0, so the deviations from
+        # the mean are squared instead. Their own mean measures the rounding error of the first.
+        def deviation(operand: Operand) -> jax.Array:
+            values = operand.values().astype(self._centre.dtype)
+            return values - operand.broadcast(self._centre, values)
 
         drift = self._average(deviation)
-        squares = self._average(lambda piece: product(deviation(piece), deviation(piece)))
-        return self._or_nan(root(jnp.maximum(squares - product(drift, drift), 0)))
+        squares = self._average(lambda operand: product(deviation(operand), deviation(operand)))
+        return self._or_nan(safe_sqrt(jnp.maximum(squares - product(drift, drift), 0)))
 
     @property
     def min(self) -> jax.Array:
-        return fold_all(self.pieces, Piece.values, Fold.MIN)
+        return reduce_group(self.operands, Operand.values, Reduction.MIN)
 
     @property
     def max(self) -> jax.Array:
-        return fold_all(self.pieces, Piece.values, Fold.MAX)
+        return reduce_group(self.operands, Operand.values, Reduction.MAX)

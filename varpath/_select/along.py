@@ -27,7 +27,7 @@ from varpath._select.axes import (
 )
 from varpath._select.parts import WHOLE, Part
 from varpath._select.patterns import Pattern, numbered, numbers_in
-from varpath._select.rules import Recipe, Regex, Rule, Scope
+from varpath._select.rules import Expression, Recipe, Regex, Scope
 from varpath._select.selection import Selection
 from varpath._select.selectors import Selector, parse, selector_of
 
@@ -112,11 +112,11 @@ class _Indices:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Units(Rule):
+class _Units(Expression):
     """Units along axes."""
 
     indices: _Indices
-    wheres: tuple[Rule, ...]
+    wheres: tuple[Expression, ...]
     axes: tuple[tuple[Axis, ...], ...]
 
     def select(self, scope: Scope) -> Selection:
@@ -152,7 +152,7 @@ class _Units(Rule):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Layers(Rule):
+class _Layers(Expression):
     """Layers whose number is in their path."""
 
     indices: _Indices
@@ -201,7 +201,7 @@ class _Layers(Rule):
 def numbered_leaves(index: Index, pattern: Pattern) -> dict[int, int]:
     """Return the layer of each leaf that a pattern with one group of digits matches."""
 
-    def work() -> dict[int, int]:
+    def compute() -> dict[int, int]:
         layer_of, faults = {}, []
         for i, path in enumerate(index.paths):
             numbers = numbers_in(pattern, path)
@@ -213,4 +213,4 @@ def numbered_leaves(index: Index, pattern: Pattern) -> dict[int, int]:
         refuse(f"{pattern!r} gives a leaf more than one layer", faults, {"value": fix})
         return layer_of
 
-    return index.remember(("layers", pattern), work)
+    return index.cached(("layers", pattern), compute)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.batches import usual
+from varpath._core.batches import most_common
 from varpath._core.compare import Fault, Fixes, refuse
 from varpath._core.errors import VarpathError, at, brief
 from varpath._core.index import IndexedTree
@@ -17,7 +17,7 @@ from varpath._core.placement import unshard
 from varpath._core.types import Array, Tree
 from varpath._select.resolve import resolve_each
 from varpath._select.selection import Selection
-from varpath._select.states import States
+from varpath._select.states import OptimizerStates
 
 AXIS_FIXES: Fixes = {
     "value": "Name each axis that counts these units, and no other. Where a unit spans several "
@@ -99,8 +99,8 @@ def asked_axes(
         fix = "The keys of `axes` name leaves. Combine parts afterwards: along(...) & along(...)."
         for i in selection.whole(indexed.index.paths, fix).positions:
             asked[i] = asked.get(i, ()) + entry
-    states = States(indexed)
-    kept = {i: asked[i] for i in sorted(asked) if not states.is_bookkeeping(i)}
+    states = OptimizerStates(indexed)
+    kept = {i: asked[i] for i in sorted(asked) if not states.is_setting(i)}
     return kept or asked
 
 
@@ -116,7 +116,7 @@ def check_axes(indexed: IndexedTree[Tree], asked: LeafAxes) -> tuple[NamedAxes, 
         for axis in from_zero(axes, len(shape)):
             counts[i, axis] = shape[axis.axis] // (axis.outer * axis.inner)
 
-    units = usual(counts.values(), 0)
+    units = most_common(counts.values(), 0)
     example = next((paths[i] for (i, _), count in counts.items() if count == units), "")
     named: LeafAxes = {}
     for (i, axis), count in counts.items():

@@ -58,7 +58,7 @@ def groups_by_path(index: Index, rule: int | Pattern) -> Groups:
     The groups come in JAX's order.
     """
 
-    def work() -> Groups:
+    def compute() -> Groups:
         members: dict[str, list[int]] = {}
         for i, path in enumerate(index.paths):
             if isinstance(rule, int):
@@ -69,4 +69,4 @@ def groups_by_path(index: Index, rule: int | Pattern) -> Groups:
                 members.setdefault(name, []).append(i)
         return Groups(list(members), tuple(map(tuple, members.values())))
 
-    return index.remember(("groups", rule), work)
+    return index.cached(("groups", rule), compute)

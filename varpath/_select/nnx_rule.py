@@ -11,7 +11,7 @@ from varpath._core.index import Index, IndexedTree
 from varpath._core.nodes import Level, is_flax
 from varpath._core.types import Key, Tree
 from varpath._select.patterns import some_paths
-from varpath._select.rules import Scope, Test, all_paths
+from varpath._select.rules import Matcher, Scope, all_paths
 from varpath._select.selection import Selection
 
 _FILTERS = ("All", "Any", "Not", "Everything", "Nothing", "OfType", "PathContains", "PathIn")
@@ -23,18 +23,18 @@ def is_nnx_filter(x: object) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class NnxFilter(Test):
+class NnxFilter(Matcher):
     """A filter, which takes a tuple of keys and a whole variable."""
 
     filter: Callable[[Keys, Tree], object]
     noun = "filter"
-    is_mild = True
+    only_warns = True
 
     def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
         marks = np.zeros(len(indexed.leaves), bool)
         for path, (keys, variable) in variables_of(indexed).items():
             marks[indexed.index.spans[path]] = bool(self.filter(keys, variable))
-        for later, first in indexed.twins().items():  # NNX asks about the first path only.
+        for later, first in indexed.aliases().items():  # NNX asks about the first path only.
             marks[later] = marks[first]
         return marks
 

@@ -14,8 +14,8 @@ from varpath._core.cache import same_structure
 from varpath._core.errors import MismatchError, at
 from varpath._core.leaves import NUMPY, describe, is_abstract, is_traced, spec_of
 from varpath._core.placement import (
-    carrying_non_finite,
-    for_computing,
+    allow_non_finite,
+    in_device_memory,
     place_like,
     private_copy,
     put,
@@ -79,7 +79,7 @@ class Part:
 
     def mask(self, ndim: int) -> Array:
         """Return bools that broadcast against a leaf of `ndim` axes."""
-        return self._evaluate(lambda axis, line: upright(unshard(line), axis, ndim))
+        return self._evaluate(lambda axis, line: expand_to_leaf(unshard(line), axis, ndim))
 
     def at(self, index: tuple[np.ndarray, ...]) -> Array:
         """Tell which of the elements at some indices are in the part."""
@@ -114,7 +114,7 @@ class Part:
             )
         if isinstance(old, NUMPY) and not (is_traced(new) or self.is_traced()):
             return place_like(np.where(self.mask(old.ndim), np.asarray(new), old), old)
-        with carrying_non_finite():
+        with allow_non_finite():
             if not is_traced(old):
                 new = put(new, sharding_of(old))
             return place_like(_choose(self, private_copy(new), private_copy(old)), old)
@@ -134,12 +134,12 @@ def same_part(a: Part | None, b: Part | None) -> bool:
 
 @jax.jit  # So that no mask of the leaf's size is ever made.
 def _choose(part: Part, new: Array, old: Array) -> jax.Array:
-    new, old = for_computing(new), for_computing(old)
+    new, old = in_device_memory(new), in_device_memory(old)
     new = put(new, sharding_of(old))
     return jnp.where(part.mask(old.ndim), new, old)
 
 
-def upright(line: Array, axis: int, ndim: int) -> Array:
+def expand_to_leaf(line: Array, axis: int, ndim: int) -> Array:
     """Reshape one value for each position along `axis`, to broadcast against `ndim` axes."""
     if axis == WHOLE:
         return line.reshape((1,) * ndim)

@@ -49,7 +49,10 @@ def matched_subtrees(regex: re.Pattern[str], path: str) -> list[str]:
     """Return the paths of the matching sub-trees that a leaf lies in."""
     segments = path.split("/")
     depths = set()
-    for spelling in (segments, [unescape(s) for s in segments]) if "~" in path else (segments,):
+    spellings = [segments]
+    if "~" in path:
+        spellings.append([unescape(segment) for segment in segments])
+    for spelling in spellings:
         ends = list(itertools.accumulate(len(segment) + 1 for segment in spelling))
         for match in regex.finditer("/".join(spelling)):
             depths.add(sum(end <= match.end() for end in ends))

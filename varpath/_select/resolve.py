@@ -14,11 +14,11 @@ from varpath._core.index import IndexedTree, index_tree
 from varpath._core.roles import refuse_hidden
 from varpath._core.types import Tree
 from varpath._select.patterns import matches, whole_segments
-from varpath._select.rules import Path, Regex, Rule, Scope, Test, all_paths
+from varpath._select.rules import ExactPath, Expression, Matcher, Regex, Scope, all_paths
 from varpath._select.selection import Selection
 from varpath._select.selectors import SelectorLike, is_optional, parse
 
-CUT_OUT = (
+HOW_TO_USE_PARTS = (
     "To cut units out use take(); to mark them, mask(); to change them, tree_map() or reset()."
 )
 
@@ -50,7 +50,7 @@ def resolve_in_both(
 
 
 class RunningSelection:
-    """One selector, on leaves that become known a few at a time. Misses are judged at the end."""
+    """One selector, evaluated on leaves that become known a few at a time."""
 
     def __init__(self, where: SelectorLike) -> None:
         self._rule = parse(where)
@@ -69,7 +69,11 @@ class RunningSelection:
 
 
 def whole_leaves(
-    where: SelectorLike, indexed: IndexedTree[Tree], fix: str = CUT_OUT, *, strict: bool = False
+    where: SelectorLike,
+    indexed: IndexedTree[Tree],
+    fix: str = HOW_TO_USE_PARTS,
+    *,
+    strict: bool = False,
 ) -> Sequence[int]:
     """Return the positions of the selected leaves, for a caller that cannot use part of one."""
     if where is None:
@@ -83,7 +87,7 @@ def first_match(
     """Return, for each whole leaf, the number of the first selector that takes it."""
     paths = indexed.index.paths
     winners: list[int | None] = [None] * len(paths)
-    idle = []
+    unmatched = []
     for number, selection in enumerate(resolve_each(wheres, indexed, strict=strict)):
         matched = selection.whole(paths, fix).positions
         won = [i for i in matched if winners[i] is None]
@@ -96,28 +100,30 @@ def first_match(
             continue
         shown = rule.show()
         if matched:
-            idle.append(f"{shown}: earlier rules take {first_few([paths[i] for i in matched])}")
+            unmatched.append(
+                f"{shown}: earlier rules take {first_few([paths[i] for i in matched])}"
+            )
         elif strict:
-            idle.append(f"{shown}: it selects nothing")
-    if idle:
+            unmatched.append(f"{shown}: it selects nothing")
+    if unmatched:
         advice = (
             "The first match wins, so put narrow rules first. If this is meant, use optional()."
         )
-        message = listing("these rules win no leaf", idle, advice)
+        message = listing("these rules win no leaf", unmatched, advice)
         if strict:
             raise MismatchError(message)
         warn(message)
     return winners
 
 
-def _is_catch_all(rule: Rule, matched: int, total: int) -> bool:
+def _is_catch_all(rule: Expression, matched: int, total: int) -> bool:
     if total == 1 and isinstance(rule, Regex):
         # Any name in the only path matches every leaf, so ask whether another path would match.
         return matches(whole_segments(rule.pattern), "/_")
     return matched == total
 
 
-def _select(rules: list[Rule], scope: Scope) -> list[Selection]:
+def _select(rules: list[Expression], scope: Scope) -> list[Selection]:
     """Evaluate rules, unless an answer would change if JAX could see into some leaf."""
     indexed = scope.indexed
     selections = [rule.select(scope) for rule in rules]
@@ -131,21 +137,21 @@ def _select(rules: list[Rule], scope: Scope) -> list[Selection]:
 
 
 def _report_misses(scopes: list[Scope], strict: bool) -> None:
-    misses = [test for test, matched in scopes[0].found.items() if not matched]
+    misses = [matcher for matcher, matched in scopes[0].found.items() if not matched]
     if not misses:
         return
-    if strict or not all(miss.is_mild for miss in misses):
+    if strict or not all(miss.only_warns for miss in misses):
         raise NoMatchError(_explain(misses, scopes))
     warn(_explain(misses, scopes))
 
 
-def _explain(misses: list[Test], scopes: list[Scope]) -> str:
+def _explain(misses: list[Matcher], scopes: list[Scope]) -> str:
     indexes = [scope.indexed.index for scope in scopes]
     count = len(all_paths(indexes))
     lines = [f"{miss.noun} {miss.show()} matches none of the {count} leaves." for miss in misses]
     for i, miss in enumerate(misses[:MAX_LISTED]):
         lines[i] += f" {miss.hint(indexes)}"
-    shown = f"exact({misses[0].show()})" if isinstance(misses[0], Path) else misses[0].show()
+    shown = f"exact({misses[0].show()})" if isinstance(misses[0], ExactPath) else misses[0].show()
     fix = f"If it may be absent, use optional({shown})."
     if len(lines) == 1:
         return f"{lines[0]}\n{fix}"

@@ -35,19 +35,19 @@ class Scope:
     """A tree that rules are evaluated on, and where they note what they found."""
 
     indexed: IndexedTree[Tree]
-    found: dict["Test", bool] = dataclasses.field(default_factory=dict)
+    found: dict["Matcher", bool] = dataclasses.field(default_factory=dict)
     look_inside: tuple[int, ...] = ()  # Hidden leaves that count as matching if a part would.
 
     def nothing(self) -> np.ndarray:
         """Return a false mark for each leaf."""
         return np.zeros(len(self.indexed.leaves), bool)
 
-    def note(self, test: "Test", matched: bool) -> None:
+    def note(self, matcher: "Matcher", matched: bool) -> None:
         """Record that a test which must match something did, or did not, on this tree."""
-        self.found[test] = matched or self.found.get(test, False)
+        self.found[matcher] = matched or self.found.get(matcher, False)
 
 
-class Rule:
+class Expression:
     """A parsed selector. Rules are equal, and hash, by value."""
 
     def select(self, scope: Scope) -> Selection:
@@ -67,11 +67,11 @@ class Rule:
         raise NotImplementedError
 
 
-class Test(Rule):
+class Matcher(Expression):
     """A rule that asks each leaf one question."""
 
     noun: ClassVar[str] = ""  # What to call it when it matches nothing; empty if that is fine.
-    is_mild: ClassVar[bool] = False  # Whether matching nothing is only a warning.
+    only_warns: ClassVar[bool] = False  # Whether matching nothing is only a warning.
 
     def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
         """Mark the leaves that pass."""
@@ -82,7 +82,7 @@ class Test(Rule):
         return False
 
     def hint(self, indexes: list[Index]) -> str:
-        """Guess what was meant, given that nothing passed."""
+        """Suggest what may have been meant, when nothing matched."""
         return ""
 
     def select(self, scope: Scope) -> Selection:
@@ -108,7 +108,7 @@ def all_paths(indexes: Iterable[Index]) -> list[str]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Everything(Test):
+class Everything(Matcher):
     """`None`."""
 
     def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
@@ -119,7 +119,7 @@ class Everything(Test):
 
 
 @dataclasses.dataclass(frozen=True)
-class Regex(Test):
+class Regex(Matcher):
     """A pattern that covers whole segments."""
 
     pattern: Pattern
@@ -132,7 +132,7 @@ class Regex(Test):
             marks.flags.writeable = False
             return marks
 
-        return indexed.index.remember(self.pattern, search)
+        return indexed.index.cached(self.pattern, search)
 
     def passes_inside(self, path: str, part: object) -> bool:
         return matches(whole_segments(self.pattern), path)
@@ -145,7 +145,7 @@ class Regex(Test):
 
 
 @dataclasses.dataclass(frozen=True)
-class Path(Test):
+class ExactPath(Matcher):
     """One path of `exact`."""
 
     path: str
@@ -160,7 +160,7 @@ class Path(Test):
 
 
 @dataclasses.dataclass(frozen=True)
-class Instance(Test):
+class Instance(Matcher):
     """A class: its instances among the leaves, and the leaves below those among the nodes."""
 
     cls: type
@@ -186,7 +186,7 @@ class Instance(Test):
 
 
 @dataclasses.dataclass(frozen=True)
-class Floating(Test):
+class Floating(Matcher):
     """The floating and complex leaves."""
 
     def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
@@ -203,7 +203,7 @@ class Floating(Test):
 
 
 @dataclasses.dataclass(frozen=True)
-class Predicate(Test):
+class Predicate(Matcher):
     """A `(path, leaf) -> bool` function."""
 
     function: Callable[[str, Leaf], object]

@@ -33,10 +33,10 @@ class Selection:
 
     def replace(self, indexed: IndexedTree[T], values: Leaves) -> T:
         """Rebuild a tree with new leaves, of which only the selected elements are used."""
-        paths, twins = indexed.index.paths, indexed.twins()
+        paths, aliases = indexed.index.paths, indexed.aliases()
         merged = dict(values)
         for i in sorted(i for i in self.parts if paths[i] in values):
-            first = twins.get(i, i)
+            first = aliases.get(i, i)
             same_new = first != i and values.get(paths[first]) is values[paths[i]]
             if same_new and same_part(self.parts.get(first), self.parts[i]):
                 merged[paths[i]] = merged[paths[first]]

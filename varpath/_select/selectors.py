@@ -14,13 +14,13 @@ from varpath._select.nnx_rule import NnxFilter, is_nnx_filter
 from varpath._select.patterns import text_of, whole_segments
 from varpath._select.rules import (
     Everything,
+    ExactPath,
+    Expression,
     Floating,
     Instance,
-    Path,
     Predicate,
     Recipe,
     Regex,
-    Rule,
     Scope,
 )
 from varpath._select.selection import Selection
@@ -59,7 +59,7 @@ class Selector(_NotAFilter):
     __slots__ = ("_rule",)
 
     def __init__(self, x: "SelectorLike", /) -> None:
-        self._rule: Rule = parse(x)
+        self._rule: Expression = parse(x)
 
     def __and__(self, other: "SelectorLike") -> "Selector":
         return selector_of(_And(self._rule, parse(other)))
@@ -107,7 +107,7 @@ SelectorLike: TypeAlias = (
 )
 
 
-def parse(x: object) -> Rule:
+def parse(x: object) -> Expression:
     """Turn any form of `where` into a rule."""
     if x is None or x is ...:
         return Everything()
@@ -130,7 +130,7 @@ def parse(x: object) -> Rule:
     )
 
 
-def selector_of(rule: Rule) -> Selector:
+def selector_of(rule: Expression) -> Selector:
     """Wrap a rule for a user."""
     selector = object.__new__(Selector)
     selector._rule = rule
@@ -178,7 +178,7 @@ def is_optional(where: SelectorLike) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Exact(Rule):
+class _Exact(Expression):
     paths: tuple[str, ...]
 
     def select(self, scope: Scope) -> Selection:
@@ -186,7 +186,7 @@ class _Exact(Rule):
         for path in self.paths:
             below = scope.indexed.index.below(path)
             marks[below.start : below.stop] = True
-            scope.note(Path(path), bool(below))
+            scope.note(ExactPath(path), bool(below))
         return Selection(marks)
 
     def show(self) -> str:
@@ -197,8 +197,8 @@ class _Exact(Rule):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Optional(Rule):
-    inner: Rule
+class _Optional(Expression):
+    inner: Expression
 
     def select(self, scope: Scope) -> Selection:
         return self.inner.select(dataclasses.replace(scope, found={}))
@@ -211,8 +211,8 @@ class _Optional(Rule):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Not(Rule):
-    inner: Rule
+class _Not(Expression):
+    inner: Expression
 
     def select(self, scope: Scope) -> Selection:
         return ~self.inner.select(scope)
@@ -225,10 +225,10 @@ class _Not(Rule):
 
 
 @dataclasses.dataclass(frozen=True)
-class _AnyOf(Rule):
+class _AnyOf(Expression):
     """A list or tuple."""
 
-    rules: tuple[Rule, ...]
+    rules: tuple[Expression, ...]
 
     def select(self, scope: Scope) -> Selection:
         selections = (rule.select(scope) for rule in self.rules)
@@ -241,20 +241,20 @@ class _AnyOf(Rule):
         return list(map(selector_of, self.rules))
 
 
-class _Chain(Rule):
+class _Chain(Expression):
     """`a | b | c`, or the same with `&`. A loop may make it too long for recursion."""
 
     symbol: str
     combine: Callable[[Leaf, Leaf], Leaf]
 
-    def __init__(self, left: Rule, right: Rule) -> None:
+    def __init__(self, left: Expression, right: Expression) -> None:
         self._ends = (left, right)
 
     @functools.cached_property
-    def operands(self) -> tuple[Rule, ...]:
+    def operands(self) -> tuple[Expression, ...]:
         """The rules between the symbols, from left to right."""
-        operands: list[Rule] = []
-        pending: list[Rule] = [self]
+        operands: list[Expression] = []
+        pending: list[Expression] = [self]
         while pending:
             rule = pending.pop()
             if isinstance(rule, type(self)):

@@ -1,4 +1,4 @@
-"""Which parameter an optimizer slot belongs to. It is certain, or it is an error."""
+"""Finding the parameter that each optimizer slot belongs to. An ambiguous case is an error."""
 
 import dataclasses
 import functools
@@ -8,23 +8,25 @@ from varpath._core.compare import Fault, refuse
 from varpath._core.errors import at, first_few
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, shape_of
-from varpath._core.spelling import common_subtree, lies_in
+from varpath._core.spelling import common_subtree, is_under
 from varpath._core.types import T, Tree
 from varpath._select.parts import same_part
-from varpath._select.rules import Recipe, Rule, Scope
+from varpath._select.rules import Expression, Recipe, Scope
 from varpath._select.selection import Selection
 from varpath._select.selectors import Selector, SelectorLike, parse, selector_of
-from varpath._select.states import Mirror, Optimizers, States, check_optimizers
+from varpath._select.states import Optimizers, OptimizerStates, SlotTree, check_optimizers
 
-START_AGAIN = "Change the parameters alone, and initialise this optimizer again from them."
+REINITIALISE_OPTIMIZER = (
+    "Change the parameters alone, and initialise this optimizer again from them."
+)
 _DECLARE = (
-    "Say whose it is with optimizers={state's path: its parameters' path}, or with None for the "
-    "parameters' path if it is none of theirs."
+    "Name its parameters with optimizers={state's path: its parameters' path}, or with "
+    "None for the parameters' path if they are not in this tree."
 )
 
 
 def affected_slots(
-    states: States, changes: Mapping[int, T], same: Callable[[T, T], bool]
+    states: OptimizerStates, changes: Mapping[int, T], same: Callable[[T, T], bool]
 ) -> dict[int, int]:
     """Map the position of each slot of a changed parameter to that of the parameter.
 
@@ -32,31 +34,31 @@ def affected_slots(
     if the `same` is done to all of them.
     """
     position = states.index.position
-    changed = [states.index.paths[i] for i in changes if i not in states.inside]
+    changed = [states.index.paths[i] for i in changes if i not in states.positions]
     found, faults = {}, []
-    for mirror in states.mirrors if changed else []:
-        if not mirror.owners:
-            faults += _check_orphan(states, mirror, changed)
+    for slot_tree in states.slot_trees if changed else []:
+        if not slot_tree.owners:
+            faults += _check_unmatched_state(states, slot_tree, changed)
             continue
-        owners = _nearest_owners(mirror, states.mirrors)
-        for slot, end in mirror.slots.items():
-            parameters = [position[owner + end] for owner in owners]
+        owners = _nearest_owners(slot_tree, states.slot_trees)
+        for slot, suffix in slot_tree.slots.items():
+            parameters = [position[owner + suffix] for owner in owners]
             hit = [i for i in parameters if i in changes]
             if not hit:
                 continue
-            # An owner that is left alone would leave the slot as the selector has it.
+            # If a possible owner is not selected, the slot would keep its own selection.
             outcomes = [i if i in changes else slot for i in parameters]
             if all(i in changes and same(changes[i], changes[hit[0]]) for i in outcomes):
                 found[slot] = hit[0]
             else:
                 detail = f"could belong to any of {first_few(owners, 4)}"
-                faults.append(Fault("value", mirror.path, detail))
+                faults.append(Fault("value", slot_tree.path, detail))
                 break
-    faults += _check_strangers(states, changes)
+    faults += _check_custom_states(states, changes)
     refuse(
         "cannot tell which slots go with the selection",
         faults,
-        {"value": _DECLARE, "shape": START_AGAIN},
+        {"value": _DECLARE, "shape": REINITIALISE_OPTIMIZER},
     )
     return found
 
@@ -65,55 +67,66 @@ def _closeness(a: str, b: str) -> int:
     return common_subtree([a, b]).count("/")
 
 
-def _nearest_owners(mirror: Mirror, mirrors: list[Mirror]) -> list[str]:
+def _nearest_owners(slot_tree: SlotTree, slot_trees: list[SlotTree]) -> list[str]:
     """Rule out the farther owners that have an optimizer of their own, nearer to them."""
-    best = max(_closeness(mirror.path, owner) for owner in mirror.owners)
+    best = max(_closeness(slot_tree.path, owner) for owner in slot_tree.owners)
 
     def is_taken(owner: str) -> bool:
-        ours = _closeness(mirror.path, owner)
-        rivals = (other for other in mirrors if owner in other.owners)
-        return ours < best and any(_closeness(other.path, owner) > ours for other in rivals)
+        ours = _closeness(slot_tree.path, owner)
+        others = (other for other in slot_trees if owner in other.owners)
+        return ours < best and any(_closeness(other.path, owner) > ours for other in others)
 
-    return [owner for owner in mirror.owners if not is_taken(owner)]
+    return [owner for owner in slot_tree.owners if not is_taken(owner)]
 
 
-def _check_orphan(states: States, mirror: Mirror, changed: list[str]) -> list[Fault]:
+def _check_unmatched_state(
+    states: OptimizerStates, slot_tree: SlotTree, changed: list[str]
+) -> list[Fault]:
     """Report state that has no parameters' structure, if it may depend on a changed one."""
-    if all(map(states.is_bookkeeping, mirror.slots)):
+    if all(map(states.is_setting, slot_tree.slots)):
         return []
-    if mirror.home is not None:
-        changed = [path for path in changed if lies_in(path, mirror.home)]
-    names = {key for end in mirror.slots.values() for key in end.split("/") if not key.isdecimal()}
-    if names - {""}:  # Its keys say at least which parameters it is about.
+    if slot_tree.params_root is not None:
+        changed = [path for path in changed if is_under(path, slot_tree.params_root)]
+    names = {
+        key
+        for suffix in slot_tree.slots.values()
+        for key in suffix.split("/")
+        if not key.isdecimal()
+    }
+    if names - {""}:  # Its keys name the parameters that it may depend on.
         changed = [path for path in changed if path.rpartition("/")[2] in names]
     if not changed:
         return []
     detail = f"is not laid out like any parameters, but may depend on {first_few(changed)}"
-    return [Fault("shape", mirror.path, detail), Fault("value", mirror.path, detail)]
+    return [Fault("shape", slot_tree.path, detail), Fault("value", slot_tree.path, detail)]
 
 
-def _check_strangers(states: States, changes: Mapping[int, object]) -> Iterator[Fault]:
+def _check_custom_states(states: OptimizerStates, changes: Mapping[int, object]) -> Iterator[Fault]:
     """Report a named tuple that looks like the state of someone's own optimizer."""
     index = states.index
     tuples = [node for node in index.nodes if hasattr(node.type, "_fields")]
     # A type that holds a selected leaf is a container of parameters, or is being changed anyway.
     selected = {n.type for n in tuples if any(i in changes for i in range(n.start, n.stop))}
     for node in tuples:
-        if node.type in selected or node.start in states.inside or states.is_excused(node.path):
+        if (
+            node.type in selected
+            or node.start in states.positions
+            or states.is_declared_unrelated(node.path)
+        ):
             continue
         for field in states.children.get(node.path, []):
             if field in index.position and "State" not in node.type.__name__:
-                continue  # One array of the same shape is no sign of anything.
-            mirror = states.mirror_at(field)
-            for owner in mirror.owners:
-                parameters = [index.position[owner + end] for end in mirror.slots.values()]
-                if states.fits(mirror.slots, owner) and any(i in changes for i in parameters):
+                continue  # A single array may have a parameter's shape by chance.
+            slot_tree = states.slot_tree_at(field)
+            for owner in slot_tree.owners:
+                parameters = [index.position[owner + suffix] for suffix in slot_tree.slots.values()]
+                if states.fits(slot_tree.slots, owner) and any(i in changes for i in parameters):
                     detail = f"is laid out like {at(owner)}, so it may be an optimizer's state"
                     yield Fault("value", field, detail)
                     break
 
 
-def unlike_shapes(indexed: IndexedTree[Tree], owners: Mapping[int, int]) -> list[Fault]:
+def slot_shape_faults(indexed: IndexedTree[Tree], owners: Mapping[int, int]) -> list[Fault]:
     """Report the slots whose elements do not line up with their parameter's."""
     paths, leaves = indexed.index.paths, indexed.leaves
     return [
@@ -152,22 +165,22 @@ def with_slots(where: SelectorLike, /, *, optimizers: Optimizers = None) -> Sele
 
 
 @dataclasses.dataclass(frozen=True)
-class _WithSlots(Rule):
-    inner: Rule
+class _WithSlots(Expression):
+    inner: Expression
     optimizers: tuple[tuple[str, str | None], ...]
 
     def select(self, scope: Scope) -> Selection:
         selection = self.inner.select(scope)
-        states = States(scope.indexed, dict(self.optimizers))
+        states = OptimizerStates(scope.indexed, dict(self.optimizers))
         changes = {i: selection.parts.get(i) for i in selection.positions}
         marks, parts, in_part = scope.nothing(), {}, {}
         for slot, owner in affected_slots(states, changes, same_part).items():
             if owner not in selection.parts:
                 marks[slot] = True
-            elif not states.is_bookkeeping(slot):
+            elif not states.is_setting(slot):
                 marks[slot], parts[slot], in_part[slot] = True, selection.parts[owner], owner
-        faults = unlike_shapes(scope.indexed, in_part)
-        refuse("cannot select these units in the slots", faults, {"shape": START_AGAIN})
+        faults = slot_shape_faults(scope.indexed, in_part)
+        refuse("cannot select these units in the slots", faults, {"shape": REINITIALISE_OPTIMIZER})
         return selection | Selection(marks, parts)
 
     def show(self) -> str:

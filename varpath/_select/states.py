@@ -7,26 +7,26 @@ from typing import NamedTuple
 from varpath._core.errors import NoMatchError, VarpathError, brief
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import shape_of
-from varpath._core.spelling import lies_in
+from varpath._core.spelling import is_under
 from varpath._core.types import Tree
 from varpath._select.patterns import path_hint
 
 Optimizers = Mapping[str, str | None] | None
 
 # Fields of optax's states that do not follow the parameters. Other scalars need no listing.
-_BOOKKEEPING = frozenset(
+_SETTINGS = frozenset(
     {"count", "key", "rng_key", "ns_coeffs", "weights_memory", "hyperparams", "hyperparams_states"}
 )
-_BOOKKEEPING_OF = {"MechanicState": frozenset("rmvs")}
+_SETTINGS_OF = {"MechanicState": frozenset("rmvs")}
 
 
-class Mirror(NamedTuple):
+class SlotTree(NamedTuple):
     """A sub-tree of a state, such as Adam's `mu`, that should have a slot for each parameter."""
 
     path: str
-    slots: dict[int, str]  # Each slot's position, and its path from the mirror.
+    slots: dict[int, str]  # Each slot's position, and its path below this sub-tree.
     owners: list[str]  # The sub-trees of the parameters that have all those paths.
-    home: str | None  # Where the state's parameters are known to lie, if anywhere.
+    params_root: str | None  # Where the state's parameters are known to lie, if anywhere.
 
 
 def parent_of(path: str) -> str:
@@ -38,7 +38,7 @@ def _is_optax_state(cls: type) -> bool:
     return cls.__module__.startswith("optax.") and cls.__name__ != "LookaheadParams"
 
 
-class States:
+class OptimizerStates:
     """A tree's optimizer states: optax's, whatever is named `opt_state`, and those declared."""
 
     def __init__(self, indexed: IndexedTree[Tree], optimizers: Optimizers = None) -> None:
@@ -47,14 +47,14 @@ class States:
         self.types = {node.path: node.type for node in self.index.nodes if node.start < node.stop}
         self.optax = {path for path, cls in self.types.items() if _is_optax_state(cls)}
         named = [path for path in self.index.spans if path.endswith("/opt_state")]
-        declared = [path for path, home in self.declared.items() if home is not None]
+        declared = [path for path, params_root in self.declared.items() if params_root is not None]
         self.roots: list[str] = []
-        self.inside: set[int] = set()  # The positions of all the states' leaves.
+        self.positions: set[int] = set()  # The positions of all the states' leaves.
         for path in sorted({*self.optax, *named, *declared}, key=lambda path: (len(path), path)):
             below = self.index.below(path)
-            if below and below[0] not in self.inside:
+            if below and below[0] not in self.positions:
                 self.roots.append(path)
-                self.inside.update(below)
+                self.positions.update(below)
 
     def _checked(self, optimizers: Optimizers) -> dict[str, str | None]:
         check_optimizers(optimizers)
@@ -66,23 +66,23 @@ class States:
         return declared
 
     @functools.cached_property
-    def mirrors(self) -> list[Mirror]:
-        """The mirrors of every state."""
-        return [mirror for root in self.roots for mirror in self._mirrors_in(root)]
+    def slot_trees(self) -> list[SlotTree]:
+        """The slot trees of every state."""
+        return [slot_tree for root in self.roots for slot_tree in self._slot_trees_in(root)]
 
-    def is_bookkeeping(self, position: int) -> bool:
+    def is_setting(self, position: int) -> bool:
         """Tell whether a leaf is a state's counter, key or setting, or a statistic with no axes."""
-        if position not in self.inside:
+        if position not in self.positions:
             return False
-        return not shape_of(self.leaves[position]) or position in self._listed
+        return not shape_of(self.leaves[position]) or position in self._settings
 
     @functools.cached_property
-    def _listed(self) -> set[int]:
-        """The positions of the leaves in bookkeeping fields."""
+    def _settings(self) -> set[int]:
+        """The positions of the leaves in the fields that `_SETTINGS` lists."""
         fields = [
             f"{path}/{field}"
             for path in self.optax
-            for field in _BOOKKEEPING | _BOOKKEEPING_OF.get(self.types[path].__name__, set())
+            for field in _SETTINGS | _SETTINGS_OF.get(self.types[path].__name__, set())
         ]
         return {i for field in fields for i in self.index.below(field)}
 
@@ -95,67 +95,73 @@ class States:
                 children.setdefault(parent_of(path), []).append(path)
         return children
 
-    def _mirrors_in(self, root: str) -> Iterator[Mirror]:
+    def _slot_trees_in(self, root: str) -> Iterator[SlotTree]:
         pending = [root]
         while pending:
             path = pending.pop()
-            if self.is_excused(path) or self._listed.issuperset(self.index.below(path)):
+            if self.is_declared_unrelated(path) or self._settings.issuperset(
+                self.index.below(path)
+            ):
                 continue
-            if any(lies_in(inner, path) for inner in self.optax) or self._declares_below(path):
+            if any(is_under(inner, path) for inner in self.optax) or self._declares_below(path):
                 pending += self.children.get(path, [])
                 continue
-            mirror = self.mirror_at(path)
-            # Outside optax's own types, we cannot tell a wrapper from a mirror except by trying.
-            if mirror.owners or parent_of(path) in self.optax or path not in self.children:
-                yield mirror
+            slot_tree = self.slot_tree_at(path)
+            # Outside optax's own types, a wrapper and a slot tree look alike, so both are tried.
+            if slot_tree.owners or parent_of(path) in self.optax or path not in self.children:
+                yield slot_tree
             else:
                 pending += self.children[path]
 
     def _declares_below(self, path: str) -> bool:
-        return any(inner != path and lies_in(inner, path) for inner in self.declared)
+        return any(inner != path and is_under(inner, path) for inner in self.declared)
 
     def _declaration(self, path: str) -> str | None:
-        return max((p for p in self.declared if lies_in(path, p)), key=len, default=None)
+        return max((p for p in self.declared if is_under(path, p)), key=len, default=None)
 
-    def is_excused(self, path: str) -> bool:
+    def is_declared_unrelated(self, path: str) -> bool:
         """Tell whether the caller declared that something belongs to no parameters here."""
         state = self._declaration(path)
         return state is not None and self.declared[state] is None
 
-    def mirror_at(self, path: str) -> Mirror:
-        """Read a sub-tree as a mirror, and find the parameters that it could belong to."""
+    def slot_tree_at(self, path: str) -> SlotTree:
+        """Read a sub-tree as slots, and find the parameters that they could belong to."""
         slots = {i: self.index.paths[i][len(path) :] for i in self.index.below(path)}
-        home = self._home(path)
-        if "" in slots.values():  # One bare array: only its shape says anything.
+        params_root = self._params_root(path)
+        if "" in slots.values():  # A single array has no keys, so it is matched by shape.
             shape = shape_of(self.leaves[next(iter(slots))])
             owners = [p for p, i in self._parameters.items() if shape_of(self.leaves[i]) == shape]
             owners = owners if shape else []
         else:
             first = next(iter(slots.values()))
-            ends_alike = (p for p in self._parameters if p.endswith(first))
-            owners = [p.removesuffix(first) for p in ends_alike]
+            candidates = (p for p in self._parameters if p.endswith(first))
+            owners = [p.removesuffix(first) for p in candidates]
             owners = [
-                o for o in owners if all(o + end in self._parameters for end in slots.values())
+                o
+                for o in owners
+                if all(o + suffix in self._parameters for suffix in slots.values())
             ]
-        if home is not None:
-            at_home = [home] if home in owners else [o for o in owners if lies_in(o, home)]
-            around = [o for o in owners if lies_in(home, o)]
-            owners = at_home or around
+        if params_root is not None:
+            below_root = [o for o in owners if is_under(o, params_root)]
+            if params_root in owners:
+                below_root = [params_root]
+            above_root = [o for o in owners if is_under(params_root, o)]
+            owners = below_root or above_root
         fitting = [owner for owner in owners if self.fits(slots, owner)]
-        return Mirror(path, slots, fitting or owners, home)
+        return SlotTree(path, slots, fitting or owners, params_root)
 
     def fits(self, slots: dict[int, str], owner: str) -> bool:
         """Tell whether each slot has the shape of the parameter at its path below `owner`."""
         return all(
-            shape_of(self.leaves[i]) == shape_of(self.leaves[self._parameters[owner + end]])
-            for i, end in slots.items()
+            shape_of(self.leaves[i]) == shape_of(self.leaves[self._parameters[owner + suffix]])
+            for i, suffix in slots.items()
         )
 
     @functools.cached_property
     def _parameters(self) -> dict[str, int]:
-        return {path: i for path, i in self.index.position.items() if i not in self.inside}
+        return {path: i for path, i in self.index.position.items() if i not in self.positions}
 
-    def _home(self, path: str) -> str | None:
+    def _params_root(self, path: str) -> str | None:
         state = self._declaration(path)
         if state is not None:
             return self.declared[state]
@@ -168,8 +174,8 @@ def check_optimizers(optimizers: object) -> None:
     if optimizers is None:
         return
     if isinstance(optimizers, Mapping) and all(
-        isinstance(state, str) and isinstance(home, str | None)
-        for state, home in optimizers.items()
+        isinstance(state, str) and isinstance(params_root, str | None)
+        for state, params_root in optimizers.items()
     ):
         return
     raise VarpathError(

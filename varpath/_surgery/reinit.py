@@ -16,7 +16,7 @@ from varpath._core.leaves import NUMERIC, NUMPY, describe, is_traced, jax_dtype,
 from varpath._core.types import Array, DType, Leaves, PRNGKey, Shape, T, Tree
 from varpath._select.resolve import resolve
 from varpath._select.selectors import SelectorLike
-from varpath._select.states import States
+from varpath._select.states import OptimizerStates
 
 Initializer = Callable[..., Array]
 
@@ -73,9 +73,9 @@ def reinit(
         if isinstance(leaf, NUMPY) and dtype != spec.dtype and not is_traced(value):
             value = np.asarray(value, spec.dtype)
         expected[path], drawn[path] = leaf, value
-    values, misfits = fill(expected, drawn, twins=indexed.twin_paths())
+    values, mismatches = fill(expected, drawn, aliases=indexed.alias_paths())
     fix = "Pass an initializer, such as normal(0.02), and select only the leaves that suit it."
-    refuse("cannot re-initialise", faults + misfits, {"value": fix})
+    refuse("cannot re-initialise", faults + mismatches, {"value": fix})
     if initializer is not jax.nn.initializers.zeros:
         _warn_of_drawn_slots(indexed, drawn)
     return selection.replace(indexed, values)
@@ -100,7 +100,7 @@ def _key_for(key: PRNGKey, path: str) -> PRNGKey:
 
 def _warn_of_drawn_slots(indexed: IndexedTree[Tree], drawn: Leaves) -> None:
     """Warn if a selector that was meant for parameters has reached their optimizer too."""
-    in_states = States(indexed).inside
+    in_states = OptimizerStates(indexed).positions
     slots = [path for path in drawn if indexed.index.position[path] in in_states]
     if len(slots) == len(drawn):
         return

@@ -37,7 +37,7 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree) -> T:
     expected = indexed.by_path(selection.positions)
     found = index_tree(fresh).by_path()
     found = {indexed.index.unboxed(path): leaf for path, leaf in found.items()} | found
-    values, faults = fill(expected, found, Options(allow_extra=True), indexed.twin_paths())
+    values, faults = fill(expected, found, Options(allow_extra=True), indexed.alias_paths())
     unused = (path for path in found if path not in indexed.index.position)
     refuse("`fresh` does not match the selected leaves", faults, _FIXES, unused)
     return selection.replace(indexed, values)

@@ -9,7 +9,7 @@ from varpath._core.compare import Fault, refuse
 from varpath._core.errors import VarpathError, warn
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import is_abstract, is_traced, is_weak, shape_of
-from varpath._core.placement import carrying_non_finite, pick, sharding_of
+from varpath._core.placement import allow_non_finite, pick, sharding_of
 from varpath._core.types import Array, Leaf, T, Tree
 from varpath._select.axes import (
     AXIS_FIXES,
@@ -28,8 +28,8 @@ from varpath._select.axes import (
     positions_of,
 )
 from varpath._select.resolve import resolve_each
-from varpath._select.slots import START_AGAIN, affected_slots, unlike_shapes
-from varpath._select.states import Optimizers, States, parent_of
+from varpath._select.slots import REINITIALISE_OPTIMIZER, affected_slots, slot_shape_faults
+from varpath._select.states import Optimizers, OptimizerStates, parent_of
 
 
 def take(tree: T, /, indices: Array, axes: AxesLike, *, optimizers: Optimizers = None) -> T:
@@ -65,20 +65,20 @@ def take(tree: T, /, indices: Array, axes: AxesLike, *, optimizers: Optimizers =
     chosen = parse_indices(indices)
     indexed = index_tree(tree)
     asked = asked_axes(indexed, resolve_each(axes, indexed), entries)
-    asked, faults = _with_slots(indexed, asked, States(indexed, optimizers))
+    asked, faults = _with_slots(indexed, asked, OptimizerStates(indexed, optimizers))
     named, axis_faults = check_axes(indexed, asked)
     kept = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
     faults += axis_faults
     faults += check_indices(indexed, named, chosen) or _check_shards(indexed, named, len(kept))
-    refuse("cannot take these units", faults, {"shape": START_AGAIN, **AXIS_FIXES})
+    refuse("cannot take these units", faults, {"shape": REINITIALISE_OPTIMIZER, **AXIS_FIXES})
     if looks_like_a_mask(indices, named.units):
         warn(MASK_OR_INDICES)
 
-    leaves, twins = list(indexed.leaves), indexed.twins()
-    with carrying_non_finite():
+    leaves, aliases = list(indexed.leaves), indexed.aliases()
+    with allow_non_finite():
         for i, leaf_axes in named.of.items():
-            if i in twins and named.of.get(twins[i]) == leaf_axes:
-                leaves[i] = leaves[twins[i]]
+            if i in aliases and named.of.get(aliases[i]) == leaf_axes:
+                leaves[i] = leaves[aliases[i]]
                 continue
             for axis in leaf_axes:
                 leaves[i] = _cut(leaves[i], positions_of(kept, axis, named.units), axis.axis)
@@ -86,23 +86,25 @@ def take(tree: T, /, indices: Array, axes: AxesLike, *, optimizers: Optimizers =
 
 
 def _with_slots(
-    indexed: IndexedTree[Tree], asked: LeafAxes, states: States
+    indexed: IndexedTree[Tree], asked: LeafAxes, states: OptimizerStates
 ) -> tuple[LeafAxes, list[Fault]]:
     """Give each slot its parameter's axes; report and drop the slots of another shape."""
     cuts = {i: from_zero(axes, len(shape_of(indexed.leaves[i]))) for i, axes in asked.items()}
     found = affected_slots(states, cuts, operator.eq)
-    owners = {slot: owner for slot, owner in found.items() if not states.is_bookkeeping(slot)}
+    owners = {slot: owner for slot, owner in found.items() if not states.is_setting(slot)}
     asked = asked | {slot: asked.get(slot, ()) + asked[owner] for slot, owner in owners.items()}
 
     # Slots that are cut without their parameter can still be checked against each other.
     first_at: dict[tuple[str, str], int] = {}
-    for mirror in states.mirrors:
-        for slot, end in mirror.slots.items():
-            if end and slot in asked and slot not in owners:
-                owners[slot] = first_at.setdefault((parent_of(mirror.path), end), slot)
-    faults = unlike_shapes(indexed, owners)
-    misfits = {fault.path for fault in faults}
-    return {i: axes for i, axes in asked.items() if indexed.index.paths[i] not in misfits}, faults
+    for slot_tree in states.slot_trees:
+        for slot, suffix in slot_tree.slots.items():
+            if suffix and slot in asked and slot not in owners:
+                owners[slot] = first_at.setdefault((parent_of(slot_tree.path), suffix), slot)
+    faults = slot_shape_faults(indexed, owners)
+    mismatches = {fault.path for fault in faults}
+    return {
+        i: axes for i, axes in asked.items() if indexed.index.paths[i] not in mismatches
+    }, faults
 
 
 def _check_shards(indexed: IndexedTree[Tree], named: NamedAxes, count: int) -> list[Fault]:

@@ -96,11 +96,11 @@ def _repeated_calls(
     indexed: IndexedTree[Tree], chosen: Sequence[int], columns: list[Sequence[Leaf]]
 ) -> dict[int, int]:
     """Find the shared variables for which `f` would get the same arguments a second time."""
-    twins = indexed.twins()
-    selected = set(chosen) if twins else set()
+    aliases = indexed.aliases()
+    selected = set(chosen) if aliases else set()
     return {
         i: first
-        for i, first in twins.items()
+        for i, first in aliases.items()
         if {i, first} <= selected and all(column[i] is column[first] for column in columns)
     }
 

@@ -4,7 +4,7 @@ from varpath._core.compare import Fault, compare_paths, refuse
 from varpath._core.errors import VarpathError
 from varpath._core.index import IndexedTree, index_tree, index_with_holes
 from varpath._core.types import Leaf, T
-from varpath._select.resolve import CUT_OUT, first_match
+from varpath._select.resolve import HOW_TO_USE_PARTS, first_match
 from varpath._select.selectors import SelectorLike
 
 
@@ -23,7 +23,7 @@ def select(tree: T, /, where: SelectorLike) -> T:
         {'bias': None, 'kernel': 2}
     """
     indexed = index_tree(tree)
-    return _keep_won_by(0, indexed, first_match([where], indexed, CUT_OUT))
+    return _keep_won_by(0, indexed, first_match([where], indexed, HOW_TO_USE_PARTS))
 
 
 def partition(tree: T, /, *wheres: SelectorLike) -> tuple[T, ...]:
@@ -42,7 +42,7 @@ def partition(tree: T, /, *wheres: SelectorLike) -> tuple[T, ...]:
         ({'bias': None, 'kernel': 2}, {'bias': 1, 'kernel': None})
     """
     indexed = index_tree(tree)
-    winners = first_match(wheres, indexed, CUT_OUT)
+    winners = first_match(wheres, indexed, HOW_TO_USE_PARTS)
     return tuple(_keep_won_by(number, indexed, winners) for number in (*range(len(wheres)), None))
 
 
@@ -76,9 +76,9 @@ def combine(*parts: T) -> T:
                 faults.append(Fault("value", path, f"part {number} has a second value for it"))
             elif leaf is not None:
                 values[path] = leaf
-    roomy = (indexed for indexed in trees if values.keys() <= indexed.index.position.keys())
-    home = next(roomy, trees[0])
-    faults += [fault for fault in compare_paths(home.by_path(), values) if fault.kind == "extra"]
+    large_enough = (indexed for indexed in trees if values.keys() <= indexed.index.position.keys())
+    target = next(large_enough, trees[0])
+    faults += [fault for fault in compare_paths(target.by_path(), values) if fault.kind == "extra"]
     fix = "Make the parts with partition(), or with select() and selectors that do not overlap."
     refuse("the parts do not fit together", faults, {"value": fix})
-    return home.replace(values)
+    return target.replace(values)

@@ -14,12 +14,12 @@ from varpath._core.errors import MismatchError, VarpathError, at, brief, listing
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import shape_of
 from varpath._core.nodes import is_box
-from varpath._core.placement import weaken, why_unplaceable
+from varpath._core.placement import why_unplaceable, with_weak_type
 from varpath._core.sharing import same_value
 from varpath._core.types import Leaf, Shape, Tree
 from varpath._select.along import numbered_leaves
 from varpath._select.axes import AxesLike, named_axes, spread
-from varpath._select.parts import upright
+from varpath._select.parts import expand_to_leaf
 from varpath._select.patterns import Pattern, numbered
 from varpath._select.resolve import first_match, resolve
 from varpath._select.selectors import SelectorLike
@@ -179,7 +179,9 @@ def _stacked_numbers(indexed: IndexedTree[Tree], axes: AxesLike) -> dict[int, ja
             faults.append(Fault("value", indexed.index.paths[i], "is named along several axes"))
         line = spread(np.arange(named.units), axis)
         # Weakly typed, as an int is, so that `update * 0.9 ** numbers` keeps its dtype.
-        numbers[i] = weaken(jnp.asarray(upright(line, axis.axis, indexed.leaves[i].ndim)))
+        numbers[i] = with_weak_type(
+            jnp.asarray(expand_to_leaf(line, axis.axis, indexed.leaves[i].ndim))
+        )
     refuse("a leaf has one axis of layers", faults)
     return numbers
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from varpath._core.batches import shared_batch
-from varpath._core.casting import holds
+from varpath._core.casting import holds_exactly
 from varpath._core.compare import Fault, compare, refuse
 from varpath._core.leaves import (
     is_abstract,
@@ -19,16 +19,23 @@ from varpath._core.leaves import (
     shape_of,
     spec_of,
 )
-from varpath._core.placement import aligned_empty, for_computing, private_copy, unshard, why_masked
+from varpath._core.placement import (
+    aligned_empty,
+    in_device_memory,
+    private_copy,
+    unshard,
+    why_masked,
+)
 from varpath._core.types import DType, Leaf, Shape
-from varpath._vector.layout import Layout, Stretch
+from varpath._vector.layout import Layout, LeafSlice
 
-HOST_JOIN_FROM = 2**15  # The mean elements in a leaf.
+HOST_JOIN_FROM = 2**15  # Leaves with this many elements on average are joined by NumPy.
 
-# XLA's time to compile a concatenation outgrows its operands: 25 s for 10,000. So very many
-# small leaves are joined in runs first, for a second copy of a vector that is small anyway.
-RUNS_FROM = 1024
-RUN = 256
+# XLA's time to compile a concatenation grows faster than the number of operands: it takes 25 s
+# for 10,000. So very many small leaves are joined in chunks first. That costs a second copy of
+# the vector, which is small in this case.
+CHUNKED_JOIN_FROM = 1024
+JOIN_CHUNK = 256
 
 
 def join(leaves: list[Leaf], layout: Layout) -> jax.Array:
@@ -44,52 +51,62 @@ def join(leaves: list[Leaf], layout: Layout) -> jax.Array:
 
 
 def _batch_shape(leaves: Sequence[Leaf], layout: Layout) -> Shape:
-    """Check the leaves against their stretches, and return the leading axes that they share."""
+    """Check the leaves against their slices, and return the leading axes that they share."""
     pairs = list(zip(layout.owned, leaves, strict=True))
     counts = {s.path: max(len(shape_of(leaf)) - len(s.shape), 0) for s, leaf in pairs}
-    batch, _ = shared_batch({stretch.path: leaf for stretch, leaf in pairs}, counts)
+    batch, _ = shared_batch({leaf_slice.path: leaf for leaf_slice, leaf in pairs}, counts)
     expected, found, faults = {}, {}, []
-    for stretch, leaf in pairs:
-        shape = batch + stretch.shape
-        if reason := "is abstract, so it has no values" if is_abstract(leaf) else why_masked(leaf):
-            faults.append(Fault("value", stretch.path, reason))
-        elif spec_of(leaf) != (shape, stretch.dtype):
-            expected[stretch.path] = jax.ShapeDtypeStruct(shape, _wanted(leaf, stretch, layout))
-            found[stretch.path] = leaf
+    for leaf_slice, leaf in pairs:
+        shape = batch + leaf_slice.shape
+        if is_abstract(leaf):
+            faults.append(Fault("value", leaf_slice.path, "is abstract, so it has no values"))
+        elif reason := why_masked(leaf):
+            faults.append(Fault("value", leaf_slice.path, reason))
+        elif spec_of(leaf) != (shape, leaf_slice.dtype):
+            expected[leaf_slice.path] = jax.ShapeDtypeStruct(
+                shape, _wanted(leaf, leaf_slice, layout)
+            )
+            found[leaf_slice.path] = leaf
     fix = f"The vector is {layout.dtype}. Cast these leaves, or give the view a wider dtype=."
     refuse("the tree does not match the view", faults + compare(expected, found), {"dtype": fix})
     return batch
 
 
-def _wanted(leaf: Leaf, stretch: Stretch, layout: Layout) -> DType:
+def _wanted(leaf: Leaf, leaf_slice: LeafSlice, layout: Layout) -> DType:
     """Accept any dtype that the vector holds exactly, as a mask's or a gradient's."""
     spec = spec_of(leaf)
     if spec is None:
-        return stretch.dtype
+        return leaf_slice.dtype
     dtype = jax_dtype(spec.dtype) if is_python_number(leaf) else spec.dtype
-    is_fine = dtype == jax_dtype(stretch.dtype) or holds(layout.dtype, dtype)
-    return dtype if is_fine else stretch.dtype
+    is_fine = dtype == jax_dtype(leaf_slice.dtype) or holds_exactly(layout.dtype, dtype)
+    return dtype if is_fine else leaf_slice.dtype
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _join(leaves: list[jax.Array], layout: Layout) -> jax.Array:
     batch = _batch_shape(leaves, layout)  # Checked while tracing, so a warm call pays nothing.
     rows = [
-        unshard(for_computing(leaf), len(batch)).astype(layout.dtype).reshape(*batch, s.length)
+        unshard(in_device_memory(leaf), len(batch)).astype(layout.dtype).reshape(*batch, s.length)
         for s, leaf in zip(layout.owned, leaves, strict=True)
     ]
-    if len(rows) > RUNS_FROM and layout.size < HOST_JOIN_FROM * len(rows):
-        runs = [jnp.concatenate(rows[i : i + RUN], -1) for i in range(0, len(rows), RUN)]
-        rows = jax.lax.optimization_barrier(runs)  # Or XLA would merge them again.
+    if len(rows) > CHUNKED_JOIN_FROM and layout.size < HOST_JOIN_FROM * len(rows):
+        chunks = [
+            jnp.concatenate(rows[i : i + JOIN_CHUNK], -1) for i in range(0, len(rows), JOIN_CHUNK)
+        ]
+        rows = jax.lax.optimization_barrier(chunks)  # Or XLA would merge them again.
     return jnp.concatenate(rows, -1) if rows else jnp.zeros(0, layout.dtype)
 
 
 def _on_one_cpu(leaves: list[Leaf], layout: Layout) -> bool:
     """Tell whether the leaves are unbatched arrays of the vector's dtype, in main memory."""
-    for stretch, leaf in zip(layout.owned, leaves, strict=True):
+    for leaf_slice, leaf in zip(layout.owned, leaves, strict=True):
         if is_traced(leaf) or not isinstance(leaf, jax.Array):
             return False
-        if (leaf.shape, leaf.dtype, stretch.dtype) != (stretch.shape, layout.dtype, layout.dtype):
+        if (leaf.shape, leaf.dtype, leaf_slice.dtype) != (
+            leaf_slice.shape,
+            layout.dtype,
+            layout.dtype,
+        ):
             return False
     sharding, *others = {leaf.sharding for leaf in leaves}
     device, *more = sharding.device_set

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.casting import holds
+from varpath._core.casting import holds_exactly
 from varpath._core.compare import Fault, refuse
 from varpath._core.errors import VarpathError, brief
 from varpath._core.leaves import FLOATING, Spec, dtype_kind, is_array, is_weak, jax_dtype, spec_of
@@ -21,8 +21,8 @@ Ties = Iterable[Iterable[str]]
 _USUAL_DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64, jnp.complex64, jnp.complex128)
 
 
-class Stretch(NamedTuple):
-    """One leaf's stretch of the vector."""
+class LeafSlice(NamedTuple):
+    """One leaf's slice of the vector."""
 
     path: str
     shape: Shape
@@ -44,25 +44,25 @@ class Stretch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The stretches of a vector. Compiled code is keyed on this, never on a user's tree."""
+    """The slices of a vector. Compiled code is keyed on this, never on a user's tree."""
 
-    stretches: tuple[Stretch, ...]  # One for each leaf, in JAX's order.
-    owners: tuple[int, ...]  # The stretches that make up the vector: all but the later of a tie.
+    leaf_slices: tuple[LeafSlice, ...]  # One for each leaf, in JAX's order.
+    owners: tuple[int, ...]  # The slices that make up the vector: all but the later of a tie.
     dtype: DType
 
     @functools.cached_property
     def size(self) -> int:
         """The vector's length."""
-        return self.stretches[self.owners[-1]].stop if self.owners else 0
+        return self.leaf_slices[self.owners[-1]].stop if self.owners else 0
 
     @functools.cached_property
-    def owned(self) -> tuple[Stretch, ...]:
-        """The owners' stretches, which tile the vector."""
-        return tuple(self.stretches[i] for i in self.owners)
+    def owned(self) -> tuple[LeafSlice, ...]:
+        """The owners' slices, which tile the vector."""
+        return tuple(self.leaf_slices[i] for i in self.owners)
 
     @functools.cached_property
     def _hash(self) -> int:
-        return hash((self.stretches, self.dtype))
+        return hash((self.leaf_slices, self.dtype))
 
     def __hash__(self) -> int:
         # Every jitted call hashes its layout, so the hash is computed once.
@@ -70,19 +70,19 @@ class Layout:
 
 
 def lay_out(leaves: Leaves, dtype: DType, ties: Ties) -> Layout:
-    """Give each floating leaf a stretch, in order."""
+    """Give each floating leaf a slice, in order."""
     specs = {path: _spec(leaf) for path, leaf in leaves.items()}
     first_of = _tied_to(specs, ties)
-    stretches: dict[str, Stretch] = {}
+    leaf_slices: dict[str, LeafSlice] = {}
     owners, stop = [], 0
     for i, (path, spec) in enumerate(specs.items()):
         if path in first_of:
-            stretches[path] = stretches[first_of[path]]._replace(path=path)
+            leaf_slices[path] = leaf_slices[first_of[path]]._replace(path=path)
         else:
             start, stop = stop, stop + math.prod(spec.shape)
-            stretches[path] = Stretch(path, *spec, is_weak(leaves[path]), start, stop)
+            leaf_slices[path] = LeafSlice(path, *spec, is_weak(leaves[path]), start, stop)
             owners.append(i)
-    return Layout(tuple(stretches.values()), tuple(owners), _vector_dtype(specs, dtype))
+    return Layout(tuple(leaf_slices.values()), tuple(owners), _vector_dtype(specs, dtype))
 
 
 def _spec(leaf: Leaf) -> Spec:
@@ -124,7 +124,9 @@ def _vector_dtype(specs: dict[str, Spec], asked: DType) -> DType:
         fix = "Enable x64, or accept the rounding with dtype=jnp.float32 (or jnp.complex64)."
         _refuse_dtypes("JAX would narrow these leaves", specs, narrowed, fix)
         candidates = [*present, *map(np.dtype, _USUAL_DTYPES)]
-        enough = [wide for wide in candidates if all(holds(wide, dtype) for dtype in present)]
+        enough = [
+            wide for wide in candidates if all(holds_exactly(wide, dtype) for dtype in present)
+        ]
         return min(enough, key=lambda dtype: dtype.itemsize)
     dtype = np.dtype(asked)
     if dtype_kind(dtype) not in FLOATING or jax_dtype(dtype) != dtype:

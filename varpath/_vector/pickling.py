@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from varpath._core.cache import same_structure
 from varpath._core.index import Index, Node
 from varpath._core.types import Tree, TreeDef
-from varpath._vector.layout import Layout, Stretch
+from varpath._vector.layout import Layout, LeafSlice
 
-State = dict[str, Any]
+ViewState = dict[str, Any]
 
 
-def to_plain(view: State) -> State:
+def to_plain(view: ViewState) -> ViewState:
     """Describe a view. Its shardings are left out, since devices belong to one process."""
     layout: Layout = view["_layout"]
     index: Index = view["_index"]
@@ -28,13 +28,13 @@ def to_plain(view: State) -> State:
     return {
         "paths": index.paths,
         "containers": containers,
-        "stretches": [tuple(s._replace(dtype=s.dtype.name)) for s in layout.stretches],
+        "stretches": [tuple(s._replace(dtype=s.dtype.name)) for s in layout.leaf_slices],
         "owners": layout.owners,
         "dtype": layout.dtype.name,
         "chosen": view["_chosen"],
         "skipped": view["_skipped"],
         "is_whole": view["_is_whole"],
-        "aliases": dict(view["_aliases"]),
+        "aliases": dict(view["_shared_nodes"]),
     }
 
 
@@ -47,13 +47,15 @@ def _skeleton(treedef: TreeDef) -> Tree:
     return skeleton if same_structure(jax.tree.structure(skeleton), treedef) else treedef
 
 
-def from_plain(state: State) -> State:
+def from_plain(state: ViewState) -> ViewState:
     """Undo `to_plain`."""
     treedef, nodes = state["containers"] or (None, ())
     if state["containers"] and not isinstance(treedef, jax.tree_util.PyTreeDef):
         treedef = jax.tree.structure(treedef)
-    stretches = [Stretch(*fields) for fields in state["stretches"]]
-    typed = tuple(stretch._replace(dtype=jnp.dtype(stretch.dtype)) for stretch in stretches)
+    leaf_slices = [LeafSlice(*fields) for fields in state["stretches"]]
+    typed = tuple(
+        leaf_slice._replace(dtype=jnp.dtype(leaf_slice.dtype)) for leaf_slice in leaf_slices
+    )
     return {
         "_layout": Layout(typed, tuple(state["owners"]), jnp.dtype(state["dtype"])),
         "_index": Index(state["paths"], [Node(*fields) for fields in nodes]),
@@ -61,6 +63,6 @@ def from_plain(state: State) -> State:
         "_chosen": state["chosen"],
         "_skipped": state["skipped"],
         "_is_whole": state["is_whole"],
-        "_aliases": state["aliases"],
+        "_shared_nodes": state["aliases"],
         "_shardings": None,
     }

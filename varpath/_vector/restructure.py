@@ -32,7 +32,7 @@ class Restructure:
         """Return `view.unflatten(vector, tree)`."""
         pairs = zip(self._data, self._static, strict=True)
         others = [x if fixed is None else fixed for x, fixed in pairs]
-        return self.view._around(vector, others)
+        return self.view._unflatten_around(vector, others)
 
     def __repr__(self) -> str:
         return f"Restructure({self.view!r})"

@@ -2,7 +2,7 @@
 
 XLA compiles a kernel for each slice whose offset it knows: 9 s for 1,024 leaves. If the offsets
 are arguments instead, the leaves of one shape share a kernel. So outside a trace, a layout with
-many like leaves is split that way. Inside one, known offsets differentiate better.
+many leaves of one shape is split that way. Inside one, known offsets differentiate better.
 """
 
 import functools
@@ -13,38 +13,46 @@ import jax
 import numpy as np
 
 from varpath._core.leaves import dtype_kind, is_traced, jax_dtype
-from varpath._core.placement import for_computing, unshard, weaken
+from varpath._core.placement import in_device_memory, unshard, with_weak_type
 from varpath._core.types import Array
-from varpath._vector.layout import Layout, Stretch
+from varpath._vector.layout import Layout, LeafSlice
 
 SHARED_SPLIT_FROM = 32  # The number of leaves.
-RUN_SIDE = 32  # A run has up to the square of this many leaves.
+TABLE_SIDE = 32  # A chunk has up to the square of this many leaves.
 
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 def split(vector: Array, layout: Layout, *, cast: bool) -> list[jax.Array]:
-    """Cut a `(*batch, size)` vector into one array for each stretch."""
-    runs = None if is_traced(vector) else _runs(layout, SHARED_SPLIT_FROM, RUN_SIDE)
-    if runs is None:
+    """Cut a `(*batch, size)` vector into one array for each slice."""
+    chunks = None if is_traced(vector) else _chunks(layout, SHARED_SPLIT_FROM, TABLE_SIDE)
+    if chunks is None:
         leaves: list[jax.Array] = _split(vector, layout, cast)
         return leaves
-    vector = jax.numpy.asarray(vector)  # Moved once, not for each run.
-    return [leaf for run in runs for leaf in _split_run(vector, run.offsets(), run.forms, cast)]
+    vector = jax.numpy.asarray(vector)  # Moved once, not for each chunk.
+    return [
+        leaf
+        for chunk in chunks
+        for leaf in _split_chunk(vector, chunk.offsets(), chunk.forms, cast)
+    ]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _split(vector: jax.Array, layout: Layout, cast: bool) -> list[jax.Array]:
     axis = vector.ndim - 1
-    vector = unshard(for_computing(vector), axis)
-    lengths = [stretch.length for stretch in layout.owned]
+    vector = unshard(in_device_memory(vector), axis)
+    lengths = [leaf_slice.length for leaf_slice in layout.owned]
     pieces = jax.lax.split(vector, lengths, axis) if lengths else []
-    piece_at = {stretch.span: piece for stretch, piece in zip(layout.owned, pieces, strict=True)}
-    return [_as_leaf(piece_at[stretch.span], stretch, cast) for stretch in layout.stretches]
+    piece_at = {
+        leaf_slice.span: piece for leaf_slice, piece in zip(layout.owned, pieces, strict=True)
+    }
+    return [
+        _as_leaf(piece_at[leaf_slice.span], leaf_slice, cast) for leaf_slice in layout.leaf_slices
+    ]
 
 
 class _Offsets(NamedTuple):
-    """A run's offsets, as arguments that XLA cannot see through.
+    """A chunk's offsets, as arguments that XLA cannot see through.
 
     Passing one for each leaf would cost a third of a warm call. So they lie in a square table,
     and a leaf looks its own up by row and column: 33 arguments for 1,024 leaves.
@@ -54,14 +62,17 @@ class _Offsets(NamedTuple):
     numbers: list[jax.Array]  # 0, 1, 2, ...: as constants, they would tell the kernels apart.
 
 
-class _Run:
-    """Consecutive leaves that one compiled call cuts out. Compile time outgrows their number."""
+class _Chunk:
+    """Consecutive leaves that one compiled call cuts out.
 
-    def __init__(self, stretches: tuple[Stretch, ...], layout: Layout) -> None:
-        self._starts = [stretch.start for stretch in stretches]
+    Compile time grows faster than the number of leaves, so a long layout takes several calls.
+    """
+
+    def __init__(self, leaf_slices: tuple[LeafSlice, ...], layout: Layout) -> None:
+        self._starts = [leaf_slice.start for leaf_slice in leaf_slices]
         self._offsets: _Offsets | None = None
-        # With no paths or offsets in it, so that like runs share their compiled code.
-        forms = tuple(s._replace(path="", start=0, stop=s.length) for s in stretches)
+        # It has no paths or offsets, so chunks of the same shapes share their compiled code.
+        forms = tuple(s._replace(path="", start=0, stop=s.length) for s in leaf_slices)
         self.forms = Layout(forms, (), layout.dtype)
 
     def offsets(self) -> _Offsets:
@@ -77,23 +88,25 @@ class _Run:
 
 
 @functools.lru_cache(maxsize=16)
-def _runs(layout: Layout, least_leaves: int, run_side: int) -> list[_Run] | None:
-    """Divide a layout into runs; `None` if sharing kernels would not pay."""
-    stretches = layout.stretches
-    kernels = len({(stretch.shape, stretch.dtype) for stretch in stretches})
-    if len(stretches) < max(least_leaves, 4 * kernels):
+def _chunks(layout: Layout, least_leaves: int, table_side: int) -> list[_Chunk] | None:
+    """Divide a layout into chunks; `None` if sharing kernels would not pay."""
+    leaf_slices = layout.leaf_slices
+    kernels = len({(leaf_slice.shape, leaf_slice.dtype) for leaf_slice in leaf_slices})
+    if len(leaf_slices) < max(least_leaves, 4 * kernels):
         return None
     if layout.size >= 2**31:  # The offsets are int32.
         return None
-    length = run_side**2
-    return [_Run(stretches[i : i + length], layout) for i in range(0, len(stretches), length)]
+    length = table_side**2
+    return [_Chunk(leaf_slices[i : i + length], layout) for i in range(0, len(leaf_slices), length)]
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _split_run(vector: jax.Array, offsets: _Offsets, forms: Layout, cast: bool) -> list[jax.Array]:
-    vector = unshard(for_computing(vector), vector.ndim - 1)
+def _split_chunk(
+    vector: jax.Array, offsets: _Offsets, forms: Layout, cast: bool
+) -> list[jax.Array]:
+    vector = unshard(in_device_memory(vector), vector.ndim - 1)
     leaves = []
-    for i, form in enumerate(forms.stretches):
+    for i, form in enumerate(forms.leaf_slices):
         row, column = divmod(i, len(offsets.numbers))
         cell = (offsets.numbers[row], offsets.numbers[column])
         leaves.append(_as_leaf(_piece(vector, offsets.table, cell, form.length), form, cast))
@@ -109,11 +122,11 @@ def _piece(
     return jax.lax.dynamic_slice_in_dim(vector, offset, length, axis, allow_negative_indices=False)
 
 
-def _as_leaf(piece: jax.Array, stretch: Stretch, cast: bool) -> jax.Array:
-    leaf = piece.reshape(piece.shape[:-1] + stretch.shape)
+def _as_leaf(piece: jax.Array, leaf_slice: LeafSlice, cast: bool) -> jax.Array:
+    leaf = piece.reshape(piece.shape[:-1] + leaf_slice.shape)
     if not cast:
         return leaf
-    if dtype_kind(leaf.dtype) == "complex" and dtype_kind(stretch.dtype) != "complex":
+    if dtype_kind(leaf.dtype) == "complex" and dtype_kind(leaf_slice.dtype) != "complex":
         leaf = leaf.real
-    leaf = leaf.astype(jax_dtype(stretch.dtype))
-    return weaken(leaf) if stretch.weak else leaf
+    leaf = leaf.astype(jax_dtype(leaf_slice.dtype))
+    return with_weak_type(leaf) if leaf_slice.weak else leaf

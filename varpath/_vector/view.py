@@ -19,15 +19,15 @@ from varpath._core.index import IndexedTree, index_tree, index_with_holes
 from varpath._core.leaves import FLOATING, describe, kind_of
 from varpath._core.placement import put, sharding_of
 from varpath._core.roles import Role, check_measurable, role_of
-from varpath._core.sharing import Aliases, share
-from varpath._core.spelling import lies_in
+from varpath._core.sharing import SharedNodes, share
+from varpath._core.spelling import is_under
 from varpath._core.types import Array, Leaf, Tree
 from varpath._select.resolve import resolve, whole_leaves
 from varpath._select.selectors import SelectorLike
 from varpath._vector.arguments import checked_vector
 from varpath._vector.join import join
 from varpath._vector.layout import Ties, lay_out
-from varpath._vector.pickling import State, from_plain, to_plain
+from varpath._vector.pickling import ViewState, from_plain, to_plain
 from varpath._vector.split import split
 
 Shardings = tuple[Sharding | None, ...] | None
@@ -80,22 +80,25 @@ class FlatView:
         self._index = indexed.index
         self._is_whole = len(self._chosen) == sum(floating)
         self._shardings = _shardings(indexed.at(self._chosen))
-        self._aliases = self._kept_aliases(indexed)
+        self._shared_nodes = self._still_shared(indexed)
 
-    def _kept_aliases(self, indexed: IndexedTree[Tree]) -> Aliases:
+    def _still_shared(self, indexed: IndexedTree[Tree]) -> SharedNodes:
         """Return the shared variables that stay one in the vector, and warn of the others."""
-        slices = self.slices if indexed.aliases else {}
-        twins = indexed.twin_paths()
-        untied = [later for later, first in twins.items() if slices.get(later) != slices.get(first)]
+        slices = self.slices if indexed.shared_nodes else {}
+        aliases = indexed.alias_paths()
+        untied = [
+            later for later, first in aliases.items() if slices.get(later) != slices.get(first)
+        ]
         if untied:
+            tie = (aliases[untied[0]], untied[0])
             warn(
                 f"the template shares {first_few(untied)} with another path, but the view would "
-                f"part them. Cover both and pass ties=[{(twins[untied[0]], untied[0])}], or build "
-                "the view from nnx.state(model), which lists a shared variable once."
+                f"give each its own slice. Cover both and pass ties=[{tie}], or build the view "
+                "from nnx.state(model), which lists a shared variable once."
             )
-        pairs = indexed.aliases.items()
+        pairs = indexed.shared_nodes.items()
         return {
-            later: first for later, first in pairs if not any(lies_in(p, later) for p in untied)
+            later: first for later, first in pairs if not any(is_under(p, later) for p in untied)
         }
 
     @functools.cached_property
@@ -114,16 +117,17 @@ class FlatView:
 
     @property
     def slices(self) -> dict[str, slice]:
-        """Each leaf's stretch of the vector, by path."""
+        """Each leaf's slice of the vector, by path."""
         return {
-            stretch.path: slice(stretch.start, stretch.stop) for stretch in self._layout.stretches
+            leaf_slice.path: slice(leaf_slice.start, leaf_slice.stop)
+            for leaf_slice in self._layout.leaf_slices
         }
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """A digest of the paths, shapes, dtypes and ties, the same in every process."""
-        stretches = [(s.path, s.shape, s.dtype.name, s.start) for s in self._layout.stretches]
-        return hashlib.sha256(json.dumps([self.dtype.name, stretches]).encode()).hexdigest()[:32]
+        leaf_slices = [(s.path, s.shape, s.dtype.name, s.start) for s in self._layout.leaf_slices]
+        return hashlib.sha256(json.dumps([self.dtype.name, leaf_slices]).encode()).hexdigest()[:32]
 
     def flatten(self, tree: Tree) -> jax.Array:
         """Gather a tree's leaves into a vector: `(size,)`, or `(*batch, size)`.
@@ -146,7 +150,7 @@ class FlatView:
             return join(indexed.at(self._owners), self._layout)
         found = indexed.by_path()
         abstract = self._abstract.by_path()
-        expected = {stretch.path: abstract[stretch.path] for stretch in self._layout.owned}
+        expected = {leaf_slice.path: abstract[leaf_slice.path] for leaf_slice in self._layout.owned}
         faults = [fault for fault in compare_paths(expected, found) if fault.kind == "missing"]
         skipped = {self._index.paths[i] for i in self._skipped}
         for path, leaf in found.items():
@@ -167,7 +171,7 @@ class FlatView:
         if not self._is_whole or path in self._index.position:
             return False
         holes = (node.path for node in self._index.nodes if node.type is type(None))
-        return not any(lies_in(path, hole) for hole in holes)
+        return not any(is_under(path, hole) for hole in holes)
 
     def unflatten(self, vector: ArrayLike, base: Tree = None, *, cast: bool = True) -> Tree:
         """Cut a vector into leaves, in the structure of `base` or else of the template.
@@ -187,7 +191,7 @@ class FlatView:
             {'step': 7, 'w': Array([1., 2.], dtype=float32)}
         """
         if base is None:
-            return self._around(vector, [None] * len(self._index.paths), cast)
+            return self._unflatten_around(vector, [None] * len(self._index.paths), cast)
         vector = checked_vector(vector, self._layout, cast)
         indexed = index_tree(base)
         places = self._chosen
@@ -195,19 +199,21 @@ class FlatView:
             indexed = index_with_holes(base)
             faults = compare_paths(self._abstract.by_path(), indexed.by_path())
             refuse("`base` does not match the view", [f for f in faults if f.kind == "missing"])
-            places = [indexed.index.position[stretch.path] for stretch in self._layout.stretches]
+            places = [
+                indexed.index.position[leaf_slice.path] for leaf_slice in self._layout.leaf_slices
+            ]
         shardings = self._shardings or _shardings([indexed.leaves[i] for i in places])
         leaves = list(indexed.leaves)
         for i, leaf in zip(places, self._leaves(vector, shardings, cast), strict=True):
             leaves[i] = leaf
-        if indexed.aliases:
-            span_at = {i: s.span for i, s in zip(places, self._layout.stretches, strict=True)}
-            for later, first in indexed.twins().items():
+        if indexed.shared_nodes:
+            span_at = {i: s.span for i, s in zip(places, self._layout.leaf_slices, strict=True)}
+            for later, first in indexed.aliases().items():
                 if span_at.get(later) == span_at.get(first):
                     leaves[later] = leaves[first]
         return indexed.rebuild(leaves)
 
-    def _around(self, vector: ArrayLike, others: list[Leaf], cast: bool = True) -> Tree:
+    def _unflatten_around(self, vector: ArrayLike, others: list[Leaf], cast: bool = True) -> Tree:
         """Build the template's structure from a vector, and a list of the other leaves."""
         vector = checked_vector(vector, self._layout, cast)
         if self._treedef is None:
@@ -217,7 +223,7 @@ class FlatView:
             for i, leaf in zip(self._chosen, leaves, strict=True):
                 others[i] = leaf
             leaves = others
-        return share(self._treedef.unflatten(leaves), self._aliases)
+        return share(self._treedef.unflatten(leaves), self._shared_nodes)
 
     def _leaves(self, vector: Array, shardings: Shardings, cast: bool) -> list[jax.Array]:
         leaves = split(vector, self._layout, cast=bool(cast))
@@ -229,7 +235,8 @@ class FlatView:
     def _abstract(self) -> IndexedTree[None]:
         """The vector's leaves, without values."""
         leaves = [
-            jax.ShapeDtypeStruct(stretch.shape, stretch.dtype) for stretch in self._layout.stretches
+            jax.ShapeDtypeStruct(leaf_slice.shape, leaf_slice.dtype)
+            for leaf_slice in self._layout.leaf_slices
         ]
         return IndexedTree(None, leaves, None, self._index.restrict(self._chosen))
 
@@ -249,13 +256,13 @@ class FlatView:
         selection = resolve(where, self._abstract)
         found = [np.zeros(0, int)]
         for i in selection.positions:
-            stretch = self._layout.stretches[i]
-            positions = np.arange(*stretch.span)
+            leaf_slice = self._layout.leaf_slices[i]
+            positions = np.arange(*leaf_slice.span)
             if i in selection.parts:
-                mask = selection.parts[i].known(stretch.path).mask(len(stretch.shape))
-                positions = positions[np.broadcast_to(mask, stretch.shape).ravel()]
+                mask = selection.parts[i].known(leaf_slice.path).mask(len(leaf_slice.shape))
+                positions = positions[np.broadcast_to(mask, leaf_slice.shape).ravel()]
             found.append(positions)
-        has_ties = len(self._layout.owners) < len(self._layout.stretches)
+        has_ties = len(self._layout.owners) < len(self._layout.leaf_slices)
         return np.unique(np.concatenate(found)) if has_ties else np.concatenate(found)
 
     def locate(self, i: int) -> tuple[str, tuple[int, ...]]:
@@ -274,9 +281,13 @@ class FlatView:
         i = operator.index(i)
         if not 0 <= i < self.size:
             raise NoMatchError(f"a vector of size {self.size} has no position {i}.")
-        stretches = self._layout.owned
-        stretch = stretches[bisect.bisect_right(stretches, i, key=lambda stretch: stretch.stop)]
-        return stretch.path, tuple(map(int, np.unravel_index(i - stretch.start, stretch.shape)))
+        leaf_slices = self._layout.owned
+        leaf_slice = leaf_slices[
+            bisect.bisect_right(leaf_slices, i, key=lambda leaf_slice: leaf_slice.stop)
+        ]
+        return leaf_slice.path, tuple(
+            map(int, np.unravel_index(i - leaf_slice.start, leaf_slice.shape))
+        )
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
@@ -292,10 +303,10 @@ class FlatView:
     def __repr__(self) -> str:
         return f"FlatView(size={self.size}, dtype={self.dtype}, leaves={len(self._chosen)})"
 
-    def __getstate__(self) -> State:
+    def __getstate__(self) -> ViewState:
         return to_plain(vars(self))
 
-    def __setstate__(self, state: State) -> None:
+    def __setstate__(self, state: ViewState) -> None:
         vars(self).update(from_plain(state))
 
     def __deepcopy__(self, memo: object) -> "FlatView":

@@ -1,4 +1,4 @@
-"""bobbin's functions, as a thin skin over the rest."""
+"""bobbin's functions, built on the rest of the package."""
 
 from collections.abc import Iterator
 
@@ -7,14 +7,14 @@ import numpy as np
 from varpath._core.errors import FormatError, MismatchError
 from varpath._core.index import index_tree
 from varpath._core.leaves import NUMERIC, is_array, kind_of, spec_of
-from varpath._core.nodes import Level, is_bookkeeping, open_container
+from varpath._core.nodes import Level, is_nnx_internal, open_container
 from varpath._core.spelling import split_path
 from varpath._core.types import IsLeaf, Leaf, T, Tree
 from varpath._core.walk import Walk
 from varpath._inspect.summary import size
 from varpath._json.dump import dump
 from varpath._json.encode import Style
-from varpath._json.files import naming
+from varpath._json.files import errors_naming
 from varpath._json.format import MAX_BYTES, NON_FINITE, Json, too_deep
 from varpath._json.load import load
 from varpath._json.parse import parse
@@ -95,7 +95,7 @@ def read_pytree_json_file(path: File, template: T) -> T:
         >>> var_util.read_pytree_json_file("state.json", {"step": 0})
         {'step': 3}
     """
-    with naming(path):
+    with errors_naming(path):
         return _restore(parse(read_bytes(path, None, MAX_BYTES)), template)
 
 
@@ -137,7 +137,7 @@ def _state_dict(tree: Tree) -> Tree:
 def _restore(document: Json, template: T) -> T:
     from flax import serialization
 
-    state = load(document, _Loosener().visit((_state_dict(template), document)))
+    state = load(document, _StructureTemplate().visit((_state_dict(template), document)))
     try:
         restored: T = serialization.from_state_dict(template, state)
     except ValueError as error:
@@ -145,7 +145,7 @@ def _restore(document: Json, template: T) -> T:
     return restored
 
 
-class _Loosener(Walk):
+class _StructureTemplate(Walk):
     """Makes a template that asks only for the structure, and for the dtypes of scalars.
 
     Its nodes are pairs: the template's node, and what is stored for it.
@@ -196,5 +196,7 @@ class _Outliner(Walk):
     def branch(self, node: Tree, path: str, level: Level, results: list[str]) -> str:
         indent = "  " * path.count("/")
         pairs = zip(level.names(path), results, strict=True)
-        lines = [f"{indent}{name}:{text}" for name, text in pairs if not is_bookkeeping(node, name)]
+        lines = [
+            f"{indent}{name}:{text}" for name, text in pairs if not is_nnx_internal(node, name)
+        ]
         return "\n" + "".join(lines)
