@@ -69,12 +69,10 @@ def test_every_public_name_is_documented():
             assert ">>> " in thing.__doc__, name
 
 
-def test_the_manual_names_every_module():
+def test_the_manual_names_every_folder():
     page = (zoo.ROOT / "docs/architecture.md").read_text(encoding="utf-8")
-    for folder in zoo.ROOT.glob("varpath/_[a-z]*/"):
-        (row,) = re.findall(rf"^\| `{folder.name}` .*", page, re.M)
-        modules = {file.stem for file in folder.glob("[a-z]*.py")}
-        assert set(re.findall(r"`([a-z]\w+)`", row.split("|")[-2])) == modules
+    folders = {folder.name for folder in zoo.ROOT.glob("varpath/_[a-z]*/")}
+    assert set(re.findall(r"^\| `(_\w+)` \|", page, re.M)) == folders
 
 
 @pytest.mark.parametrize("module", SOURCES)

@@ -17,27 +17,21 @@ from varpath._inspect.assertion import assert_close
 from varpath._inspect.diff import Diff, diff
 from varpath._inspect.summary import size, summarize
 from varpath._json.columns import read_columns
-from varpath._json.files import read_json, write_json
+from varpath._json.documents import from_json, read_json, to_json, write_json
 from varpath._json.logs import append_jsonl, read_jsonl
-from varpath._json.text import from_json, to_json
-from varpath._measure.cosines import group_cosines
-from varpath._measure.norms import group_norms, l2_norm
+from varpath._measure.norms import group_cosines, group_norms, l2_norm
 from varpath._measure.stats import group_stats
 from varpath._select.along import along
 from varpath._select.axes import Axis
-from varpath._select.nnx_filter import nnx_filter
 from varpath._select.selectors import Selector, SelectorLike, exact, floating, optional
 from varpath._select.slots import with_slots
-from varpath._surgery.reinit import reinit
-from varpath._surgery.reset import reset
+from varpath._surgery.resets import reinit, reset
 from varpath._surgery.take import take
-from varpath._trees.dicts import to_dict
 from varpath._trees.maps import tree_map, tree_map_with_path
 from varpath._trees.partitions import combine, partition, select
-from varpath._trees.paths import flatten_with_paths, get, path_tree, update
-from varpath._trees.values import assign, labels, layer_numbers, mask
-from varpath._vector.restructure import Restructure, destructure
-from varpath._vector.view import FlatView
+from varpath._trees.paths import flatten_with_paths, get, path_tree, to_dict, update
+from varpath._trees.values import assign, labels, layer_numbers, mask, nnx_filter
+from varpath._vector.view import FlatView, Restructure, destructure
 
 __version__ = "0.2.0"
 

@@ -12,7 +12,7 @@ from varpath._vector import view
 _OLD_MODULES = (
     "diff files flat index layout norms paths restructure selectors spelling summary take tree_ops"
 )
-# These two were modules, and are now folders.
+# These two were modules, and are now folders. No submodule may have one of these names.
 _MOVED = {"json": ("from_json", "to_json"), "surgery": ("reinit", "reset", "transfer")}
 _OPERATORS: dict[str, Callable[..., selectors.Selector]] = {
     "and": operator.and_,

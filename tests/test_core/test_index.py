@@ -14,7 +14,7 @@ from flax import nnx
 
 import varpath as vp
 from varpath._core import cache, index
-from varpath._measure import run
+from varpath._measure import groups
 from varpath._vector import join, split
 
 
@@ -89,7 +89,7 @@ def test_a_new_optimizer_object_compiles_nothing_new():
         vp.l2_norm(state)
         vector, restructure = vp.destructure(state)
         restructure(vector)
-        return [f._cache_size() for f in (run._run, join._join, split._split)]
+        return [f._cache_size() for f in (groups._run, join._join, split._split)]
 
     assert use() == use()
 

@@ -11,14 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import varpath as vp
-from varpath._json import lines
+from varpath._json import logs
 
 NAN = float("nan")
 
 
-@pytest.fixture(params=[lines.BATCH_LINES, 1], ids=["batched", "line_by_line"])
+@pytest.fixture(params=[logs.BATCH_LINES, 1], ids=["batched", "line_by_line"])
 def log(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "BATCH_LINES", request.param)
+    monkeypatch.setattr(logs, "BATCH_LINES", request.param)
 
     def write(*records):
         file = tmp_path / "log.jsonl"
@@ -197,6 +197,6 @@ def test_parsing_lines_together_gives_what_parsing_each_does(tmp_path_factory, r
     file = tmp_path_factory.mktemp("log") / "log"
     file.write_text("".join(f"{vp.to_json(record)}\n" for record in records), encoding="utf-8")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lines, "_parse_together", lambda *_: None)
+        patch.setattr(logs, "_parse_together", lambda *_: None)
         plain = vp.read_jsonl(file)
     zoo.assert_same(vp.read_jsonl(file), plain)

@@ -14,7 +14,7 @@ import pytest
 import zoo
 
 import varpath as vp
-from varpath._json import local, remote
+from varpath._json import storage
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX files")
 OLD = [{"step": step} for step in range(100)]
@@ -96,7 +96,7 @@ def test_a_failure_at_each_local_call(tmp_path, record, lasting):
                 opener = faults.wrap(
                     lambda *a, faults=faults, **k: FailingFile(real_open(*a, **k), faults)
                 )
-                patch.setattr(local, "open", opener, raising=False)
+                patch.setattr(storage, "open", opener, raising=False)
                 for name in ("stat", "chmod", "fsync", "replace", "remove"):
                     patch.setattr(os, name, faults.wrap(getattr(os, name)))
                 patch.setattr(fcntl, "flock", faults.wrap(fcntl.flock))
@@ -148,7 +148,7 @@ def flaky(monkeypatch, tmp_path):
 @pytest.mark.parametrize("write", [vp.append_jsonl, vp.write_json])
 def test_a_timeout_at_each_call_of_a_driver(flaky, monkeypatch, write, appends):
     monkeypatch.setattr(flaky, "appends", appends)
-    monkeypatch.setattr(remote, "REALLY_APPEND", {"flaky"} if appends else set())
+    monkeypatch.setattr(storage, "REALLY_APPEND", {"flaky"} if appends else set())
     for faults in each_failure(TimeoutError, lasting=False):
         flaky.files["log"], flaky.faults = OLD_BYTES, faults
         done = succeeds(lambda: write("flaky://log", 1.2345e-7))

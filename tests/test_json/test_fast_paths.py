@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import varpath as vp
 from varpath._core import placement
-from varpath._json import decode, dump, encode, load, parse, untyped
+from varpath._json import decode, dump, load, parse
 
 ITEMS = st.floats(allow_nan=False, allow_infinity=False) | st.sampled_from(
     [0, 1, 2, 0.5, True, False, None, "NaN", "1", 2**70, 10**400, [], {}]
@@ -62,7 +62,7 @@ def test_reading_a_scalar(item, dtype, shape):
 @example(np.array(-np.inf, "float32"))
 def test_writing_a_scalar(value):
     tree = [value, value[()], jnp.asarray(value)]
-    assert_same_without(encode, "_FLOAT32", np.dtype(object), lambda: vp.to_json(tree))
+    assert_same_without(dump, "_FLOAT32", np.dtype(object), lambda: vp.to_json(tree))
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ PLAIN = zoo.trees(st.floats() | st.integers() | st.booleans() | st.text(":N", ma
 def test_passing_over_plain_leaves(tree, other):
     text = vp.to_json(tree)
     assert_same_without(dump._Writer, "is_done", lambda *_: False, lambda: vp.to_json(tree))
-    assert_same_without(untyped, "_FINAL", (), lambda: vp.from_json(text))
+    assert_same_without(decode, "_FINAL", (), lambda: vp.from_json(text))
     for template in (tree, other):
         assert_same_without(load, "_PLAIN", (), lambda t=template: vp.from_json(text, t))
 

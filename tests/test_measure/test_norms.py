@@ -8,14 +8,15 @@ import zoo
 from jax.test_util import check_grads
 
 import varpath as vp
-from varpath._measure import pieces, run
+from varpath._measure import groups as measuring
+from varpath._measure import reductions
 
 pytestmark = pytest.mark.usefixtures("stacking")
 
 
-@pytest.fixture(params=[run.JOIN_UP_TO, -1], ids=["stacked", "in_place"])
+@pytest.fixture(params=[measuring.JOIN_UP_TO, -1], ids=["stacked", "in_place"])
 def stacking(request, monkeypatch):
-    monkeypatch.setattr(run, "JOIN_UP_TO", request.param)
+    monkeypatch.setattr(measuring, "JOIN_UP_TO", request.param)
 
 
 def values(norms):
@@ -47,7 +48,7 @@ def test_norms_accumulate_in_float32(tree, expected, strict):
 
 
 def test_every_leaf_counts_once_where_they_fill_several_stacks():
-    rows = np.arange(2 * (2 * pieces.MAX_JOINED + 1), dtype="float32").reshape(-1, 2) % 7 + 1
+    rows = np.arange(2 * (2 * reductions.MAX_JOINED + 1), dtype="float32").reshape(-1, 2) % 7 + 1
     assert float(vp.l2_norm(list(rows), squared=True)) == np.square(rows, dtype="float64").sum()
 
 

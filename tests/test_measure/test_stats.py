@@ -8,7 +8,7 @@ import zoo
 from jax.test_util import check_grads
 
 import varpath as vp
-from varpath._measure import run
+from varpath._measure import groups as measuring
 
 pytestmark = pytest.mark.usefixtures("joining")
 
@@ -26,9 +26,9 @@ REFERENCE = {
 ALL = list(REFERENCE)
 
 
-@pytest.fixture(params=[run.JOIN_UP_TO, -1], ids=["joined", "in_place"])
+@pytest.fixture(params=[measuring.JOIN_UP_TO, -1], ids=["joined", "in_place"])
 def joining(request, monkeypatch):
-    monkeypatch.setattr(run, "JOIN_UP_TO", request.param)
+    monkeypatch.setattr(measuring, "JOIN_UP_TO", request.param)
 
 
 def wide(leaves):

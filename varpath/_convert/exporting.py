@@ -13,9 +13,8 @@ from varpath._core.casting import LossyError
 from varpath._core.compare import Fault, Fixes, refuse
 from varpath._core.errors import MismatchError, first_few
 from varpath._core.index import IndexedTree
-from varpath._core.leaves import describe, dtype_kind, dtype_of, is_array, spec_of
+from varpath._core.leaves import describe, dtype_kind, dtype_of, is_array, refuse_hidden, spec_of
 from varpath._core.placement import to_host, why_unreadable
-from varpath._core.roles import refuse_hidden
 from varpath._core.spelling import natural_order
 from varpath._core.types import DType, Leaves, Tree
 

@@ -12,9 +12,8 @@ import numpy as np
 
 from varpath._core.errors import FormatError, VarpathError, brief, first_few
 from varpath._core.index import index_tree
-from varpath._core.leaves import Spec, is_array, is_python_number, spec_of
+from varpath._core.leaves import Spec, is_array, is_python_number, refuse_hidden, spec_of
 from varpath._core.placement import to_host
-from varpath._core.roles import refuse_hidden
 from varpath._core.types import Leaf, Tree
 
 MAX_INDEX_BYTES = 2**27

@@ -9,12 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from varpath._core.batches import most_common
-from varpath._core.compare import Fault, compare, refuse
+from varpath._core.compare import Fault, compare, most_common, refuse
 from varpath._core.dicts import Keys, keys_by_path, nest
 from varpath._core.errors import MismatchError, VarpathError, brief, first_few
 from varpath._core.index import IndexedTree, index_tree
-from varpath._core.leaves import NUMPY, describe, is_abstract, is_python_number, shape_of, spec_of
+from varpath._core.leaves import (
+    NUMPY,
+    describe,
+    is_abstract,
+    is_python_number,
+    refuse_hidden,
+    shape_of,
+    spec_of,
+)
 from varpath._core.placement import (
     allow_non_finite,
     in_device_memory,
@@ -23,7 +30,6 @@ from varpath._core.placement import (
     sharding_of,
     why_masked,
 )
-from varpath._core.roles import refuse_hidden
 from varpath._core.spelling import common_subtree, join_path, prefix
 from varpath._core.types import ArrayIndex, Leaf, Tree
 from varpath._select.along import numbered_leaves

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from varpath._core.errors import FormatError, VarpathError, at, brief, listing
 from varpath._core.index import Index, IndexedTree
-from varpath._core.nodes import Level, open_node
+from varpath._core.nodes import Level, Walk, open_node
 from varpath._core.spelling import escape, joined_name
 from varpath._core.types import Key, Leaf, Tree
-from varpath._core.walk import Walk
 
 Keys = tuple[Key, ...]
 

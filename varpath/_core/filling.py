@@ -9,15 +9,19 @@ from varpath._core.casting import LossyError, convert, only_rounds
 from varpath._core.compare import Fault, FaultKind, compare, differences
 from varpath._core.errors import at, brief, first_few, nearest, warn
 from varpath._core.leaves import (
+    HOW_TO_REGISTER,
     NUMERIC,
     NUMPY,
+    Role,
     describe,
+    hidden_arrays,
     is_abstract,
     is_array,
     is_python_number,
     is_traced,
     jax_dtype,
     kind_of,
+    role_of,
     spec_of,
 )
 from varpath._core.placement import (
@@ -27,7 +31,6 @@ from varpath._core.placement import (
     why_masked,
     why_unplaceable,
 )
-from varpath._core.roles import HOW_TO_REGISTER, Role, hidden_arrays, role_of
 from varpath._core.sharing import same_value
 from varpath._core.spelling import is_under
 from varpath._core.types import Array, DType, Leaf, Leaves

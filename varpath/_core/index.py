@@ -9,13 +9,11 @@ import jax
 
 from varpath._core.cache import StructureCache
 from varpath._core.errors import FormatError, at, first_few, warn
-from varpath._core.leaves import non_jax_types
-from varpath._core.nodes import Level, is_box_type, open_node
-from varpath._core.roles import Role, role_of
+from varpath._core.leaves import Role, non_jax_types, role_of
+from varpath._core.nodes import Level, Walk, is_box_type, open_node
 from varpath._core.sharing import SharedNodes, find_shared_nodes, same_value, share
 from varpath._core.spelling import prefix
 from varpath._core.types import IsLeaf, Leaf, Leaves, T, Tree, TreeDef
-from varpath._core.walk import Walk
 
 MAX_CACHED = 512
 

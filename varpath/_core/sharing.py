@@ -5,11 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from varpath._core.leaves import is_array, spec_of
-from varpath._core.nodes import Level, is_flax, open_node
+from varpath._core.nodes import Level, Walk, is_flax, open_node
 from varpath._core.placement import to_host, why_unreadable
 from varpath._core.spelling import prefix
 from varpath._core.types import IsLeaf, Leaf, T, Tree
-from varpath._core.walk import Walk
 
 SharedNodes = Mapping[str, str]  # A shared node's later path, to its first.
 

@@ -8,8 +8,8 @@ from varpath._core.errors import MismatchError, NoMatchError, VarpathError, brie
 from varpath._core.leaves import FLOATING, NUMERIC, describe, is_python_number, kind_of
 from varpath._core.spelling import natural_order
 from varpath._core.types import Leaf, Tree
+from varpath._inspect.diff import AlignedLeaves, align_selected
 from varpath._inspect.elements import Tolerance
-from varpath._inspect.pairing import AlignedLeaves, align_selected
 from varpath._select.selectors import SelectorLike, is_optional
 
 _FIXES: Fixes = {"dtype": "To compare values across dtypes, pass check_dtype=False."}
@@ -53,7 +53,7 @@ def assert_close(
     Examples:
         >>> vp.assert_close({"w": jnp.array([1.0, 2.0])}, {"w": jnp.array([1.0, 2.5])})
         Traceback (most recent call last):
-        varpath._inspect.assertion.NotCloseError: the actual tree is not close to the expected:
+        varpath...NotCloseError: the actual tree is not close to the expected:
           /w: by up to 0.5: 1 of 2 differ, most at [1]: 2.0 vs 2.5
     """
     __tracebackhide__ = True  # Has pytest show the caller's line.

@@ -8,7 +8,7 @@ import numpy as np
 from varpath._core.leaves import FLOATING, NUMERIC, dtype_kind, is_python_number, kind_of, spec_of
 from varpath._core.placement import to_host
 from varpath._core.types import Leaf
-from varpath._select.parts import Part
+from varpath._select.selection import Part
 
 COMPARE_CHUNK = 2**16  # Elements compared at a time, so that the widened copies stay small.
 

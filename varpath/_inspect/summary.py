@@ -8,16 +8,23 @@ import jax
 from varpath._core.compare import Fault, refuse
 from varpath._core.errors import VarpathError, at, brief
 from varpath._core.index import IndexedTree, index_tree
-from varpath._core.leaves import FLOATING, NUMERIC, is_array, is_traced, kind_of, shape_of, spec_of
+from varpath._core.leaves import (
+    FLOATING,
+    NUMERIC,
+    check_measurable,
+    is_array,
+    is_traced,
+    kind_of,
+    shape_of,
+    spec_of,
+)
 from varpath._core.placement import allow_non_finite
-from varpath._core.roles import check_measurable
 from varpath._core.spelling import natural_order
 from varpath._core.tables import Table
 from varpath._core.types import Leaf, Tree
 from varpath._measure.stats import statistics_of
-from varpath._select.groups import groups_by_path
-from varpath._select.parts import Part
-from varpath._select.resolve import resolve
+from varpath._select.resolve import groups_by_path, resolve
+from varpath._select.selection import Part
 from varpath._select.selectors import SelectorLike
 
 _STATS = ("mean", "std", "min", "max", "nonfinite")

@@ -17,11 +17,11 @@ from varpath._core.index import Index, IndexedTree, Node
 from varpath._core.placement import to_host
 from varpath._core.spelling import join_path, prefix
 from varpath._json.cells import Cells, from_arrays, from_values, merge, with_gaps
-from varpath._json.files import errors_naming
+from varpath._json.decode import AsStored
+from varpath._json.documents import errors_naming
 from varpath._json.format import MAX_BYTES, TAG, Json
-from varpath._json.lines import RecordBatch, read_batches
+from varpath._json.logs import RecordBatch, read_batches
 from varpath._json.storage import File, StorageOptions
-from varpath._json.untyped import AsStored
 from varpath._select.resolve import RunningSelection
 from varpath._select.selectors import SelectorLike
 

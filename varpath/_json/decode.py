@@ -1,4 +1,4 @@
-"""One leaf, from parsed JSON."""
+"""Reading leaves from parsed JSON, with a template's leaf or with none."""
 
 import datetime
 import enum
@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from varpath._core.casting import LossyError, convert, in_range
-from varpath._core.errors import brief
+from varpath._core.errors import FormatError, at, brief, listing
 from varpath._core.leaves import NUMERIC, describe, dtype_kind, is_array, kind_of, spec_of
-from varpath._core.types import Array, DType, Leaf, Shape
+from varpath._core.nodes import Level, Walk, open_container
+from varpath._core.types import Array, DType, Leaf, Shape, Tree
 from varpath._json.format import (
     MAX_AXES,
     MAX_EMPTY_EXTENT,
@@ -23,6 +24,8 @@ from varpath._json.format import (
     empty_extent,
     stored_dtype,
 )
+
+_FINAL = frozenset({bool, int, float, type(None)})
 
 
 def is_tagged(stored: Json) -> bool:
@@ -223,3 +226,48 @@ def _show(stored: Json) -> str:
         bool: str(stored is True).lower(),
     }
     return names.get(type(stored)) or ("the text " if type(stored) is str else "") + brief(stored)
+
+
+def members_of(stored: Json) -> dict[str, Json] | None:
+    """Return a stored container's children by key. A list and `{"0": ...}` come out alike."""
+    if type(stored) is list:
+        return {str(i): item for i, item in enumerate(stored)}
+    return stored if type(stored) is dict and not is_tagged(stored) else None
+
+
+class AsStored(Walk):
+    """Reads stored values, and collects the malformed arrays among them."""
+
+    def __init__(self) -> None:
+        self.malformed: list[str] = []
+
+    def is_done(self, child: Json) -> bool:
+        """Skip numbers, which are most leaves."""
+        return type(child) in _FINAL
+
+    def open(self, node: Json, path: str, depth: int) -> Level | None:
+        """Open lists, and objects that are not arrays."""
+        if type(node) is list:
+            return Level(range(len(node)), node, list)
+        if type(node) is not dict or is_tagged(node):
+            return None
+        return open_container(node, path)
+
+    def leaf(self, node: Json, path: str) -> Leaf:
+        """Read one value."""
+        if type(node) is str:
+            return NON_FINITE.get(node, node)
+        return self.array(node, path) if is_tagged(node) else node
+
+    def array(self, stored: Json, path: str, like: Leaf = None) -> Tree:
+        """Read a tagged array; `None` if it is malformed."""
+        try:
+            return decode_array(stored, like)
+        except LossyError as error:
+            self.malformed.append(f"{at(path)}: {error}")
+            return None
+
+    def check(self) -> None:
+        """Raise if any array was malformed."""
+        if self.malformed:
+            raise FormatError(listing("the document has malformed arrays", self.malformed))

@@ -1,17 +1,188 @@
-"""A whole tree, to JSON."""
+"""Writing a tree as JSON."""
 
+import datetime
+import enum
+import functools
+import json
 import math
+import pathlib
+from collections.abc import Callable
+from typing import NamedTuple
 
+import jax
+import numpy as np
 import orjson
 
-from varpath._core.casting import LossyError
+from varpath._core.casting import LossyError, is_only_rounded, narrow
 from varpath._core.errors import FormatError, VarpathError, at, brief, listing
-from varpath._core.leaves import NUMERIC, kind_of
-from varpath._core.nodes import Level, is_nnx_internal, open_container
-from varpath._core.types import Tree
-from varpath._core.walk import Walk
-from varpath._json.encode import NoFormError, Style, check_text, encode_leaf, plain_form
-from varpath._json.format import MAX_DEPTH, TAG, Json, too_deep
+from varpath._core.leaves import NUMERIC, describe, dtype_kind, is_array, kind_of
+from varpath._core.nodes import Level, Walk, is_nnx_internal, open_container
+from varpath._core.placement import private_copy, why_unreadable
+from varpath._core.types import DType, Leaf, Tree
+from varpath._json.format import (
+    MAX_DEPTH,
+    MAX_EMPTY_EXTENT,
+    TAG,
+    Json,
+    empty_extent,
+    stored_dtype,
+    too_deep,
+)
+
+Default = Callable[[Leaf], object] | None
+
+_FLOAT32 = np.dtype(np.float32)
+# The one float32 whose shortest digits, read as a double and then narrowed, give its neighbour.
+_TWICE_ROUNDED = np.uint32(0x15AE43FD).view(np.float32)
+
+
+class Style(NamedTuple):
+    """The writer's options."""
+
+    indent: bool = False
+    tag_scalars: bool = False
+    bare_nan: bool = False  # Not strict JSON, but the only spelling that bobbin reads as a float.
+    default: Default = None
+
+
+class NoFormError(LossyError):
+    """A leaf is of a type that JSON has no form for. A `default` function may give it one."""
+
+
+def plain_form(leaf: Leaf) -> object:
+    """Return the value or text that stands for an enum, a path or a date; else the leaf."""
+    if isinstance(leaf, enum.Enum):
+        return leaf.value
+    if isinstance(leaf, pathlib.PurePath):
+        return str(leaf)
+    if isinstance(leaf, datetime.date | datetime.time):
+        return leaf.isoformat()
+    return leaf
+
+
+def encode_leaf(leaf: Leaf, style: Style) -> Json:
+    """Return what orjson should write for a leaf, or raise `LossyError`."""
+    if is_array(leaf):
+        return _encode_array(leaf, style)
+    if isinstance(leaf, bool):
+        return leaf
+    if isinstance(leaf, float):
+        return float(leaf) if math.isfinite(leaf) else orjson.Fragment(_name(leaf, style))
+    if isinstance(leaf, int):
+        if leaf.bit_length() > 14_000:  # Python itself refuses to print or read 4,300 digits.
+            raise LossyError(f"{describe(leaf)} is too long")
+        return int(leaf) if leaf.bit_length() < 64 else orjson.Fragment(str(int(leaf)))
+    if isinstance(leaf, str):
+        return check_text(str.__str__(leaf))
+    if isinstance(leaf, complex):
+        return _encode_array(np.asarray(leaf), style)
+    fix = "to convert it, pass default=, a function such as str"
+    if callable(leaf):
+        fix = f"to store only the arrays, pass select(tree, jax.Array); {fix}"
+    raise NoFormError(f"{describe(leaf)} has no JSON form; {fix}")
+
+
+def check_text(text: str) -> str:
+    """Return text that UTF-8 can hold, or raise `LossyError`."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise LossyError(f"{describe(text)} holds a lone surrogate, which is not text") from None
+    return text
+
+
+def _encode_array(leaf: Leaf, style: Style) -> Json:
+    if reason := why_unreadable(leaf):
+        raise LossyError(reason)
+    if isinstance(leaf, np.ma.MaskedArray):
+        raise LossyError("is a masked array, and would lose its mask; store its filled() values")
+    if leaf.dtype == _FLOAT32 and not (leaf.shape or style.tag_scalars):
+        # The usual metric. `_write_numbers` takes five times as long.
+        scalar = np.asarray(leaf)[()]
+        if math.isfinite(scalar) and abs(scalar) != _TWICE_ROUNDED:
+            return orjson.Fragment(orjson.dumps(scalar, option=orjson.OPT_SERIALIZE_NUMPY))
+    is_key = kind_of(leaf) == "key"
+    array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+    array = array if array.dtype.isnative else private_copy(array)
+    name = _dtype_name(array.dtype)
+    is_complex = dtype_kind(array.dtype) == "complex"
+    if array.ndim == 0 and not (style.tag_scalars or is_complex):
+        return _write_numbers(array, style)
+
+    tagged: dict[str, Json] = {TAG: True, "dtype": name, "data": []}
+    if array.size:
+        pairs = np.stack([array.real, array.imag], -1) if is_complex else array
+        tagged["data"] = _rows(pairs, 1 + is_complex, style)
+    elif empty_extent(array.shape) > MAX_EMPTY_EXTENT:
+        raise LossyError(f"{describe(array)} is empty, but its other axes are too long")
+    else:
+        tagged["shape"] = orjson.Fragment(orjson.dumps(array.shape))
+    if is_key:
+        tagged["prng"] = str(jax.random.key_impl(leaf))
+    return tagged
+
+
+@functools.lru_cache(maxsize=256)
+def _dtype_name(dtype: DType) -> str:
+    if stored_dtype(dtype.name) is None:
+        raise NoFormError(
+            f"an array of dtype {dtype} has no JSON form; to convert it, pass default="
+        )
+    return str(dtype.name)
+
+
+def _rows(array: np.ndarray, row_ndim: int, style: Style) -> Json:
+    """Nest lists down to the rows, which orjson then leaves on one line each."""
+    if style.indent and array.ndim > row_ndim:
+        return [_rows(inner, row_ndim, style) for inner in array]
+    return _write_numbers(array, style)
+
+
+def _write_numbers(array: np.ndarray, style: Style) -> orjson.Fragment:
+    """Write real numbers in the shortest digits that restore them."""
+    kind = dtype_kind(array.dtype)
+    if kind == "float" and array.itemsize < 4:
+        array = _shortest(array.dtype)[array.view(f"u{array.itemsize}")]
+    elif kind == "int" and array.dtype.kind not in "iu":
+        array = array.astype(np.int8)  # orjson knows no ints under 8 bits.
+    # orjson takes only contiguous arrays of one axis or more, in NumPy's own spelling of a dtype.
+    plain = np.require(array, array.dtype.str, ["C", "A"]).view(array.dtype.str)
+    text = orjson.dumps(plain if plain.ndim else plain[()], option=orjson.OPT_SERIALIZE_NUMPY)
+    if kind != "float":
+        return orjson.Fragment(text)
+    if array.dtype == np.float32 and (np.abs(array) == _TWICE_ROUNDED).any():
+        text = text.replace(b"7.038531e-26", b"7.0385307e-26")
+    finite = np.isfinite(array)
+    if not finite.all():  # orjson wrote null for each of these, in order.
+        names = tuple(_name(value, style) for value in array[~finite].tolist())
+        text = text.replace(b"null", b"%b") % names
+    return orjson.Fragment(text)
+
+
+def _name(value: float, style: Style) -> bytes:
+    name = json.dumps(value).encode()  # NaN, Infinity or -Infinity.
+    return name if style.bare_nan else b'"%b"' % name
+
+
+@functools.cache
+def _shortest(dtype: DType) -> np.ndarray:
+    """Map a small float's bits to the float32 that prints as its shortest restoring digits."""
+    with np.errstate(all="ignore"):
+        values = np.arange(256**dtype.itemsize).astype(f"u{dtype.itemsize}").view(dtype)
+        exact = values.astype(np.float64)
+        best = exact.astype(np.float32)
+        magnitude = np.floor(np.log10(np.abs(exact)))
+        for digits in range(5, 0, -1):  # Five restore any float of 16 bits.
+            unit = 10 ** (magnitude + 1 - digits)
+            # Above a power of two the gaps are wider, so the farther decimal may be the one to fit.
+            for count in (np.sign(exact) * np.ceil(np.abs(exact) / unit), np.round(exact / unit)):
+                decimal = count * unit
+                short = decimal.astype(np.float32)
+                fits = (narrow(decimal, dtype) == values) & (narrow(short, dtype) == values)
+                best = np.where(
+                    fits & is_only_rounded(decimal, values) & np.isfinite(short), short, best
+                )
+    return best
 
 
 def dump(tree: Tree, style: Style) -> bytes:

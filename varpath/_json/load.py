@@ -8,20 +8,20 @@ from varpath._core.compare import Fault, refuse
 from varpath._core.errors import warn
 from varpath._core.filling import OPTION_FIXES, STRICT, Options, fill, hidden_fault, nothing_used
 from varpath._core.index import index_with_holes
-from varpath._core.nodes import Level, open_container
-from varpath._core.roles import Role, role_of
+from varpath._core.leaves import Role, role_of
+from varpath._core.nodes import Level, Walk, open_container
 from varpath._core.spelling import escape
 from varpath._core.types import Leaf, Tree
-from varpath._core.walk import Walk
 from varpath._json.decode import (
+    AsStored,
     decode_enum_path_or_date,
     decode_plain,
     has_null_member,
     is_enum_path_or_date,
     is_tagged,
+    members_of,
 )
 from varpath._json.format import MAX_DEPTH, Json, too_deep
-from varpath._json.untyped import AsStored, members_of
 
 _ABSENT: Json = object()
 _PLAIN = frozenset({bool, int, float, str})

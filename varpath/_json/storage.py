@@ -1,19 +1,265 @@
-"""Bytes to and from a file name or a URL."""
+"""Reading, replacing and appending to a file or a URL, so that no failure loses stored data."""
 
+import contextlib
+import errno
 import os
 import re
+import stat
+import sys
+import tempfile
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import IO, Any
 
 from varpath._core.errors import FormatError, VarpathError, brief
-from varpath._json.local import LocalFile
+from varpath._json.format import PEEK, check_start, fresh_line
 from varpath._json.parse import check_size
-from varpath._json.remote import RemoteFile
+
+READ_BYTES = 2**20
+
+# How a file system says that it does not do something at all, as some network ones do.
+_UNSUPPORTED = {
+    errno.ENOSYS,
+    errno.ENOTSUP,
+    errno.EOPNOTSUPP,
+    errno.EINVAL,
+    errno.ENOLCK,
+    errno.EPERM,
+    errno.EACCES,
+}
+
+FileSystem = Any  # fsspec.AbstractFileSystem, which has no annotations.
+
+# fsspec has no way to ask a driver these things, and some overwrite when asked to append.
+REALLY_APPEND = frozenset({"memory", "sftp", "ssh", "smb", "hdfs", "arrow_hdfs", "webhdfs"})
+REPLACE_ATOMICALLY = frozenset({"s3", "s3a", "gs", "gcs", "abfs", "az"})
 
 File = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
 
 _URL = re.compile(r"(?:[A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+://")  # Drivers may be chained.
+
+
+class LocalFile:
+    """A path on this machine."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def size(self) -> int:
+        """Return the length; 0 for a pipe."""
+        return os.stat(self.path).st_size
+
+    def chunks(self) -> Iterator[bytes]:
+        """Yield the contents."""
+        with open(self.path, "rb") as stream:
+            while chunk := stream.read(READ_BYTES):
+                yield chunk
+
+    def log_chunks(self) -> Iterator[bytes]:
+        """Yield the contents as they were at a moment when nobody was appending."""
+        if not os.path.isfile(self.path):
+            yield from self.chunks()
+            return
+        with open(self.path, "rb") as stream:
+            with _locked(stream, exclusive=False):
+                remaining = os.fstat(stream.fileno()).st_size
+            while chunk := stream.read(min(READ_BYTES, remaining)):
+                remaining -= len(chunk)
+                yield chunk
+
+    def replace(self, data: bytes) -> None:
+        """Write a new file beside the old, and rename it into place."""
+        if self._wrote_to_stream(data):
+            return
+        mode = self._mode()
+        if mode is not None and not os.access(self.path, os.W_OK):  # Renaming would ignore this.
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), self.path)
+        target = os.path.realpath(self.path)
+        temporary = os.path.join(os.path.dirname(target), f".varpath-{os.urandom(8).hex()}.tmp")
+        try:
+            with open(temporary, "xb") as stream:
+                if mode is not None:
+                    with _if_supported():
+                        os.chmod(temporary, stat.S_IMODE(mode))
+                stream.write(data)
+                stream.flush()
+                with _if_supported():
+                    os.fsync(stream.fileno())
+            os.replace(temporary, target)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self.path) from None  # The caller's name.
+        finally:
+            with contextlib.suppress(OSError):
+                os.remove(temporary)
+
+    def append(self, line: bytes) -> None:
+        """Add a line under a lock. If that fails, take back what was written of it."""
+        if self._wrote_to_stream(line):
+            return
+        with open(self.path, "a+b", buffering=0) as stream, _locked(stream) as is_locked:
+            stream.seek(0)
+            check_start(stream.read(PEEK))
+            end = stream.seek(0, os.SEEK_END)
+            stream.seek(max(end - PEEK, 0))
+            data = memoryview(fresh_line(stream.read(PEEK)) + line)
+            try:
+                while data:
+                    data = data[stream.write(data) :]
+            except BaseException:
+                if is_locked:  # Otherwise the bytes past `end` may be another writer's.
+                    with contextlib.suppress(OSError):
+                        stream.truncate(end)
+                raise
+
+    def _mode(self) -> int | None:
+        try:
+            return os.stat(self.path).st_mode
+        except FileNotFoundError:
+            return None
+
+    def _wrote_to_stream(self, data: bytes) -> bool:
+        """Write to a pipe, a device or an open descriptor, none of which may be replaced."""
+        descriptor = _descriptor(self.path)
+        if descriptor is not None:
+            # Not by name: that would open the file behind a redirection again, at its start.
+            for text_stream in filter(None, (sys.stdout, sys.stderr)):
+                text_stream.flush()
+            with open(descriptor, "wb", closefd=False) as stream:
+                stream.write(data)
+            return True
+        mode = self._mode()
+        if mode is None or stat.S_ISREG(mode):
+            return False
+        with open(self.path, "wb") as stream:
+            stream.write(data)
+        return True
+
+
+def _descriptor(path: str) -> int | None:
+    """Return the number of the open file that a name such as `/dev/stdout` stands for."""
+    name = os.path.abspath(path)
+    if match := re.fullmatch(r"/(?:dev|proc/self)/fd/(\d+)", name):
+        return int(match[1])
+    return {"/dev/stdout": 1, "/dev/stderr": 2}.get(name)
+
+
+@contextlib.contextmanager
+def _if_supported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
+@contextlib.contextmanager
+def _locked(stream: IO[bytes], *, exclusive: bool = True) -> Iterator[bool]:
+    """Keep appenders out, where the file system can; yield whether it could."""
+    if sys.platform == "win32":
+        yield False
+        return
+    import fcntl  # Not on Windows.
+
+    is_locked = False
+    with _if_supported():
+        fcntl.flock(stream, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+        is_locked = True
+    try:
+        yield is_locked
+    finally:
+        if is_locked:  # Closing is not enough: a child forked meanwhile has the file open too.
+            with contextlib.suppress(OSError):
+                fcntl.flock(stream, fcntl.LOCK_UN)
+
+
+class RemoteFile:
+    """A path in an fsspec file system."""
+
+    def __init__(self, system: FileSystem, path: str) -> None:
+        self.system = system
+        self.path = path
+        # A cache in front of the driver would show an old log to append to, so writes go past it.
+        self.is_cached = hasattr(type(system), "pop_from_cache")
+        self.store = system.fs if self.is_cached else system
+        protocol = self.store.protocol
+        self.protocols = {protocol} if isinstance(protocol, str) else set(protocol)
+        self.store.invalidate_cache(path)  # Another process may have written since a listing.
+
+    def size(self) -> int:
+        """Return the length, or 0 if the driver does not know it."""
+        return int(self.system.size(self.path) or 0)
+
+    def chunks(self) -> Iterator[bytes]:
+        """Yield the contents, from one request: between two, another process may replace them."""
+        yield self._contents(self.system)
+
+    log_chunks = chunks
+
+    def _contents(self, system: FileSystem) -> bytes:
+        # s3fs fetches a long file in several requests, unless it is asked for a range.
+        if "s3" in self.protocols and system.size(self.path):
+            return bytes(system.cat_file(self.path, start=0))
+        return bytes(system.cat_file(self.path))
+
+    def replace(self, data: bytes) -> None:
+        """Write new contents."""
+        is_safe = bool(self.protocols & REPLACE_ATOMICALLY)
+        self._rewrite(None if is_safe else self._old_contents(), data)
+
+    def append(self, line: bytes) -> None:
+        """Add a line, with the driver's own append if it has a real one."""
+        if self.protocols.isdisjoint(REALLY_APPEND):
+            old = self._old_contents()
+            kept = old or b""
+            check_start(kept[:PEEK])
+            self._rewrite(old, kept + fresh_line(kept[-PEEK:]) + line)
+            return
+        try:
+            size = self.store.size(self.path)
+        except FileNotFoundError:
+            self._rewrite(None, line)
+            return
+        check_start(self.store.cat_file(self.path, 0, min(size, PEEK)))
+        tail = self.store.cat_file(self.path, max(size - PEEK, 0), size)
+        with self.store.open(self.path, "ab") as stream:
+            stream.write(fresh_line(tail) + line)
+        self._forget()
+
+    def _old_contents(self) -> bytes | None:
+        try:
+            return self._contents(self.store)
+        except FileNotFoundError:  # Not `exists`, which says no for any error, even a timeout.
+            return None
+
+    def _rewrite(self, old: bytes | None, new: bytes) -> None:
+        try:
+            self.store.pipe_file(self.path, new)
+        except BaseException as error:
+            if old and self.protocols.isdisjoint(REPLACE_ATOMICALLY):
+                self._restore(old, error)
+            raise
+        finally:
+            self._forget()
+
+    def _restore(self, old: bytes, failure: BaseException) -> None:
+        """Put back what a failed write may have truncated, or else keep it on this machine."""
+        with contextlib.suppress(Exception):
+            if self._old_contents() == old:
+                return
+        try:
+            self.store.pipe_file(self.path, old)
+        except Exception:
+            name = os.path.basename(self.path)
+            with tempfile.NamedTemporaryFile(suffix=f"-{name}", delete=False) as copy:
+                copy.write(old)
+            failure.add_note(f"{self.path} may be damaged. What it held is in {copy.name}.")
+
+    def _forget(self) -> None:
+        if self.is_cached:
+            self.system.pop_from_cache(self.path)
+            # That leaves the copy of `simplecache`, which keeps no list of its files.
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(os.path.join(self.system.storage[-1], self.system.hash_name(self.path)))
 
 
 def check_file(file: object) -> None:

@@ -11,7 +11,8 @@ from varpath._core.errors import MismatchError, VarpathError, brief, first_few, 
 from varpath._core.index import Index, IndexedTree, index_tree
 from varpath._core.leaves import kind_of
 from varpath._core.types import Leaves, Tree
-from varpath._measure.pieces import (
+from varpath._measure.groups import Measure, by_name, kept_axes, measure_groups, refuse_non_floating
+from varpath._measure.reductions import (
     Operand,
     Reduction,
     product,
@@ -19,16 +20,9 @@ from varpath._measure.pieces import (
     safe_sqrt,
     sum_of_squares,
 )
-from varpath._measure.run import (
-    Measure,
-    by_name,
-    kept_axes,
-    measure_groups,
-    refuse_non_floating,
-)
 from varpath._select.axes import AxesLike
-from varpath._select.groups import Groups, GroupsLike, find_groups
-from varpath._select.parts import Part
+from varpath._select.resolve import Groups, GroupsLike, find_groups
+from varpath._select.selection import Part
 
 STATS = ("norm", "rms", "max_abs", "nonfinite", "mean", "std", "min", "max", "zeros")
 

@@ -25,10 +25,9 @@ from varpath._select.axes import (
     parse_indices,
     spread,
 )
-from varpath._select.parts import WHOLE, Part
+from varpath._select.matchers import Expression, Recipe, Regex, Scope
 from varpath._select.patterns import Pattern, numbered, numbers_in
-from varpath._select.rules import Expression, Recipe, Regex, Scope
-from varpath._select.selection import Selection
+from varpath._select.selection import WHOLE, Part, Selection
 from varpath._select.selectors import Selector, parse, selector_of
 
 

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.batches import most_common
-from varpath._core.compare import Fault, Fixes, refuse
+from varpath._core.compare import Fault, Fixes, most_common, refuse
 from varpath._core.errors import VarpathError, at, brief
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, is_traced, shape_of

@@ -1,14 +1,150 @@
-"""What a selector comes to on one tree: its leaves, and the parts of some of them."""
+"""What a selector selects in one tree: whole leaves, and parts of leaves."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.errors import VarpathError, at, listing
+from varpath._core.cache import same_structure
+from varpath._core.errors import MismatchError, VarpathError, at, listing
 from varpath._core.index import IndexedTree
-from varpath._core.types import Leaves, T
-from varpath._select.parts import Part, same_part
+from varpath._core.leaves import NUMPY, describe, is_abstract, is_traced, spec_of
+from varpath._core.placement import (
+    allow_non_finite,
+    in_device_memory,
+    place_like,
+    private_copy,
+    put,
+    sharding_of,
+    unshard,
+)
+from varpath._core.types import Array, Leaf, Leaves, Shape, T
+
+WHOLE = -1  # In place of an axis: one traced flag for the whole leaf.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    """The elements that pass any, or all, of some tests. Nothing in it has the leaf's size.
+
+    It is a pytree, so that compiled code takes the flags as arguments and is not keyed on them.
+    """
+
+    flags: dict[int, Array]  # By axis: one bool for each position.
+    inner: tuple["Part", ...] = ()
+    needs_all: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    def __invert__(self) -> "Part":
+        flags = {axis: ~line for axis, line in self.flags.items()}
+        return Part(flags, tuple(~part for part in self.inner), not self.needs_all)
+
+    def joined(self, other: "Part", *, needs_all: bool) -> "Part":
+        """Return the elements in both parts, or those in either."""
+        both = operator.and_ if needs_all else operator.or_
+        flags: dict[int, Array] = {}
+        inner: list[Part] = []
+        for part in (self, other):
+            is_one_test = len(part.flags) + len(part.inner) == 1
+            if part.needs_all != needs_all and not is_one_test:
+                inner.append(part)
+                continue
+            inner += part.inner
+            for axis, line in part.flags.items():
+                flags[axis] = both(flags[axis], line) if axis in flags else line
+        return Part(flags, tuple(inner), needs_all)
+
+    def lines(self) -> Iterator[tuple[int, Array]]:
+        """Yield every line of flags, with its axis."""
+        yield from self.flags.items()
+        for part in self.inner:
+            yield from part.lines()
+
+    def is_traced(self) -> bool:
+        """Tell whether the elements are known only when compiled code runs."""
+        return any(is_traced(line) for _, line in self.lines())
+
+    def known(self, path: str) -> "Part":
+        """Return the part, for a caller that needs to know its elements now."""
+        if self.is_traced():
+            raise MismatchError(
+                f"{at(path)} is selected by a traced mask, so its elements are not known yet. "
+                "Make this call outside jit, or compute with mask(tree, where)."
+            )
+        return self
+
+    def mask(self, ndim: int) -> Array:
+        """Return bools that broadcast against a leaf of `ndim` axes."""
+        return self._evaluate(lambda axis, line: expand_to_leaf(unshard(line), axis, ndim))
+
+    def at(self, index: tuple[np.ndarray, ...]) -> Array:
+        """Tell which of the elements at some indices are in the part."""
+        return self._evaluate(lambda axis, line: line[index[axis]])
+
+    def _evaluate(self, test: Callable[[int, Array], Array]) -> Array:
+        answers = [test(axis, line) for axis, line in self.flags.items()]
+        answers += [part._evaluate(test) for part in self.inner]
+        return functools.reduce(operator.and_ if self.needs_all else operator.or_, answers)
+
+    def count(self, shape: Shape) -> int:
+        """Count the elements. Positions with the same flags are tested once, and weighted."""
+        samples, weights = [], []
+        for axis, length in enumerate(shape):
+            lines = [line for other, line in self.lines() if other == axis]
+            table = np.array(lines or [np.ones(length, bool)])
+            _, first, repeats = np.unique(table, axis=1, return_index=True, return_counts=True)
+            samples.append(first)
+            weights.append(repeats.astype(object))
+        return int((math.prod(np.ix_(*weights)) * self.at(np.ix_(*samples))).sum())
+
+    def choose(self, path: str, new: Leaf, old: Leaf) -> Leaf:
+        """Return `old`, in its place and with its bits, but for `new`'s elements in this part."""
+        if is_abstract(old):
+            raise MismatchError(
+                f"{at(path)} is abstract, so it has no values to keep beside the selected ones. "
+                "Fill the whole leaf, or make this call under jax.eval_shape."
+            )
+        if spec_of(old) is None:
+            raise MismatchError(
+                f"{at(path)} is {describe(old)}, so a traced mask cannot choose it."
+            )
+        if isinstance(old, NUMPY) and not (is_traced(new) or self.is_traced()):
+            return place_like(np.where(self.mask(old.ndim), np.asarray(new), old), old)
+        with allow_non_finite():
+            if not is_traced(old):
+                new = put(new, sharding_of(old))
+            return place_like(_choose(self, private_copy(new), private_copy(old)), old)
+
+
+def same_part(a: Part | None, b: Part | None) -> bool:
+    """Tell whether two parts are known to be the same. `None` stands for a whole leaf."""
+    if a is None or b is None:
+        return a is b
+    if not same_structure(jax.tree.structure(a), jax.tree.structure(b)):
+        return False
+    pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
+    if a.is_traced() or b.is_traced():
+        return all(x is y for x, y in pairs)
+    return all(np.array_equal(x, y) for x, y in pairs)
+
+
+@jax.jit  # So that no mask of the leaf's size is ever made.
+def _choose(part: Part, new: Array, old: Array) -> jax.Array:
+    new, old = in_device_memory(new), in_device_memory(old)
+    new = put(new, sharding_of(old))
+    return jnp.where(part.mask(old.ndim), new, old)
+
+
+def expand_to_leaf(line: Array, axis: int, ndim: int) -> Array:
+    """Reshape one value for each position along `axis`, to broadcast against `ndim` axes."""
+    if axis == WHOLE:
+        return line.reshape((1,) * ndim)
+    return line.reshape((1,) * axis + line.shape + (1,) * (ndim - axis - 1))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

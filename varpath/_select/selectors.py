@@ -10,19 +10,20 @@ from typing import NoReturn, TypeAlias, get_args
 
 from varpath._core.errors import VarpathError, brief
 from varpath._core.types import Leaf
-from varpath._select.nnx_rule import NnxFilter, is_nnx_filter
-from varpath._select.patterns import text_of, whole_segments
-from varpath._select.rules import (
+from varpath._select.matchers import (
     Everything,
     ExactPath,
     Expression,
     Floating,
     Instance,
+    NnxFilter,
     Predicate,
     Recipe,
     Regex,
     Scope,
+    is_nnx_filter,
 )
+from varpath._select.patterns import text_of, whole_segments
 from varpath._select.selection import Selection
 
 

@@ -10,9 +10,8 @@ from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, shape_of
 from varpath._core.spelling import common_subtree, is_under
 from varpath._core.types import T, Tree
-from varpath._select.parts import same_part
-from varpath._select.rules import Expression, Recipe, Scope
-from varpath._select.selection import Selection
+from varpath._select.matchers import Expression, Recipe, Scope
+from varpath._select.selection import Selection, same_part
 from varpath._select.selectors import Selector, SelectorLike, parse, selector_of
 from varpath._select.states import Optimizers, OptimizerStates, SlotTree, check_optimizers
 

@@ -1,7 +1,7 @@
-"""Trees that describe another's leaves: masks, labels, layer numbers and any other values."""
+"""Describing a tree's leaves for other libraries: masks, labels, layer numbers and NNX filters."""
 
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,12 +16,13 @@ from varpath._core.leaves import shape_of
 from varpath._core.nodes import is_box
 from varpath._core.placement import why_unplaceable, with_weak_type
 from varpath._core.sharing import same_value
-from varpath._core.types import Leaf, Shape, Tree
+from varpath._core.types import Key, Leaf, Shape, Tree
 from varpath._select.along import numbered_leaves
 from varpath._select.axes import AxesLike, named_axes, spread
-from varpath._select.parts import expand_to_leaf
+from varpath._select.matchers import variables_of
 from varpath._select.patterns import Pattern, numbered
-from varpath._select.resolve import first_match, resolve
+from varpath._select.resolve import first_match, resolve, whole_leaves
+from varpath._select.selection import expand_to_leaf
 from varpath._select.selectors import SelectorLike
 
 _ONE_VALUE = (
@@ -221,3 +222,40 @@ def _in_place_of_boxes(indexed: IndexedTree[Tree], values: Sequence[object]) -> 
 
 def _alike(a: object, b: object) -> bool:
     return same_value(a, b) or (isinstance(a, str | tuple) and type(a) is type(b) and a == b)
+
+
+def nnx_filter(model: Tree, /, where: SelectorLike) -> Callable[[tuple[Key, ...], Tree], bool]:
+    """Make a filter for `nnx.state`, `nnx.split`, `nnx.DiffState` and `wrt=`.
+
+    The selector is evaluated now, so a typo raises here. The filter is hashable, and holds
+    paths only: it serves this model, its copies and its gradients.
+
+    Args:
+        model: An NNX module or state.
+        where: The variables that pass. A shared one passes if any of its paths is selected.
+
+    Raises:
+        NoMatchError: If part of `where` matches nothing.
+        MismatchError: If only some of the leaves in one variable are selected.
+
+    Examples:
+        >>> model = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
+        >>> list(nnx.state(model, vp.nnx_filter(model, "kernel")))
+        ['kernel']
+    """
+    from flax.nnx import filterlib  # Slow to import, and needed only here.
+
+    indexed = index_tree(model)
+    fix = "A filter passes whole variables. To freeze units, zero their updates with tree_map()."
+    chosen = set(whole_leaves(where, indexed, fix, strict=True))
+    aliases = indexed.aliases()
+    firsts = {aliases.get(i, i) for i in chosen}
+    passing, faults = [], []
+    for path, (keys, _) in variables_of(indexed).items():
+        answers = {aliases.get(i, i) in firsts for i in indexed.index.below(path)}
+        if len(answers) > 1:
+            faults.append(Fault("value", path, "only some of its leaves are selected"))
+        elif True in answers:
+            passing.append(keys)
+    refuse("a filter passes whole variables", faults)
+    return filterlib.PathIn(*passing)

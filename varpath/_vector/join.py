@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.batches import shared_batch
 from varpath._core.casting import holds_exactly
-from varpath._core.compare import Fault, compare, refuse
+from varpath._core.compare import Fault, compare, refuse, shared_batch
 from varpath._core.leaves import (
     is_abstract,
     is_python_number,

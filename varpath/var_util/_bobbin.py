@@ -7,20 +7,17 @@ import numpy as np
 from varpath._core.errors import FormatError, MismatchError
 from varpath._core.index import index_tree
 from varpath._core.leaves import NUMERIC, is_array, kind_of, spec_of
-from varpath._core.nodes import Level, is_nnx_internal, open_container
+from varpath._core.nodes import Level, Walk, is_nnx_internal, open_container
 from varpath._core.spelling import split_path
 from varpath._core.types import IsLeaf, Leaf, T, Tree
-from varpath._core.walk import Walk
 from varpath._inspect.summary import size
-from varpath._json.dump import dump
-from varpath._json.encode import Style
-from varpath._json.files import errors_naming
+from varpath._json.decode import members_of
+from varpath._json.documents import errors_naming, parse_text
+from varpath._json.dump import Style, dump
 from varpath._json.format import MAX_BYTES, NON_FINITE, Json, too_deep
 from varpath._json.load import load
 from varpath._json.parse import parse
 from varpath._json.storage import File, check_file, read_bytes, write_bytes
-from varpath._json.text import parse_text
-from varpath._json.untyped import members_of
 
 
 def flatten_with_paths(node: Tree, *, is_leaf: IsLeaf = None) -> Iterator[tuple[str, Leaf]]:

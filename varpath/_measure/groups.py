@@ -6,18 +6,23 @@ from typing import NamedTuple
 
 import jax
 
-from varpath._core.batches import check_batch_dims, shared_batch
-from varpath._core.compare import Fault, refuse
+from varpath._core.compare import Fault, check_batch_dims, refuse, shared_batch
 from varpath._core.errors import MismatchError, NoMatchError, first_few
 from varpath._core.index import IndexedTree
-from varpath._core.leaves import FLOATING, NUMERIC, is_abstract, kind_of, non_jax_types
+from varpath._core.leaves import (
+    FLOATING,
+    NUMERIC,
+    check_measurable,
+    is_abstract,
+    kind_of,
+    non_jax_types,
+)
 from varpath._core.placement import in_device_memory, private_copy, why_masked
-from varpath._core.roles import check_measurable
 from varpath._core.types import Leaf, Tree
-from varpath._measure.pieces import Member, operands_of
+from varpath._measure.reductions import Member, operands_of
 from varpath._select.axes import AxesLike, Axis, LeafAxes, named_axes
-from varpath._select.groups import Groups
-from varpath._select.parts import Part
+from varpath._select.resolve import Groups
+from varpath._select.selection import Part
 
 # Leaves up to this many elements are joined and reduced together, which compiles five times
 # as fast. Larger ones run faster when reduced where they lie.

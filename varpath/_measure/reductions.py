@@ -14,7 +14,7 @@ from varpath._core.leaves import kind_of
 from varpath._core.placement import is_explicit, sharding_of, unshard
 from varpath._core.types import Array, DType, Shape
 from varpath._select.axes import Axis, spread
-from varpath._select.parts import Part, expand_to_leaf
+from varpath._select.selection import Part, expand_to_leaf
 
 # XLA's time to compile a concatenation grows faster than its number of operands.
 MAX_JOINED = 128
