@@ -1,6 +1,7 @@
 """`along`: the selector of some layers or units, stacked in a leaf or numbered in paths."""
 
-import dataclasses
+import functools
+import operator
 import re
 from collections.abc import Hashable
 
@@ -25,10 +26,10 @@ from varpath._select.axes import (
     parse_indices,
     spread,
 )
-from varpath._select.matchers import Expression, Recipe, Regex, Scope
+from varpath._select.matchers import Regex, Scope
 from varpath._select.patterns import Pattern, numbered, numbers_in
 from varpath._select.selection import WHOLE, Part, Selection
-from varpath._select.selectors import Selector, parse, selector_of
+from varpath._select.selectors import Selector, as_selector, build, evaluate
 
 
 def along(indices: Array, axes: AxesLike | Pattern) -> Selector:
@@ -52,12 +53,16 @@ def along(indices: Array, axes: AxesLike | Pattern) -> Selector:
                [1., 1.],
                [0., 0.]], dtype=float32)
     """
+    chosen = _Indices(indices, repr(axes))
     if isinstance(axes, str | re.Pattern):
-        return selector_of(_Layers(_Indices(indices, repr(axes)), numbered(axes)))
+        return build(functools.partial(_select_layers, chosen, numbered(axes)), along, chosen, axes)
     entries = parse_axes(axes)
-    return selector_of(
-        _Units(_Indices(indices, repr(axes)), tuple(map(parse, axes)), tuple(entries))
-    )
+    wheres = list(map(as_selector, axes))
+    typed = {}
+    for where, entry in zip(wheres, entries, strict=True):
+        plain = tuple(axis.axis if axis == Axis(axis.axis) else axis for axis in entry)
+        typed[where] = plain if len(plain) > 1 else plain[0]
+    return build(functools.partial(_select_units, chosen, wheres, entries), along, chosen, typed)
 
 
 class _Indices:
@@ -104,97 +109,74 @@ class _Indices:
     def __hash__(self) -> int:
         return hash(self._key())
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return operator.getitem, ([self.typed()], 0)  # A pickle holds the plain indices.
+
     def __repr__(self) -> str:
         if self.traced is None and len(self.values) <= 16:
             return repr(list(self.values))
         return f"<{describe(self.array())}>"
 
 
-@dataclasses.dataclass(frozen=True)
-class _Units(Expression):
-    """Units along axes."""
-
-    indices: _Indices
-    wheres: tuple[Expression, ...]
-    axes: tuple[tuple[Axis, ...], ...]
-
-    def select(self, scope: Scope) -> Selection:
-        indexed = scope.indexed
-        selections = [rule.select(scope) for rule in self.wheres]
-        named, faults = check_axes(indexed, asked_axes(indexed, selections, self.axes))
-        faults += check_indices(indexed, named, self.indices.array())
-        refuse("cannot select these units", faults, AXIS_FIXES)
-        marks = scope.nothing()
-        marks[list(named.of)] = True
-        if not named.of:
-            return Selection(marks)
-        flags = self.indices.flags(named.units)
-        # One line for all the axes that are laid out alike, so that equal parts are seen to be.
-        layouts = {(axis.outer, axis.inner): axis for axes in named.of.values() for axis in axes}
-        lines = {layout: spread(flags, axis) for layout, axis in layouts.items()}
-        parts = {
-            i: Part({axis.axis: lines[axis.outer, axis.inner] for axis in axes})
-            for i, axes in named.of.items()
-        }
-        return Selection(marks, parts)
-
-    def show(self) -> str:
-        entries = []
-        for where, axes in zip(self.wheres, self.axes, strict=True):
-            plain = tuple(axis.axis if axis == Axis(axis.axis) else axis for axis in axes)
-            entries.append(f"{where.show()}: {plain if len(plain) > 1 else plain[0]}")
-        return f"along({self.indices}, {{{', '.join(entries)}}})"
-
-    def recipe(self) -> Recipe:
-        axes = dict(zip(map(selector_of, self.wheres), self.axes, strict=True))
-        return along, (self.indices.typed(), axes)
+def _select_units(
+    chosen: _Indices, wheres: list[Selector], axes: list[tuple[Axis, ...]], scope: Scope
+) -> Selection:
+    indexed = scope.indexed
+    selections = [evaluate(where, scope) for where in wheres]
+    named, faults = check_axes(indexed, asked_axes(indexed, selections, axes))
+    faults += check_indices(indexed, named, chosen.array())
+    refuse("cannot select these units", faults, AXIS_FIXES)
+    marks = scope.nothing()
+    marks[list(named.of)] = True
+    if not named.of:
+        return Selection(marks)
+    flags = chosen.flags(named.units)
+    # One line for all the axes that are laid out alike, so that equal parts are seen to be.
+    layouts = {(axis.outer, axis.inner): axis for axes in named.of.values() for axis in axes}
+    lines = {layout: spread(flags, axis) for layout, axis in layouts.items()}
+    parts = {
+        i: Part({axis.axis: lines[axis.outer, axis.inner] for axis in axes})
+        for i, axes in named.of.items()
+    }
+    return Selection(marks, parts)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Layers(Expression):
-    """Layers whose number is in their path."""
+def _select_layers(chosen: _Indices, pattern: Pattern, scope: Scope) -> Selection:
+    """Select the layers whose number is in their path."""
+    Regex(pattern).select(scope)  # So that a miss is reported.
+    layer_of = numbered_leaves(scope.indexed.index, pattern)
+    marks = scope.nothing()
+    if not layer_of:
+        return Selection(marks)
+    _check_layers(chosen, pattern, scope.indexed.index, layer_of)
+    flags = chosen.flags(max(layer_of.values()) + 1)
+    if not is_traced(flags):
+        marks[list(layer_of)] = flags[list(layer_of.values())]
+        return Selection(marks)
+    # Whether a leaf is selected is not known yet, so it is a part: one flag for all of it.
+    marks[list(layer_of)] = True
+    lines = {layer: Part({WHOLE: flags[layer]}) for layer in set(layer_of.values())}
+    return Selection(marks, {i: lines[layer] for i, layer in layer_of.items()})
 
-    indices: _Indices
-    pattern: Pattern
 
-    def select(self, scope: Scope) -> Selection:
-        Regex(self.pattern).select(scope)  # So that a miss is reported.
-        layer_of = numbered_leaves(scope.indexed.index, self.pattern)
-        marks = scope.nothing()
-        if not layer_of:
-            return Selection(marks)
-        self._check(scope.indexed.index, layer_of)
-        flags = self.indices.flags(max(layer_of.values()) + 1)
-        if not is_traced(flags):
-            marks[list(layer_of)] = flags[list(layer_of.values())]
-            return Selection(marks)
-        # Whether a leaf is selected is not known yet, so it is a part: one flag for all of it.
-        marks[list(layer_of)] = True
-        lines = {layer: Part({WHOLE: flags[layer]}) for layer in set(layer_of.values())}
-        return Selection(marks, {i: lines[layer] for i, layer in layer_of.items()})
-
-    def _check(self, index: Index, layer_of: dict[int, int]) -> None:
-        indices, present = self.indices.array(), set(layer_of.values())
-        if indices.dtype == bool:
-            if len(indices) == max(present) + 1:
-                return
-            problem = f"the mask has {len(indices)} bools; give one for each number from 0"
-        else:
-            absent = sorted(set(indices.tolist()) - present)
-            if not absent:
-                return
-            problem = f"index {absent[0]} is out of range"
-        last = index.paths[max(layer_of, key=layer_of.__getitem__)]
-        raise MismatchError(
-            f"{self.pattern!r} finds {len(present)} layers, numbered {min(present)} to "
-            f"{max(present)} ({last}), but {problem}."
-        )
-
-    def show(self) -> str:
-        return f"along({self.indices}, {self.pattern!r})"
-
-    def recipe(self) -> Recipe:
-        return along, (self.indices.typed(), self.pattern)
+def _check_layers(
+    chosen: _Indices, pattern: Pattern, index: Index, layer_of: dict[int, int]
+) -> None:
+    indices, present = chosen.array(), set(layer_of.values())
+    if indices.dtype == bool:
+        if len(indices) == max(present) + 1:
+            return
+        problem = f"the mask has {len(indices)} bools; give one for each number from 0"
+    else:
+        absent = sorted(set(indices.tolist()) - present)
+        if not absent:
+            return
+        problem = f"index {absent[0]} is out of range"
+    last = index.paths[max(layer_of, key=layer_of.__getitem__)]
+    raise MismatchError(
+        f"{pattern!r} finds {len(present)} layers, numbered {min(present)} to "
+        f"{max(present)} ({last}), but {problem}."
+    )
 
 
 def numbered_leaves(index: Index, pattern: Pattern) -> dict[int, int]:

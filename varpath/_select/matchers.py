@@ -2,10 +2,8 @@
 
 import dataclasses
 import inspect
-import pkgutil
-import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import ClassVar
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -26,7 +24,6 @@ from varpath._core.leaves import (
 from varpath._core.nodes import Level, is_flax
 from varpath._core.types import Key, Leaf, Tree
 from varpath._select.patterns import (
-    Pattern,
     matches,
     path_hint,
     pattern_hint,
@@ -35,15 +32,12 @@ from varpath._select.patterns import (
 )
 from varpath._select.selection import Selection
 
-# How to make a selector again from public names: what `__reduce__` returns.
-Recipe = tuple[Callable[..., object], tuple[object, ...]]
-
 _FILTERS = ("All", "Any", "Not", "Everything", "Nothing", "OfType", "PathContains", "PathIn")
 
 
 @dataclasses.dataclass(frozen=True)
 class Scope:
-    """A tree that rules are evaluated on, and where they note what they found."""
+    """A tree that selectors are evaluated on, and a record of which ones matched."""
 
     indexed: IndexedTree[Tree]
     found: dict["Matcher", bool] = dataclasses.field(default_factory=dict)
@@ -54,32 +48,15 @@ class Scope:
         return np.zeros(len(self.indexed.leaves), bool)
 
     def note(self, matcher: "Matcher", matched: bool) -> None:
-        """Record that a test which must match something did, or did not, on this tree."""
+        """Record whether a matcher, which must match something, did so on this tree."""
         self.found[matcher] = matched or self.found.get(matcher, False)
 
 
-class Expression:
-    """A parsed selector. Rules are equal, and hash, by value."""
+@dataclasses.dataclass(frozen=True)
+class Matcher:
+    """A test of each leaf. Each subclass reads one kind of value that a user may pass."""
 
-    def select(self, scope: Scope) -> Selection:
-        """Evaluate the rule."""
-        raise NotImplementedError
-
-    def show(self) -> str:
-        """Print the rule as it was typed."""
-        raise NotImplementedError
-
-    def recipe(self) -> Recipe | None:
-        """Say how to make a `Selector` of it; `None` for `Selector(self.typed())`."""
-        return None
-
-    def typed(self) -> object:
-        """Return the plain value that was parsed, for a rule with no recipe."""
-        raise NotImplementedError
-
-
-class Matcher(Expression):
-    """A rule that asks each leaf one question."""
+    value: Any = None
 
     noun: ClassVar[str] = ""  # What to call it when it matches nothing; empty if that is fine.
     only_warns: ClassVar[bool] = False  # Whether matching nothing is only a warning.
@@ -108,95 +85,71 @@ class Matcher(Expression):
             scope.note(self, bool(marks.any()))
         return Selection(marks)
 
-    def show(self) -> str:
-        """Print a class or function by its name, and anything else as Python does."""
-        return getattr(self.typed(), "__name__", None) or repr(self.typed())
-
 
 def all_paths(indexes: Iterable[Index]) -> list[str]:
     """Return the leaf paths of several trees, each once."""
     return list(dict.fromkeys(path for index in indexes for path in index.paths))
 
 
-@dataclasses.dataclass(frozen=True)
 class Everything(Matcher):
     """`None`."""
 
     def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
         return np.ones(len(indexed.leaves), bool)
 
-    def typed(self) -> None:
-        return None
 
-
-@dataclasses.dataclass(frozen=True)
 class Regex(Matcher):
     """A pattern that covers whole segments."""
 
-    pattern: Pattern
     noun = "pattern"
 
     def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
         def search() -> np.ndarray:
-            regex = whole_segments(self.pattern)
+            regex = whole_segments(self.value)
             marks = np.array([matches(regex, path) for path in indexed.index.paths], bool)
             marks.flags.writeable = False
             return marks
 
-        return indexed.index.cached(self.pattern, search)
+        return indexed.index.cached(self.value, search)
 
     def passes_inside(self, path: str, part: object) -> bool:
-        return matches(whole_segments(self.pattern), path)
+        return matches(whole_segments(self.value), path)
 
     def hint(self, indexes: list[Index]) -> str:
-        return pattern_hint(self.pattern, all_paths(indexes))
-
-    def typed(self) -> str | re.Pattern[str]:
-        return self.pattern
+        return pattern_hint(self.value, all_paths(indexes))
 
 
-@dataclasses.dataclass(frozen=True)
 class ExactPath(Matcher):
     """One path of `exact`."""
 
-    path: str
     noun = "path"
 
     def hint(self, indexes: list[Index]) -> str:
         subtrees = [path for index in indexes for path in index.spans if index.below(path)]
-        return path_hint(self.path, subtrees)
-
-    def typed(self) -> str:
-        return self.path
+        return path_hint(self.value, subtrees)
 
 
-@dataclasses.dataclass(frozen=True)
 class Instance(Matcher):
     """A class: its instances among the leaves, and the leaves below those among the nodes."""
 
-    cls: type
     noun = "class"
 
     def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
         marks = np.array([self.passes_inside("", leaf) for leaf in indexed.leaves], bool)
         for node in indexed.index.nodes:
-            if issubclass(node.type, self.cls):
+            if issubclass(node.type, self.value):
                 marks[node.start : node.stop] = True
         return marks
 
     def passes_inside(self, path: str, part: object) -> bool:
         # An abstract leaf stands for a JAX array, so that `eval_shape` trees select alike.
-        return isinstance(part, self.cls) or (self.cls is jax.Array and is_abstract(part))
+        return isinstance(part, self.value) or (self.value is jax.Array and is_abstract(part))
 
     def hint(self, indexes: list[Index]) -> str:
         present = {node.type.__name__ for index in indexes for node in index.nodes}
         return f"The tree's containers are: {', '.join(sorted(present)[:MAX_LISTED])}."
 
-    def typed(self) -> type:
-        return self.cls
 
-
-@dataclasses.dataclass(frozen=True)
 class Floating(Matcher):
     """The floating and complex leaves."""
 
@@ -206,32 +159,20 @@ class Floating(Matcher):
     def passes_inside(self, path: str, part: object) -> bool:
         return kind_of(part) in FLOATING or isinstance(part, jax.Ref)
 
-    def show(self) -> str:
-        return "floating"
 
-    def recipe(self) -> Recipe:
-        return pkgutil.resolve_name, ("varpath:floating",)
-
-
-@dataclasses.dataclass(frozen=True)
 class Predicate(Matcher):
     """A `(path, leaf) -> bool` function."""
-
-    function: Callable[[str, Leaf], object]
 
     def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
         return np.array([self._ask(*pair) for pair in indexed.by_path().items()], bool)
 
-    def typed(self) -> object:
-        return self.function
-
     def _ask(self, path: str, leaf: Leaf) -> bool:
         try:
-            answer = self.function(path, leaf)
+            answer = self.value(path, leaf)
         except (TypeError, AttributeError) as error:
             error.add_note(f"The predicate was called as predicate({path!r}, leaf).")
             try:
-                inspect.signature(self.function).bind(path, leaf)
+                inspect.signature(self.value).bind(path, leaf)
             except TypeError:
                 raise VarpathError(
                     "a predicate takes two arguments, (path, leaf). For a test f of one of them, "
@@ -258,37 +199,32 @@ def is_nnx_filter(x: object) -> bool:
     return is_flax(type(x), "nnx.filterlib", *_FILTERS, "WithTag")
 
 
-@dataclasses.dataclass(frozen=True)
 class NnxFilter(Matcher):
     """A filter, which takes a tuple of keys and a whole variable."""
 
-    filter: Callable[[Keys, Tree], object]
     noun = "filter"
     only_warns = True
 
     def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
         marks = np.zeros(len(indexed.leaves), bool)
         for path, (keys, variable) in variables_of(indexed).items():
-            marks[indexed.index.spans[path]] = bool(self.filter(keys, variable))
+            marks[indexed.index.spans[path]] = bool(self.value(keys, variable))
         for later, first in indexed.aliases().items():  # NNX asks about the first path only.
             marks[later] = marks[first]
         return marks
 
     def select(self, scope: Scope) -> Selection:
         selection = super().select(scope)
-        if is_flax(type(self.filter), "nnx.filterlib", "Nothing", "Not", "Everything"):
+        if is_flax(type(self.value), "nnx.filterlib", "Nothing", "Not", "Everything"):
             scope.note(self, True)  # These name nothing that could be misspelt.
         return selection
 
     def passes_inside(self, path: str, part: object) -> bool:
         is_variable = is_flax(type(part), "nnx", "Variable")
-        return is_variable and bool(self.filter(tuple(path.split("/")[1:]), part))
+        return is_variable and bool(self.value(tuple(path.split("/")[1:]), part))
 
     def hint(self, indexes: list[Index]) -> str:
         return some_paths(all_paths(indexes))
-
-    def typed(self) -> object:
-        return self.filter
 
 
 def variables_of(indexed: IndexedTree[Tree]) -> dict[str, tuple[Keys, Tree]]:

@@ -18,10 +18,18 @@ from varpath._core.index import Index, IndexedTree, index_tree
 from varpath._core.leaves import refuse_hidden
 from varpath._core.spelling import prefix
 from varpath._core.types import Tree
-from varpath._select.matchers import ExactPath, Expression, Matcher, Regex, Scope, all_paths
+from varpath._select.matchers import ExactPath, Matcher, Scope, all_paths
 from varpath._select.patterns import Pattern, matched_subtrees, matches, whole_segments
 from varpath._select.selection import Part, Selection
-from varpath._select.selectors import SelectorLike, is_optional, parse
+from varpath._select.selectors import (
+    Selector,
+    SelectorLike,
+    as_selector,
+    as_typed,
+    evaluate,
+    is_optional,
+    pattern_of,
+)
 
 HOW_TO_USE_PARTS = (
     "To cut units out use take(); to mark them, mask(); to change them, tree_map() or reset()."
@@ -40,7 +48,7 @@ def resolve_each(
 ) -> list[Selection]:
     """Evaluate several selectors, and report together all that match nothing."""
     scope = Scope(indexed)
-    selections = _select(list(map(parse, wheres)), scope)
+    selections = _select(list(map(as_selector, wheres)), scope)
     _report_misses([scope], strict)
     return selections
 
@@ -51,7 +59,7 @@ def resolve_in_both(
     """Evaluate a selector on two trees. Each part of it need only match in one."""
     first = Scope(a)
     second = Scope(b, first.found)
-    (in_a,), (in_b,) = (_select([parse(where)], scope) for scope in (first, second))
+    (in_a,), (in_b,) = (_select([as_selector(where)], scope) for scope in (first, second))
     _report_misses([first, second], strict)
     return in_a, in_b
 
@@ -60,13 +68,15 @@ class RunningSelection:
     """One selector, evaluated on leaves that become known a few at a time."""
 
     def __init__(self, where: SelectorLike) -> None:
-        self._rule = parse(where)
+        self._selector = as_selector(where)
         self._scopes = [Scope(index_tree(None))]
-        self._rule.select(self._scopes[0])  # So that a miss is noted even if no leaf ever comes.
+        evaluate(
+            self._selector, self._scopes[0]
+        )  # So that a miss is noted even if no leaf ever comes.
 
     def select(self, indexed: IndexedTree[Tree]) -> Selection:
         """Evaluate the selector on some more leaves."""
-        selection = self._rule.select(Scope(indexed, self._scopes[0].found))
+        selection = evaluate(self._selector, Scope(indexed, self._scopes[0].found))
         self._scopes.append(Scope(IndexedTree(None, [], None, indexed.index)))
         return selection
 
@@ -102,10 +112,9 @@ def first_match(
             winners[i] = number
         if won or is_optional(wheres[number]):
             continue
-        rule = parse(wheres[number])
-        if _is_catch_all(rule, len(matched), len(paths)):
+        if _is_catch_all(wheres[number], len(matched), len(paths)):
             continue
-        shown = rule.show()
+        shown = as_typed(as_selector(wheres[number]))
         if matched:
             unmatched.append(
                 f"{shown}: earlier rules take {first_few([paths[i] for i in matched])}"
@@ -123,22 +132,23 @@ def first_match(
     return winners
 
 
-def _is_catch_all(rule: Expression, matched: int, total: int) -> bool:
-    if total == 1 and isinstance(rule, Regex):
+def _is_catch_all(where: SelectorLike, matched: int, total: int) -> bool:
+    pattern = pattern_of(where)
+    if total == 1 and pattern is not None:
         # Any name in the only path matches every leaf, so ask whether another path would match.
-        return matches(whole_segments(rule.pattern), "/_")
+        return matches(whole_segments(pattern), "/_")
     return matched == total
 
 
-def _select(rules: list[Expression], scope: Scope) -> list[Selection]:
-    """Evaluate rules, unless an answer would change if JAX could see into some leaf."""
+def _select(selectors: list[Selector], scope: Scope) -> list[Selection]:
+    """Evaluate selectors, unless an answer would change if JAX could see into some leaf."""
     indexed = scope.indexed
-    selections = [rule.select(scope) for rule in rules]
+    selections = [evaluate(selector, scope) for selector in selectors]
     hidden = indexed.hidden()
     if hidden:
         seeing = Scope(indexed, look_inside=tuple(hidden))
-        for rule, selection in zip(rules, selections, strict=True):
-            changed = rule.select(seeing).marks != selection.marks
+        for selector, selection in zip(selectors, selections, strict=True):
+            changed = evaluate(selector, seeing).marks != selection.marks
             refuse_hidden(indexed.by_path(i for i in hidden if changed[i]))
     return selections
 
@@ -155,10 +165,14 @@ def _report_misses(scopes: list[Scope], strict: bool) -> None:
 def _explain(misses: list[Matcher], scopes: list[Scope]) -> str:
     indexes = [scope.indexed.index for scope in scopes]
     count = len(all_paths(indexes))
-    lines = [f"{miss.noun} {miss.show()} matches none of the {count} leaves." for miss in misses]
+    lines = [
+        f"{miss.noun} {as_typed(miss.value)} matches none of the {count} leaves." for miss in misses
+    ]
     for i, miss in enumerate(misses[:MAX_LISTED]):
         lines[i] += f" {miss.hint(indexes)}"
-    shown = f"exact({misses[0].show()})" if isinstance(misses[0], ExactPath) else misses[0].show()
+    shown = as_typed(misses[0].value)
+    if isinstance(misses[0], ExactPath):
+        shown = f"exact({shown})"
     fix = f"If it may be absent, use optional({shown})."
     if len(lines) == 1:
         return f"{lines[0]}\n{fix}"

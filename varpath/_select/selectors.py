@@ -1,34 +1,49 @@
-"""`Selector`, and the forms of it that are built from other selectors."""
+"""`Selector`, the record of how one was built, and the selectors made of other selectors."""
 
 import dataclasses
 import functools
 import operator
+import pkgutil
 import re
 import types
 from collections.abc import Callable, Sequence
-from typing import NoReturn, TypeAlias, get_args
+from typing import Any, NamedTuple, NoReturn, TypeAlias, get_args
 
 from varpath._core.errors import VarpathError, brief
 from varpath._core.types import Leaf
 from varpath._select.matchers import (
     Everything,
     ExactPath,
-    Expression,
     Floating,
     Instance,
     NnxFilter,
     Predicate,
-    Recipe,
     Regex,
     Scope,
     is_nnx_filter,
 )
-from varpath._select.patterns import text_of, whole_segments
+from varpath._select.patterns import Pattern, text_of, whole_segments
 from varpath._select.selection import Selection
+
+Evaluate: TypeAlias = Callable[[Scope], Selection]
+
+_SYMBOLS = {operator.and_: "&", operator.or_: "|"}
+
+
+class Call(NamedTuple):
+    """How a selector was built. It prints, compares, hashes and pickles as this call.
+
+    The arguments of `&` and `|` are all the operands of a chain such as `a | b | c`, since a
+    loop can make a chain too long for recursion.
+    """
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    keywords: tuple[tuple[str, Any], ...] = ()
 
 
 class _NotAFilter:
-    """NNX takes any callable for a filter, so being one is how we get to explain."""
+    """NNX accepts any callable as a filter. A selector is callable only to explain that mistake."""
 
     __slots__ = ()
 
@@ -57,41 +72,48 @@ class Selector(_NotAFilter):
         [('/body/kernel', 1)]
     """
 
-    __slots__ = ("_rule",)
+    __slots__ = ("_call", "_evaluate")
 
     def __init__(self, x: "SelectorLike", /) -> None:
-        self._rule: Expression = parse(x)
+        parsed = as_selector(x)
+        self._call: Call = parsed._call
+        self._evaluate: Evaluate = parsed._evaluate
 
     def __and__(self, other: "SelectorLike") -> "Selector":
-        return selector_of(_And(self._rule, parse(other)))
+        return _chain(operator.and_, self, other)
 
     def __rand__(self, other: "SelectorLike") -> "Selector":
-        return selector_of(_And(parse(other), self._rule))
+        return _chain(operator.and_, other, self)
 
     def __or__(self, other: "SelectorLike") -> "Selector":
-        return selector_of(_Or(self._rule, parse(other)))
+        return _chain(operator.or_, self, other)
 
     def __ror__(self, other: "SelectorLike") -> "Selector":
-        return selector_of(_Or(parse(other), self._rule))
+        return _chain(operator.or_, other, self)
 
     def __invert__(self) -> "Selector":
-        return selector_of(_Not(self._rule))
+        return build(lambda scope: ~evaluate(self, scope), operator.invert, self)
 
     def __bool__(self) -> NoReturn:
         raise VarpathError(f"{self!r} has no truth value. Use &, | and ~ for and, or and not.")
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Selector) and self._rule == other._rule
+        return isinstance(other, Selector) and _frozen(self._call) == _frozen(other._call)
 
     def __hash__(self) -> int:
-        return hash(self._rule)
+        return hash(_frozen(self._call))
 
     def __repr__(self) -> str:
-        text = self._rule.show()
-        return text if self._rule.recipe() else f"Selector({text})"
+        text = as_typed(self)
+        return f"Selector({text})" if self._call.function is Selector else text
 
-    def __reduce__(self) -> Recipe:
-        return self._rule.recipe() or (Selector, (self._rule.typed(),))
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        function, args, keywords = self._call
+        if function in _SYMBOLS:
+            return functools.reduce, (function, args)
+        if keywords:
+            return functools.partial(function, **dict(keywords)), args
+        return function, args
 
 
 SelectorLike: TypeAlias = (
@@ -108,37 +130,92 @@ SelectorLike: TypeAlias = (
 )
 
 
-def parse(x: object) -> Expression:
-    """Turn any form of `where` into a rule."""
+def build(
+    how: Evaluate, function: Callable[..., Any], *args: object, **keywords: object
+) -> Selector:
+    """Make the selector that `function(*args, **keywords)` stands for."""
+    selector = object.__new__(Selector)
+    selector._call = Call(function, args, tuple(keywords.items()))
+    selector._evaluate = how
+    return selector
+
+
+def evaluate(selector: Selector, scope: Scope) -> Selection:
+    """Evaluate a selector, and note in the scope which of its parts matched."""
+    return selector._evaluate(scope)
+
+
+def as_selector(x: object) -> Selector:
+    """Turn any form of `where` into a `Selector`."""
     if x is None or x is ...:
-        return Everything()
+        return build(Everything().select, Selector, None)
     if isinstance(x, str | re.Pattern) and isinstance(text_of(x), str):
         whole_segments(x)  # An invalid regex fails here, where it was typed.
-        return Regex(x)
+        return build(Regex(x).select, Selector, x)
     if isinstance(x, Selector):
-        return x._rule
+        return x
     if isinstance(x, types.UnionType):
-        return parse(get_args(x))
+        return as_selector(get_args(x))
     if isinstance(x, list | tuple):
-        return _AnyOf(tuple(map(parse, x)))
+        items = list(map(as_selector, x))
+        return build(functools.partial(_combine, operator.or_, items), Selector, items)
     if isinstance(x, type):
-        return Instance(x)
+        return build(Instance(x).select, Selector, x)
     if callable(x):
-        return NnxFilter(x) if is_nnx_filter(x) else Predicate(x)
+        matcher = NnxFilter(x) if is_nnx_filter(x) else Predicate(x)
+        return build(matcher.select, Selector, x)
     raise VarpathError(
         f"{brief(x)} is not a selector. Pass a regex, a class, a (path, leaf) -> bool function, "
         "or a list of these. If the arguments are swapped: the tree comes first, then `where`."
     )
 
 
-def selector_of(rule: Expression) -> Selector:
-    """Wrap a rule for a user."""
-    selector = object.__new__(Selector)
-    selector._rule = rule
-    return selector
+def _chain(join: Callable[..., Any], left: object, right: object) -> Selector:
+    operands: list[Selector] = []
+    for side in (as_selector(left), as_selector(right)):
+        operands += side._call.args if side._call.function is join else [side]
+    return build(functools.partial(_combine, join, operands), join, *operands)
 
 
-floating = selector_of(Floating())
+def _combine(join: Callable[..., Selection], operands: list[Selector], scope: Scope) -> Selection:
+    if not operands:
+        return Selection(scope.nothing())
+    return functools.reduce(join, (evaluate(operand, scope) for operand in operands))
+
+
+def as_typed(value: object) -> str:
+    """Print a selector, or an argument of one, as a user would type it."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(as_typed, value))}]"
+    if isinstance(value, dict):
+        items = [f"{as_typed(key)}: {as_typed(item)}" for key, item in value.items()]
+        return f"{{{', '.join(items)}}}"
+    if not isinstance(value, Selector):
+        return getattr(value, "__name__", None) or repr(value)
+    function, args, keywords = value._call
+    if function is pkgutil.resolve_name:
+        return str(args[0]).removeprefix("varpath:")
+    if function is Selector:
+        return as_typed(args[0])
+    if function is operator.invert:
+        return f"~{args[0]!r}"
+    if function in _SYMBOLS:
+        operands = [repr(args[0]), *map(as_typed, args[1:])]
+        return f"({f' {_SYMBOLS[function]} '.join(operands)})"
+    arguments = [*map(as_typed, args), *(f"{name}={as_typed(x)}" for name, x in keywords)]
+    return f"{function.__name__}({', '.join(arguments)})"
+
+
+def _frozen(value: object) -> object:
+    """Replace the lists and dicts in a call by tuples, which can be hashed."""
+    if isinstance(value, dict):
+        return _frozen(list(value.items()))
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    return value
+
+
+floating = build(Floating().select, pkgutil.resolve_name, "varpath:floating")
 
 
 def exact(*paths: str) -> Selector:
@@ -157,7 +234,16 @@ def exact(*paths: str) -> Selector:
     for path in paths:
         if not isinstance(path, str):
             raise VarpathError(f"exact() takes paths, not {brief(path)}. Try exact(*paths).")
-    return selector_of(_Exact(paths))
+
+    def select(scope: Scope) -> Selection:
+        marks = scope.nothing()
+        for path in paths:
+            below = scope.indexed.index.below(path)
+            marks[below.start : below.stop] = True
+            scope.note(ExactPath(path), bool(below))
+        return Selection(marks)
+
+    return build(select, exact, *paths)
 
 
 def optional(x: SelectorLike, /) -> Selector:
@@ -170,121 +256,18 @@ def optional(x: SelectorLike, /) -> Selector:
         >>> vp.mask({"kernel": 1.0}, ["kernel", vp.optional("bias")])
         {'kernel': True}
     """
-    return selector_of(_Optional(parse(x)))
+    inner = as_selector(x)
+    return build(
+        lambda scope: evaluate(inner, dataclasses.replace(scope, found={})), optional, inner
+    )
 
 
 def is_optional(where: SelectorLike) -> bool:
     """Tell whether a selector as a whole is marked `optional`."""
-    return isinstance(parse(where), _Optional)
+    return as_selector(where)._call.function is optional
 
 
-@dataclasses.dataclass(frozen=True)
-class _Exact(Expression):
-    paths: tuple[str, ...]
-
-    def select(self, scope: Scope) -> Selection:
-        marks = scope.nothing()
-        for path in self.paths:
-            below = scope.indexed.index.below(path)
-            marks[below.start : below.stop] = True
-            scope.note(ExactPath(path), bool(below))
-        return Selection(marks)
-
-    def show(self) -> str:
-        return f"exact({', '.join(map(repr, self.paths))})"
-
-    def recipe(self) -> Recipe:
-        return exact, self.paths
-
-
-@dataclasses.dataclass(frozen=True)
-class _Optional(Expression):
-    inner: Expression
-
-    def select(self, scope: Scope) -> Selection:
-        return self.inner.select(dataclasses.replace(scope, found={}))
-
-    def show(self) -> str:
-        return f"optional({self.inner.show()})"
-
-    def recipe(self) -> Recipe:
-        return optional, (selector_of(self.inner),)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Not(Expression):
-    inner: Expression
-
-    def select(self, scope: Scope) -> Selection:
-        return ~self.inner.select(scope)
-
-    def show(self) -> str:
-        return f"~{selector_of(self.inner)!r}"
-
-    def recipe(self) -> Recipe:
-        return operator.invert, (selector_of(self.inner),)
-
-
-@dataclasses.dataclass(frozen=True)
-class _AnyOf(Expression):
-    """A list or tuple."""
-
-    rules: tuple[Expression, ...]
-
-    def select(self, scope: Scope) -> Selection:
-        selections = (rule.select(scope) for rule in self.rules)
-        return functools.reduce(operator.or_, selections, Selection(scope.nothing()))
-
-    def show(self) -> str:
-        return f"[{', '.join(rule.show() for rule in self.rules)}]"
-
-    def typed(self) -> list[Selector]:
-        return list(map(selector_of, self.rules))
-
-
-class _Chain(Expression):
-    """`a | b | c`, or the same with `&`. A loop may make it too long for recursion."""
-
-    symbol: str
-    combine: Callable[[Leaf, Leaf], Leaf]
-
-    def __init__(self, left: Expression, right: Expression) -> None:
-        self._ends = (left, right)
-
-    @functools.cached_property
-    def operands(self) -> tuple[Expression, ...]:
-        """The rules between the symbols, from left to right."""
-        operands: list[Expression] = []
-        pending: list[Expression] = [self]
-        while pending:
-            rule = pending.pop()
-            if isinstance(rule, type(self)):
-                pending += reversed(rule._ends)
-            else:
-                operands.append(rule)
-        return tuple(operands)
-
-    def select(self, scope: Scope) -> Selection:
-        return functools.reduce(self.combine, (rule.select(scope) for rule in self.operands))
-
-    def show(self) -> str:
-        first, *others = self.operands
-        texts = [repr(selector_of(first)), *(rule.show() for rule in others)]
-        return f"({f' {self.symbol} '.join(texts)})"
-
-    def recipe(self) -> Recipe:
-        return functools.reduce, (self.combine, list(map(selector_of, self.operands)))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, type(self)) and self.operands == other.operands
-
-    def __hash__(self) -> int:
-        return hash((self.symbol, self.operands))
-
-
-class _And(_Chain):
-    symbol, combine = "&", staticmethod(operator.and_)
-
-
-class _Or(_Chain):
-    symbol, combine = "|", staticmethod(operator.or_)
+def pattern_of(where: SelectorLike) -> Pattern | None:
+    """Return a selector's pattern, if it is just one."""
+    function, args, _ = as_selector(where)._call
+    return args[0] if function is Selector and isinstance(args[0], str | re.Pattern) else None

@@ -1,6 +1,5 @@
 """Finding the parameter that each optimizer slot belongs to. An ambiguous case is an error."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 
@@ -10,9 +9,9 @@ from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, shape_of
 from varpath._core.spelling import common_subtree, is_under
 from varpath._core.types import T, Tree
-from varpath._select.matchers import Expression, Recipe, Scope
+from varpath._select.matchers import Scope
 from varpath._select.selection import Selection, same_part
-from varpath._select.selectors import Selector, SelectorLike, parse, selector_of
+from varpath._select.selectors import Selector, SelectorLike, as_selector, build, evaluate
 from varpath._select.states import Optimizers, OptimizerStates, SlotTree, check_optimizers
 
 REINITIALISE_OPTIMIZER = (
@@ -160,32 +159,22 @@ def with_slots(where: SelectorLike, /, *, optimizers: Optimizers = None) -> Sele
         ['opt_state/trace/w', 'params/w']
     """
     check_optimizers(optimizers)
-    return selector_of(_WithSlots(parse(where), tuple((optimizers or {}).items())))
+    inner, declared = as_selector(where), dict(optimizers or {})
+    select = functools.partial(_select_with_slots, inner, declared)
+    keywords = {"optimizers": declared} if declared else {}
+    return build(select, with_slots, inner, **keywords)
 
 
-@dataclasses.dataclass(frozen=True)
-class _WithSlots(Expression):
-    inner: Expression
-    optimizers: tuple[tuple[str, str | None], ...]
-
-    def select(self, scope: Scope) -> Selection:
-        selection = self.inner.select(scope)
-        states = OptimizerStates(scope.indexed, dict(self.optimizers))
-        changes = {i: selection.parts.get(i) for i in selection.positions}
-        marks, parts, in_part = scope.nothing(), {}, {}
-        for slot, owner in affected_slots(states, changes, same_part).items():
-            if owner not in selection.parts:
-                marks[slot] = True
-            elif not states.is_setting(slot):
-                marks[slot], parts[slot], in_part[slot] = True, selection.parts[owner], owner
-        faults = slot_shape_faults(scope.indexed, in_part)
-        refuse("cannot select these units in the slots", faults, {"shape": REINITIALISE_OPTIMIZER})
-        return selection | Selection(marks, parts)
-
-    def show(self) -> str:
-        declared = f", optimizers={dict(self.optimizers)}" if self.optimizers else ""
-        return f"with_slots({self.inner.show()}{declared})"
-
-    def recipe(self) -> Recipe:
-        declared = functools.partial(with_slots, optimizers=dict(self.optimizers))
-        return declared, (selector_of(self.inner),)
+def _select_with_slots(inner: Selector, optimizers: Optimizers, scope: Scope) -> Selection:
+    selection = evaluate(inner, scope)
+    states = OptimizerStates(scope.indexed, optimizers)
+    changes = {i: selection.parts.get(i) for i in selection.positions}
+    marks, parts, in_part = scope.nothing(), {}, {}
+    for slot, owner in affected_slots(states, changes, same_part).items():
+        if owner not in selection.parts:
+            marks[slot] = True
+        elif not states.is_setting(slot):
+            marks[slot], parts[slot], in_part[slot] = True, selection.parts[owner], owner
+    faults = slot_shape_faults(scope.indexed, in_part)
+    refuse("cannot select these units in the slots", faults, {"shape": REINITIALISE_OPTIMIZER})
+    return selection | Selection(marks, parts)
