@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from varpath._core.compare import Fault, compare, most_common, refuse
+from varpath._core.compare import Fault, compare, refuse
 from varpath._core.dicts import Keys, keys_by_path, nest
 from varpath._core.errors import MismatchError, VarpathError, brief, first_few
 from varpath._core.index import IndexedTree, index_tree
@@ -33,6 +33,7 @@ from varpath._core.placement import (
 from varpath._core.spelling import common_subtree, join_path, prefix
 from varpath._core.types import ArrayIndex, Leaf, Tree
 from varpath._select.along import numbered_leaves
+from varpath._select.axes import Axis, LeafAxes, resolve_axes
 from varpath._select.patterns import Pattern, first_span, matched_subtrees, numbered, whole_segments
 from varpath._select.resolve import whole_leaves
 from varpath._select.selectors import SelectorLike
@@ -177,7 +178,7 @@ def unstack(tree: Tree, /, where: SelectorLike, name: str, *, axis: int = 0) -> 
     others = [leaf_keys for leaf_keys, _ in placed]
     new_subtrees, faults = [], []
     for subtree, paths in _subtrees(indexed, where, list(chosen)).items():
-        count, problems = _count_layers({path: chosen[path] for path in paths}, axis)
+        count, problems = _count_layers(indexed, paths, axis)
         faults += problems
         depth = len(keys[subtree])
         for layer in range(0 if problems else count):
@@ -207,17 +208,17 @@ def _subtrees(
     return {subtree: paths}
 
 
-def _count_layers(leaves: dict[str, Leaf], axis: int) -> tuple[int, list[Fault]]:
-    shapes = {path: shape_of(leaf) for path, leaf in leaves.items() if spec_of(leaf)}
-    lengths = {
-        path: shape[axis] for path, shape in shapes.items() if -len(shape) <= axis < len(shape)
-    }
-    count = most_common(lengths.values(), 0)
+def _count_layers(
+    indexed: IndexedTree[Tree], paths: list[str], axis: int
+) -> tuple[int, list[Fault]]:
+    leaves = indexed.by_path(indexed.index.position[path] for path in paths)
+    arrays = [path for path in paths if spec_of(leaves[path])] or paths
+    named: LeafAxes = {indexed.index.position[path]: (Axis(axis),) for path in arrays}
+    (_, count), faults = resolve_axes(indexed, named)
     wanted = f"{count} layers along axis {axis}" if count else f"layers along axis {axis}"
-    odd = [path for path in shapes or leaves if not count or lengths.get(path) != count]
-    return count, [
-        Fault("shape", p, f"expected {wanted}, found {describe(leaves[p])}") for p in odd
-    ]
+    at_fault = [fault.path for fault in faults] if count else arrays
+    details = {path: f"expected {wanted}, found {describe(leaves[path])}" for path in at_fault}
+    return count, [Fault("shape", path, detail) for path, detail in details.items()]
 
 
 def _layer_of(leaf: Leaf, layer: int, axis: int) -> Leaf:

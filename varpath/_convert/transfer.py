@@ -27,7 +27,7 @@ from varpath._core.spelling import join_path, joined_name
 from varpath._core.types import Array, Leaf, Leaves, Shape, T, Tree
 from varpath._select.patterns import Pattern, compile_regex
 from varpath._select.resolve import first_match, whole_leaves
-from varpath._select.selection import Part, Selection
+from varpath._select.selection import Axes, Part, Selection
 from varpath._select.selectors import SelectorLike
 
 Rename = tuple[Pattern, str | Callable[[re.Match[str]], str] | None]
@@ -214,7 +214,9 @@ def resize_all(
             found[path] = _crop_and_pad(value, wanted)
         grown = [axis for axis in range(len(shape)) if shape[axis] < wanted[axis]]
         if grown:
-            flags = {axis: np.arange(wanted[axis]) < shape[axis] for axis in grown}
+            flags: dict[Axes, Array] = {
+                (axis,): np.arange(wanted[axis]) < shape[axis] for axis in grown
+            }
             parts[i] = Part(flags, needs_all=True)
     return Selection(np.ones(len(indexed.leaves), bool), parts)
 

@@ -20,8 +20,9 @@ from varpath._core.leaves import (
 from varpath._core.placement import in_device_memory, private_copy, why_masked
 from varpath._core.types import Leaf, Tree
 from varpath._measure.reductions import Member, operands_of
-from varpath._select.axes import AxesLike, Axis, LeafAxes, named_axes
+from varpath._select.axes import AxesLike, LeafRuns, checked_axes
 from varpath._select.resolve import Groups
+from varpath._select.runs import Run
 from varpath._select.selection import Part
 
 # Leaves up to this many elements are joined and reduced together, which compiles five times
@@ -41,7 +42,7 @@ class _CompileKey(NamedTuple):
 
     used: Sequence[int]
     members: tuple[Sequence[int], ...]
-    kept: tuple[tuple[int, tuple[Axis, ...]], ...]
+    kept: tuple[tuple[int, tuple[Run, ...]], ...]
     batch_dims: int
     join_up_to: int
 
@@ -49,7 +50,7 @@ class _CompileKey(NamedTuple):
 class _GroupKey(NamedTuple):
     """What the compiled code of one group is keyed on."""
 
-    kept: tuple[tuple[Axis, ...], ...]
+    kept: tuple[tuple[Run, ...], ...]
     batch_dims: int
     join_up_to: int
 
@@ -58,7 +59,7 @@ def measure_groups(
     measure: Measure,
     indexed: IndexedTree[Tree],
     groups: Groups,
-    kept: LeafAxes | None = None,
+    kept: LeafRuns | None = None,
     batch_dims: int = 0,
     other: Sequence[Leaf] | None = None,
 ) -> list[Tree | None]:
@@ -150,20 +151,20 @@ def _floating(indexed: IndexedTree[Tree], positions: Sequence[int]) -> list[int]
 
 
 def _check_batches(
-    indexed: IndexedTree[Tree], groups: Groups, batch_dims: int, kept: LeafAxes
+    indexed: IndexedTree[Tree], groups: Groups, batch_dims: int, kept: LeafRuns
 ) -> None:
     faults = []
     for positions in groups.members:
         leaves = indexed.by_path(_floating(indexed, positions))
         faults += shared_batch(leaves, dict.fromkeys(leaves, batch_dims))[1]
-    for i, axes in kept.items():
-        if axes[0].axis < batch_dims:
+    for i, runs in kept.items():
+        if runs[0].axis < batch_dims:
             faults.append(Fault("value", indexed.index.paths[i], "keep names a batch axis"))
     fix = "Select only the leaves that are stacked or batched."
     refuse(f"the leaves do not share batch_dims={batch_dims} axes", faults, {"shape": fix})
 
 
-def _check_kept(indexed: IndexedTree[Tree], groups: Groups, kept: LeafAxes) -> None:
+def _check_kept(indexed: IndexedTree[Tree], groups: Groups, kept: LeafRuns) -> None:
     faults = []
     for name, positions in zip(groups.names, groups.members, strict=True):
         floating = _floating(indexed, positions)
@@ -174,9 +175,9 @@ def _check_kept(indexed: IndexedTree[Tree], groups: Groups, kept: LeafAxes) -> N
     refuse("keep names only part of a group, and not these", faults, {"value": fix})
 
 
-def kept_axes(indexed: IndexedTree[Tree], keep: AxesLike | None) -> LeafAxes | None:
+def kept_axes(indexed: IndexedTree[Tree], keep: AxesLike | None) -> LeafRuns | None:
     """Evaluate `keep`."""
-    return None if keep is None else named_axes(indexed, keep).of
+    return None if keep is None else checked_axes(indexed, keep).runs
 
 
 def why_empty(indexed: IndexedTree[Tree], positions: Sequence[int]) -> str | None:

@@ -12,8 +12,8 @@ import numpy as np
 
 from varpath._core.leaves import kind_of
 from varpath._core.placement import is_explicit, sharding_of, unshard
-from varpath._core.types import Array, DType, Shape
-from varpath._select.axes import Axis, spread
+from varpath._core.types import Array, DType
+from varpath._select.runs import Run
 from varpath._select.selection import Part, expand_to_leaf
 
 # XLA's time to compile a concatenation grows faster than its number of operands.
@@ -33,7 +33,7 @@ class Member(NamedTuple):
 
     leaves: tuple[jax.Array, ...]
     part: Part | None
-    kept: tuple[Axis, ...]
+    kept: tuple[Run, ...]
 
 
 class Operand(NamedTuple):
@@ -41,7 +41,7 @@ class Operand(NamedTuple):
 
     leaves: Sequence[tuple[jax.Array, ...]]
     mask: Array | None  # Broadcasts against the leaf; `None` if every element counts.
-    kept: Axis | None
+    kept: Run | None
     batch_dims: int
     dtype: DType  # Real, and at least float32.
 
@@ -68,16 +68,15 @@ class Operand(NamedTuple):
             return over_axes(self.masked(values, neutral), tuple(axes), initial=neutral)
         axes.remove(self.kept.axis)
         line = over_axes(self.masked(values, neutral), tuple(axes), initial=neutral)
-        *batch, length = line.shape
-        outer, inner = self.kept.outer, self.kept.inner
-        grid = unshard(line, len(batch)).reshape(*batch, outer, length // (outer * inner), inner)
-        return over_axes(grid, (-3, -1))
+        return over_axes(self.kept.by_unit(unshard(line, self.batch_dims)), (-3, -1))
 
     def broadcast(self, reduced: jax.Array, values: jax.Array) -> jax.Array:
         """Make a result of `reduce`, with no batch axes, broadcast against the values."""
         if self.kept is None:
             return reduced
-        return jnp.asarray(expand_to_leaf(spread(reduced, self.kept), self.kept.axis, values.ndim))
+        return jnp.asarray(
+            expand_to_leaf(self.kept.spread(reduced), (self.kept.axis,), values.ndim)
+        )
 
 
 def operands_of(members: Sequence[Member], batch_dims: int, join_up_to: int) -> list[Operand]:
@@ -93,9 +92,9 @@ def operands_of(members: Sequence[Member], batch_dims: int, join_up_to: int) -> 
             small.setdefault(tuple(map(kind_of, leaves)), []).append(leaves)
             continue
         mask = part.mask(len(shape)) if part else None
-        for number, axis in enumerate(kept or [None]):
-            own = _without_diagonal(mask, shape, kept[:number], axis) if axis else mask
-            operands.append(Operand([leaves], own, axis, batch_dims, dtype))
+        for number, run in enumerate(kept or [None]):
+            own = _without_diagonal(mask, len(shape), kept[:number], run) if run else mask
+            operands.append(Operand([leaves], own, run, batch_dims, dtype))
     for same_kind in small.values():
         for start in range(0, len(same_kind), MAX_JOINED):
             operands.append(
@@ -104,15 +103,15 @@ def operands_of(members: Sequence[Member], batch_dims: int, join_up_to: int) -> 
     return operands
 
 
-def _without_diagonal(mask: Array, shape: Shape, earlier: Sequence[Axis], axis: Axis) -> Array:
-    """Leave out the elements where a unit's row meets its column, which count once."""
+def _without_diagonal(mask: Array, ndim: int, earlier: Sequence[Run], run: Run) -> Array:
+    """Leave out the elements where a unit's row meets its column, so that they count once."""
 
-    def unit_numbers(along: Axis) -> Array:
-        units = jnp.arange(shape[along.axis] // (along.outer * along.inner))
-        return expand_to_leaf(spread(units, along), along.axis, len(shape))
+    def unit_numbers(run: Run) -> Array:
+        # As a JAX array, so that the comparison is compiled and no mask is stored as a constant.
+        return expand_to_leaf(jnp.asarray(run.unit_numbers()), (run.axis,), ndim)
 
     for other in earlier:
-        apart = unit_numbers(axis) != unit_numbers(other)
+        apart = unit_numbers(run) != unit_numbers(other)
         mask = apart if mask is None else mask & apart
     return mask
 

@@ -18,18 +18,17 @@ from varpath._select.axes import (
     MASK_OR_INDICES,
     AxesLike,
     Axis,
-    asked_axes,
-    check_axes,
     check_indices,
+    find_axes,
     looks_like_a_mask,
     parse_axes,
     parse_indices,
-    spread,
 )
 from varpath._select.matchers import Regex, Scope
 from varpath._select.patterns import Pattern, numbered, numbers_in
-from varpath._select.selection import WHOLE, Part, Selection
-from varpath._select.selectors import Selector, as_selector, build, evaluate
+from varpath._select.selection import Part, Selection
+from varpath._select.selectors import Selector, build, evaluate
+from varpath._select.states import OptimizerStates
 
 
 def along(indices: Array, axes: AxesLike | Pattern) -> Selector:
@@ -56,13 +55,12 @@ def along(indices: Array, axes: AxesLike | Pattern) -> Selector:
     chosen = _Indices(indices, repr(axes))
     if isinstance(axes, str | re.Pattern):
         return build(functools.partial(_select_layers, chosen, numbered(axes)), along, chosen, axes)
-    entries = parse_axes(axes)
-    wheres = list(map(as_selector, axes))
+    parsed = parse_axes(axes)
     typed = {}
-    for where, entry in zip(wheres, entries, strict=True):
+    for where, entry in parsed.items():
         plain = tuple(axis.axis if axis == Axis(axis.axis) else axis for axis in entry)
         typed[where] = plain if len(plain) > 1 else plain[0]
-    return build(functools.partial(_select_units, chosen, wheres, entries), along, chosen, typed)
+    return build(functools.partial(_select_units, chosen, parsed), along, chosen, typed)
 
 
 class _Indices:
@@ -118,25 +116,23 @@ class _Indices:
         return f"<{describe(self.array())}>"
 
 
-def _select_units(
-    chosen: _Indices, wheres: list[Selector], axes: list[tuple[Axis, ...]], scope: Scope
-) -> Selection:
-    indexed = scope.indexed
-    selections = [evaluate(where, scope) for where in wheres]
-    named, faults = check_axes(indexed, asked_axes(indexed, selections, axes))
-    faults += check_indices(indexed, named, chosen.array())
+def _select_units(chosen: _Indices, axes: AxesLike, scope: Scope) -> Selection:
+    """Select units along axes."""
+    states = OptimizerStates(scope.indexed)
+    found, faults = find_axes(states, axes, lambda keys: (evaluate(key, scope) for key in keys))
+    faults += check_indices(scope.indexed, found, chosen.array())
     refuse("cannot select these units", faults, AXIS_FIXES)
     marks = scope.nothing()
-    marks[list(named.of)] = True
-    if not named.of:
+    marks[list(found.runs)] = True
+    if not found.runs:
         return Selection(marks)
-    flags = chosen.flags(named.units)
-    # One line for all the axes that are laid out alike, so that equal parts are seen to be.
-    layouts = {(axis.outer, axis.inner): axis for axes in named.of.values() for axis in axes}
-    lines = {layout: spread(flags, axis) for layout, axis in layouts.items()}
+    flags = chosen.flags(found.units)
+
+    # Runs that are laid out alike share their flags, so that equal parts are seen to be equal.
+    spread = functools.cache(lambda run: run.spread(flags, False))
     parts = {
-        i: Part({axis.axis: lines[axis.outer, axis.inner] for axis in axes})
-        for i, axes in named.of.items()
+        i: Part({(run.axis,): spread(run._replace(axis=0)) for run in runs})
+        for i, runs in found.runs.items()
     }
     return Selection(marks, parts)
 
@@ -155,7 +151,7 @@ def _select_layers(chosen: _Indices, pattern: Pattern, scope: Scope) -> Selectio
         return Selection(marks)
     # Whether a leaf is selected is not known yet, so it is a part: one flag for all of it.
     marks[list(layer_of)] = True
-    lines = {layer: Part({WHOLE: flags[layer]}) for layer in set(layer_of.values())}
+    lines = {layer: Part({(): flags[layer]}) for layer in set(layer_of.values())}
     return Selection(marks, {i: lines[layer] for i, layer in layer_of.items()})
 
 

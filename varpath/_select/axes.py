@@ -1,22 +1,25 @@
 """Axes that count units: naming them, checking them, and checking indices into them."""
 
 import dataclasses
+import functools
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import jax.numpy as jnp
 import numpy as np
 
 from varpath._core.compare import Fault, Fixes, most_common, refuse
 from varpath._core.errors import VarpathError, at, brief
 from varpath._core.index import IndexedTree
-from varpath._core.leaves import describe, is_traced, shape_of
-from varpath._core.placement import unshard
-from varpath._core.types import Array, Tree
+from varpath._core.leaves import describe, shape_of
+from varpath._core.types import Array, Shape, Tree
 from varpath._select.resolve import resolve_each
+from varpath._select.runs import Frame, Run
 from varpath._select.selection import Selection
-from varpath._select.states import OptimizerStates
+from varpath._select.selectors import Selector, as_selector
+from varpath._select.slots import affected_slots, slot_shape_faults
+from varpath._select.states import OptimizerStates, parent_of
 
 AXIS_FIXES: Fixes = {
     "value": "Name each axis that counts these units, and no other. Where a unit spans several "
@@ -57,108 +60,140 @@ class Axis:
 AxisLike: TypeAlias = int | Axis | Sequence[int | Axis]
 AxesLike: TypeAlias = Mapping[Any, AxisLike]  # The keys are selectors.
 LeafAxes: TypeAlias = dict[int, tuple[Axis, ...]]  # By the leaf's position.
+LeafRuns: TypeAlias = dict[int, tuple[Run, ...]]
 
 
-class NamedAxes(NamedTuple):
-    """The axes named in each leaf, counted from 0 and in order, and how many units each has."""
+class UnitAxes(NamedTuple):
+    """The runs of one set of units in each leaf, and how many units there are."""
 
-    of: LeafAxes
+    runs: LeafRuns
     units: int
+
+
+class AxisError(Exception):
+    """An axis does not fit a leaf's shape. The caller adds the path."""
 
 
 def _is_int(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def parse_axes(axes: object) -> list[tuple[Axis, ...]]:
-    """Check `{where: axis}`, and return the axes of each entry."""
+def parse_axes(axes: object) -> dict[Selector, tuple[Axis, ...]]:
+    """Check `{where: axis}`, and return it with selectors and tuples of `Axis`."""
     if not (isinstance(axes, Mapping) and axes):
         raise VarpathError(f"axes are given as {{where: axis}}, not {brief(axes)}.")
-    parsed = []
-    for value in axes.values():
+    parsed: dict[Selector, tuple[Axis, ...]] = {}
+    for where, value in axes.items():
         items = np.ravel(np.asarray(value, object)).tolist()
         if not (items and all(isinstance(item, Axis) or _is_int(item) for item in items)):
             raise VarpathError(
                 f"an axis is an int, an Axis or a tuple of them, not {brief(value)}."
             )
-        parsed.append(tuple(item if isinstance(item, Axis) else Axis(item) for item in items))
+        named = tuple(item if isinstance(item, Axis) else Axis(item) for item in items)
+        selector = as_selector(where)
+        parsed[selector] = parsed.get(selector, ()) + named
     return parsed
 
 
-def asked_axes(
-    indexed: IndexedTree[Tree], selections: Iterable[Selection], axes: Iterable[tuple[Axis, ...]]
-) -> LeafAxes:
-    """Gather the axes that each leaf is asked for.
+def find_axes(
+    states: OptimizerStates,
+    axes: AxesLike,
+    select: Callable[[list[Selector]], Iterable[Selection]],
+    *,
+    with_slots: bool = False,
+) -> tuple[UnitAxes, list[Fault]]:
+    """Evaluate `{where: axis}` on a tree. Return the runs that fit, and the faults of the others.
 
-    A parameter's name may also match an optimizer's setting or scalar statistic, which has no
-    units. Those are left out.
+    `select` evaluates the keys. With `with_slots`, each optimizer slot gets its parameter's axes.
     """
-    asked: LeafAxes = {}
-    for selection, entry in zip(selections, axes, strict=True):
-        fix = "The keys of `axes` name leaves. Combine parts afterwards: along(...) & along(...)."
-        for i in selection.whole(indexed.index.paths, fix).positions:
-            asked[i] = asked.get(i, ()) + entry
-    states = OptimizerStates(indexed)
-    kept = {i: asked[i] for i in sorted(asked) if not states.is_setting(i)}
-    return kept or asked
-
-
-def check_axes(indexed: IndexedTree[Tree], asked: LeafAxes) -> tuple[NamedAxes, list[Fault]]:
-    """Check that the axes exist and have one number of units; return those that do."""
-    paths, faults = indexed.index.paths, []
-    counts: dict[tuple[int, Axis], int] = {}
-    for i, axes in sorted(asked.items()):
-        shape = shape_of(indexed.leaves[i])
-        if problem := _why_not(axes, shape):
-            faults.append(Fault("value", paths[i], f"{describe(indexed.leaves[i])} {problem}"))
-            continue
-        for axis in from_zero(axes, len(shape)):
-            counts[i, axis] = shape[axis.axis] // (axis.outer * axis.inner)
-
-    units = most_common(counts.values(), 0)
-    example = next((paths[i] for (i, _), count in counts.items() if count == units), "")
+    indexed, parsed = states.indexed, parse_axes(axes)
+    fix = "The keys of `axes` name leaves. Combine parts afterwards: along(...) & along(...)."
     named: LeafAxes = {}
-    for (i, axis), count in counts.items():
-        if count == units:
-            named[i] = (*named.get(i, ()), axis)
-        else:
-            faults.append(axis_fault(indexed, i, axis, f"but {at(example)} has {units}"))
-    return NamedAxes(named, units), faults
+    for selection, entry in zip(select(list(parsed)), parsed.values(), strict=True):
+        for i in selection.whole(indexed.index.paths, fix).positions:
+            named[i] = named.get(i, ()) + entry
+    # A parameter's name may also match an optimizer's setting, which has no units.
+    named = {i: entry for i, entry in named.items() if not states.is_setting(i)} or named
+    faults: list[Fault] = []
+    if with_slots:
+        named, faults = _add_slots(states, named)
+    found, axis_faults = resolve_axes(indexed, named)
+    return found, faults + axis_faults
 
 
-def from_zero(axes: Iterable[Axis], ndim: int) -> tuple[Axis, ...]:
-    """Count axes from 0, and put them in order with none twice."""
-    counted = {dataclasses.replace(axis, axis=axis.axis % max(ndim, 1)) for axis in axes}
-    return tuple(sorted(counted, key=dataclasses.astuple))
-
-
-def _why_not(axes: tuple[Axis, ...], shape: tuple[int, ...]) -> str | None:
-    for axis in axes:
-        if not -len(shape) <= axis.axis < len(shape):
-            return f"has no axis {axis.axis}"
-        if shape[axis.axis] % (axis.outer * axis.inner):
-            return f"does not divide into the units of {axis}"
-    distinct = from_zero(axes, len(shape))
-    if len({axis.axis for axis in distinct}) < len(distinct):
-        return "has an axis that is named in two different ways"
-    return None
-
-
-def axis_fault(indexed: IndexedTree[Tree], position: int, axis: Axis, problem: str) -> Fault:
-    """Report something about the number of units along one axis."""
-    shape = indexed.leaves[position].shape
-    units = shape[axis.axis] // (axis.outer * axis.inner)
-    detail = f"axis {axis.axis} of {shape} has {units} units, {problem}"
-    return Fault("value", indexed.index.paths[position], detail)
-
-
-def named_axes(indexed: IndexedTree[Tree], axes: AxesLike) -> NamedAxes:
+def checked_axes(indexed: IndexedTree[Tree], axes: AxesLike) -> UnitAxes:
     """Evaluate `{where: axis}` on a tree, or raise."""
-    entries = parse_axes(axes)
-    asked = asked_axes(indexed, resolve_each(axes, indexed, strict=True), entries)
-    named, faults = check_axes(indexed, asked)
+    select = functools.partial(resolve_each, indexed=indexed, strict=True)
+    found, faults = find_axes(OptimizerStates(indexed), axes, select)
     refuse("these axes do not count the same units", faults, AXIS_FIXES)
-    return named
+    return found
+
+
+def _add_slots(states: OptimizerStates, named: LeafAxes) -> tuple[LeafAxes, list[Fault]]:
+    """Give each slot its parameter's axes. Report and drop the slots of another shape."""
+    indexed = states.indexed
+    changes = {}
+    for i, axes in named.items():
+        ndim = max(len(shape_of(indexed.leaves[i])), 1)
+        changes[i] = {dataclasses.replace(axis, axis=axis.axis % ndim) for axis in axes}
+    found = affected_slots(states, changes, operator.eq)
+    owners = {slot: owner for slot, owner in found.items() if not states.is_setting(slot)}
+    named = named | {slot: named.get(slot, ()) + named[owner] for slot, owner in owners.items()}
+
+    # Slots that are named without their parameter can still be checked against each other.
+    first_at: dict[tuple[str, str], int] = {}
+    for slot_tree in states.slot_trees:
+        for slot, suffix in slot_tree.slots.items():
+            if suffix and slot in named and slot not in owners:
+                owners[slot] = first_at.setdefault((parent_of(slot_tree.path), suffix), slot)
+    faults = slot_shape_faults(indexed, owners)
+    at_fault = {fault.path for fault in faults}
+    return {i: axes for i, axes in named.items() if indexed.index.paths[i] not in at_fault}, faults
+
+
+def resolve_axes(indexed: IndexedTree[Tree], named: LeafAxes) -> tuple[UnitAxes, list[Fault]]:
+    """Fit each axis to its leaf, and check that all have one number of units."""
+    paths, faults = indexed.index.paths, []
+    every_run: list[tuple[int, Run]] = []
+    for i, axes in sorted(named.items()):
+        try:
+            every_run += [(i, run) for run in _runs_in(shape_of(indexed.leaves[i]), axes)]
+        except AxisError as error:
+            faults.append(Fault("value", paths[i], f"{describe(indexed.leaves[i])} {error}"))
+
+    units = most_common((run.units for _, run in every_run), 0)
+    example = next((paths[i] for i, run in every_run if run.units == units), "")
+    runs: LeafRuns = {}
+    for i, run in every_run:
+        if run.units == units:
+            runs[i] = (*runs.get(i, ()), run)
+        else:
+            faults.append(run_fault(indexed, i, run, f"but {at(example)} has {units}"))
+    return UnitAxes(runs, units), faults
+
+
+def _runs_in(shape: Shape, axes: Iterable[Axis]) -> list[Run]:
+    """Return a leaf's runs, in order and with none twice."""
+    runs = sorted({_run_of(axis, shape) for axis in axes})
+    if len({run.axis for run in runs}) < len(runs):
+        raise AxisError("has an axis that is named in two different ways")
+    return runs
+
+
+def _run_of(axis: Axis, shape: Shape) -> Run:
+    if not -len(shape) <= axis.axis < len(shape):
+        raise AxisError(f"has no axis {axis.axis}")
+    units, rest = divmod(shape[axis.axis], axis.outer * axis.inner)
+    if rest:
+        raise AxisError(f"does not divide into the units of {axis}")
+    return Run(axis.axis % len(shape), units, axis.inner, (Frame(axis.outer),))
+
+
+def run_fault(indexed: IndexedTree[Tree], position: int, run: Run, problem: str) -> Fault:
+    """Report something about the number of units in one run."""
+    shape = indexed.leaves[position].shape
+    detail = f"axis {run.axis} of {shape} has {run.units} units, {problem}"
+    return Fault("value", indexed.index.paths[position], detail)
 
 
 def parse_indices(indices: object) -> np.ndarray:
@@ -169,18 +204,18 @@ def parse_indices(indices: object) -> np.ndarray:
     return chosen if chosen.dtype == bool and chosen.size else chosen.astype(np.int64)
 
 
-def check_indices(indexed: IndexedTree[Tree], named: NamedAxes, indices: Array) -> list[Fault]:
+def check_indices(indexed: IndexedTree[Tree], found: UnitAxes, indices: Array) -> list[Fault]:
     """Report, for each axis, a mask of the wrong length or an index out of range."""
     if indices.dtype == bool:
-        if len(indices) == named.units:
+        if len(indices) == found.units:
             return []
         problem = f"but the mask has {len(indices)}"
     else:
-        outside = indices[(indices < 0) | (indices >= named.units)]
+        outside = indices[(indices < 0) | (indices >= found.units)]
         if not outside.size:
             return []
-        problem = f"so index {outside[0]} is out of range; they run from 0 to {named.units - 1}"
-    return [axis_fault(indexed, i, axis, problem) for i, axes in named.of.items() for axis in axes]
+        problem = f"so index {outside[0]} is out of range; they run from 0 to {found.units - 1}"
+    return [run_fault(indexed, i, run, problem) for i, runs in found.runs.items() for run in runs]
 
 
 def looks_like_a_mask(indices: object, units: int) -> bool:
@@ -195,20 +230,3 @@ MASK_OR_INDICES = (
     "the indices are a 0 or a 1 for each unit, so they name units 0 and 1 only. For a mask, "
     "pass bools, as with .astype(bool); for indices, pass a tuple."
 )
-
-
-def spread(values: Array, axis: Axis) -> Array:
-    """Turn one value for each unit, on the last axis, into one for each position."""
-    if axis.outer == axis.inner == 1:
-        return values
-    arrays = jnp if is_traced(values) else np
-    *batch, units = values.shape
-    column = unshard(values, len(batch)).reshape(*batch, 1, units, 1)
-    grid = arrays.broadcast_to(column, (*batch, axis.outer, units, axis.inner))
-    return grid.reshape(*batch, axis.outer * units * axis.inner)
-
-
-def positions_of(kept: np.ndarray, axis: Axis, units: int) -> np.ndarray:
-    """Return the positions along an axis of some of its units, in their new order."""
-    grid = np.arange(axis.outer * units * axis.inner).reshape(axis.outer, units, axis.inner)
-    return grid[:, kept].ravel()

@@ -25,7 +25,7 @@ from varpath._core.placement import (
 )
 from varpath._core.types import Array, Leaf, Leaves, Shape, T
 
-WHOLE = -1  # In place of an axis: one traced flag for the whole leaf.
+Axes = tuple[int, ...]  # Some of a leaf's axes, in order.
 
 
 @jax.tree_util.register_dataclass
@@ -36,18 +36,18 @@ class Part:
     It is a pytree, so that compiled code takes the flags as arguments and is not keyed on them.
     """
 
-    flags: dict[int, Array]  # By axis: one bool for each position.
+    flags: dict[Axes, Array]  # One bool for each position along some axes, or one for the leaf.
     inner: tuple["Part", ...] = ()
     needs_all: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def __invert__(self) -> "Part":
-        flags = {axis: ~line for axis, line in self.flags.items()}
+        flags = {axes: ~line for axes, line in self.flags.items()}
         return Part(flags, tuple(~part for part in self.inner), not self.needs_all)
 
     def joined(self, other: "Part", *, needs_all: bool) -> "Part":
         """Return the elements in both parts, or those in either."""
         both = operator.and_ if needs_all else operator.or_
-        flags: dict[int, Array] = {}
+        flags: dict[Axes, Array] = {}
         inner: list[Part] = []
         for part in (self, other):
             is_one_test = len(part.flags) + len(part.inner) == 1
@@ -55,12 +55,12 @@ class Part:
                 inner.append(part)
                 continue
             inner += part.inner
-            for axis, line in part.flags.items():
-                flags[axis] = both(flags[axis], line) if axis in flags else line
+            for axes, line in part.flags.items():
+                flags[axes] = both(flags[axes], line) if axes in flags else line
         return Part(flags, tuple(inner), needs_all)
 
-    def lines(self) -> Iterator[tuple[int, Array]]:
-        """Yield every line of flags, with its axis."""
+    def lines(self) -> Iterator[tuple[Axes, Array]]:
+        """Yield every array of flags, with its axes."""
         yield from self.flags.items()
         for part in self.inner:
             yield from part.lines()
@@ -80,14 +80,14 @@ class Part:
 
     def mask(self, ndim: int) -> Array:
         """Return bools that broadcast against a leaf of `ndim` axes."""
-        return self._evaluate(lambda axis, line: expand_to_leaf(unshard(line), axis, ndim))
+        return self._evaluate(lambda axes, line: expand_to_leaf(unshard(line), axes, ndim))
 
     def at(self, index: tuple[np.ndarray, ...]) -> Array:
         """Tell which of the elements at some indices are in the part."""
-        return self._evaluate(lambda axis, line: line[index[axis]])
+        return self._evaluate(lambda axes, line: line[tuple(index[axis] for axis in axes)])
 
-    def _evaluate(self, test: Callable[[int, Array], Array]) -> Array:
-        answers = [test(axis, line) for axis, line in self.flags.items()]
+    def _evaluate(self, test: Callable[[Axes, Array], Array]) -> Array:
+        answers = [test(axes, line) for axes, line in self.flags.items()]
         answers += [part._evaluate(test) for part in self.inner]
         return functools.reduce(operator.and_ if self.needs_all else operator.or_, answers)
 
@@ -95,8 +95,11 @@ class Part:
         """Count the elements. Positions with the same flags are tested once, and weighted."""
         samples, weights = [], []
         for axis, length in enumerate(shape):
-            lines = [line for other, line in self.lines() if other == axis]
-            table = np.array(lines or [np.ones(length, bool)])
+            rows = [np.ones(length, bool)]
+            for axes, line in self.lines():
+                if axis in axes and line.size:
+                    rows += list(np.moveaxis(line, axes.index(axis), -1).reshape(-1, length))
+            table = np.array(rows)
             _, first, repeats = np.unique(table, axis=1, return_index=True, return_counts=True)
             samples.append(first)
             weights.append(repeats.astype(object))
@@ -140,11 +143,10 @@ def _choose(part: Part, new: Array, old: Array) -> jax.Array:
     return jnp.where(part.mask(old.ndim), new, old)
 
 
-def expand_to_leaf(line: Array, axis: int, ndim: int) -> Array:
-    """Reshape one value for each position along `axis`, to broadcast against `ndim` axes."""
-    if axis == WHOLE:
-        return line.reshape((1,) * ndim)
-    return line.reshape((1,) * axis + line.shape + (1,) * (ndim - axis - 1))
+def expand_to_leaf(values: Array, axes: Axes, ndim: int) -> Array:
+    """Reshape an array that has some of a leaf's axes, so that it broadcasts against the leaf."""
+    lengths = dict(zip(axes, values.shape, strict=True))
+    return values.reshape([lengths.get(axis, 1) for axis in range(ndim)])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

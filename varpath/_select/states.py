@@ -42,7 +42,7 @@ class OptimizerStates:
     """A tree's optimizer states: optax's, whatever is named `opt_state`, and those declared."""
 
     def __init__(self, indexed: IndexedTree[Tree], optimizers: Optimizers = None) -> None:
-        self.leaves, self.index = indexed.leaves, indexed.index
+        self.indexed, self.leaves, self.index = indexed, indexed.leaves, indexed.index
         self.declared = self._checked(optimizers)
         self.types = {node.path: node.type for node in self.index.nodes if node.start < node.stop}
         self.optax = {path for path, cls in self.types.items() if _is_optax_state(cls)}

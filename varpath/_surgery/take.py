@@ -1,6 +1,6 @@
 """Removing units: cutting the same indices out of several leaves and their optimizer slots."""
 
-import operator
+import functools
 
 import jax
 import numpy as np
@@ -8,28 +8,24 @@ import numpy as np
 from varpath._core.compare import Fault, refuse
 from varpath._core.errors import VarpathError, warn
 from varpath._core.index import IndexedTree, index_tree
-from varpath._core.leaves import is_abstract, is_traced, is_weak, shape_of
+from varpath._core.leaves import is_abstract, is_traced, is_weak
 from varpath._core.placement import allow_non_finite, pick, sharding_of
 from varpath._core.types import Array, Leaf, T, Tree
 from varpath._select.axes import (
     AXIS_FIXES,
     MASK_OR_INDICES,
     AxesLike,
-    LeafAxes,
-    NamedAxes,
-    asked_axes,
-    axis_fault,
-    check_axes,
+    UnitAxes,
     check_indices,
-    from_zero,
+    find_axes,
     looks_like_a_mask,
-    parse_axes,
     parse_indices,
-    positions_of,
+    run_fault,
 )
 from varpath._select.resolve import resolve_each
-from varpath._select.slots import REINITIALISE_OPTIMIZER, affected_slots, slot_shape_faults
-from varpath._select.states import Optimizers, OptimizerStates, parent_of
+from varpath._select.runs import cut_positions
+from varpath._select.slots import REINITIALISE_OPTIMIZER
+from varpath._select.states import Optimizers, OptimizerStates
 
 
 def take(tree: T, /, indices: Array, axes: AxesLike, *, optimizers: Optimizers = None) -> T:
@@ -56,7 +52,6 @@ def take(tree: T, /, indices: Array, axes: AxesLike, *, optimizers: Optimizers =
         >>> jax.tree.map(jnp.shape, small)
         {'hidden': {'kernel': (7, 12)}, 'out': {'kernel': (12, 5)}}
     """
-    entries = parse_axes(axes)
     if any(map(is_traced, jax.tree.leaves(indices))):
         raise VarpathError(
             "the indices are traced, so they cannot be checked. Take outside jit, or keep the "
@@ -64,61 +59,37 @@ def take(tree: T, /, indices: Array, axes: AxesLike, *, optimizers: Optimizers =
         )
     chosen = parse_indices(indices)
     indexed = index_tree(tree)
-    asked = asked_axes(indexed, resolve_each(axes, indexed), entries)
-    asked, faults = _with_slots(indexed, asked, OptimizerStates(indexed, optimizers))
-    named, axis_faults = check_axes(indexed, asked)
+    select = functools.partial(resolve_each, indexed=indexed)
+    found, faults = find_axes(OptimizerStates(indexed, optimizers), axes, select, with_slots=True)
     kept = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
-    faults += axis_faults
-    faults += check_indices(indexed, named, chosen) or _check_shards(indexed, named, len(kept))
+    faults += check_indices(indexed, found, chosen) or _check_shards(indexed, found, kept)
     refuse("cannot take these units", faults, {"shape": REINITIALISE_OPTIMIZER, **AXIS_FIXES})
-    if looks_like_a_mask(indices, named.units):
+    if looks_like_a_mask(indices, found.units):
         warn(MASK_OR_INDICES)
 
     leaves, aliases = list(indexed.leaves), indexed.aliases()
     with allow_non_finite():
-        for i, leaf_axes in named.of.items():
-            if i in aliases and named.of.get(aliases[i]) == leaf_axes:
+        for i, runs in found.runs.items():
+            if i in aliases and found.runs.get(aliases[i]) == runs:
                 leaves[i] = leaves[aliases[i]]
                 continue
-            for axis in leaf_axes:
-                leaves[i] = _cut(leaves[i], positions_of(kept, axis, named.units), axis.axis)
+            for run in runs:
+                leaves[i] = _cut(leaves[i], cut_positions([(run, kept)]), run.axis)
     return indexed.rebuild(leaves)
 
 
-def _with_slots(
-    indexed: IndexedTree[Tree], asked: LeafAxes, states: OptimizerStates
-) -> tuple[LeafAxes, list[Fault]]:
-    """Give each slot its parameter's axes; report and drop the slots of another shape."""
-    cuts = {i: from_zero(axes, len(shape_of(indexed.leaves[i]))) for i, axes in asked.items()}
-    found = affected_slots(states, cuts, operator.eq)
-    owners = {slot: owner for slot, owner in found.items() if not states.is_setting(slot)}
-    asked = asked | {slot: asked.get(slot, ()) + asked[owner] for slot, owner in owners.items()}
-
-    # Slots that are cut without their parameter can still be checked against each other.
-    first_at: dict[tuple[str, str], int] = {}
-    for slot_tree in states.slot_trees:
-        for slot, suffix in slot_tree.slots.items():
-            if suffix and slot in asked and slot not in owners:
-                owners[slot] = first_at.setdefault((parent_of(slot_tree.path), suffix), slot)
-    faults = slot_shape_faults(indexed, owners)
-    mismatches = {fault.path for fault in faults}
-    return {
-        i: axes for i, axes in asked.items() if indexed.index.paths[i] not in mismatches
-    }, faults
-
-
-def _check_shards(indexed: IndexedTree[Tree], named: NamedAxes, count: int) -> list[Fault]:
+def _check_shards(indexed: IndexedTree[Tree], found: UnitAxes, kept: np.ndarray) -> list[Fault]:
     faults = []
-    for i, axes in named.of.items():
+    for i, runs in found.runs.items():
         leaf = indexed.leaves[i]
         sharding = sharding_of(leaf)
-        if sharding is None or not named.units:
+        if sharding is None or not found.units:
             continue
-        for axis in axes:
-            shards = leaf.shape[axis.axis] // sharding.shard_shape(leaf.shape)[axis.axis]
-            if (axis.outer * count * axis.inner) % shards:
+        for run in runs:
+            shards = run.length // sharding.shard_shape(leaf.shape)[run.axis]
+            if len(cut_positions([(run, kept)])) % shards:
                 problem = "and those kept do not divide evenly among its shards"
-                faults.append(axis_fault(indexed, i, axis, problem))
+                faults.append(run_fault(indexed, i, run, problem))
     return faults
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from varpath._core.compare import Fault, refuse
@@ -18,7 +17,7 @@ from varpath._core.placement import why_unplaceable, with_weak_type
 from varpath._core.sharing import same_value
 from varpath._core.types import Key, Leaf, Shape, Tree
 from varpath._select.along import numbered_leaves
-from varpath._select.axes import AxesLike, named_axes, spread
+from varpath._select.axes import AxesLike, checked_axes
 from varpath._select.matchers import variables_of
 from varpath._select.patterns import Pattern, numbered
 from varpath._select.resolve import first_match, resolve, whole_leaves
@@ -173,16 +172,13 @@ def layer_numbers(tree: Tree, /, axes: AxesLike | Pattern, *, default: object = 
 
 
 def _stacked_numbers(indexed: IndexedTree[Tree], axes: AxesLike) -> dict[int, jax.Array]:
-    named = named_axes(indexed, axes)
     numbers, faults = {}, []
-    for i, (axis, *others) in named.of.items():
+    for i, (run, *others) in checked_axes(indexed, axes).runs.items():
         if others:
             faults.append(Fault("value", indexed.index.paths[i], "is named along several axes"))
-        line = spread(np.arange(named.units), axis)
+        line = expand_to_leaf(run.unit_numbers(), (run.axis,), indexed.leaves[i].ndim)
         # Weakly typed, as an int is, so that `update * 0.9 ** numbers` keeps its dtype.
-        numbers[i] = with_weak_type(
-            jnp.asarray(expand_to_leaf(line, axis.axis, indexed.leaves[i].ndim))
-        )
+        numbers[i] = with_weak_type(jnp.asarray(line))
     refuse("a leaf has one axis of layers", faults)
     return numbers
 

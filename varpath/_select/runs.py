@@ -1,0 +1,106 @@
+"""Where the units lie along one axis of a leaf, and how to spread, reduce and cut along it."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from varpath._core.leaves import is_traced
+from varpath._core.placement import unshard
+from varpath._core.types import Array
+
+
+class Frame(NamedTuple):
+    """A block of positions that repeats `outer` times, with other positions on either side."""
+
+    outer: int = 1
+    before: int = 0
+    after: int = 0
+
+
+class Run(NamedTuple):
+    """The positions of some units along one axis of a leaf.
+
+    Each unit has `inner` neighbouring positions, and all the units form one block. The first frame
+    repeats that block and places it, the second does so with the result, and so on. For example,
+    channels that are concatenated and then flattened take two frames.
+    """
+
+    axis: int  # Counted from 0.
+    units: int
+    inner: int = 1
+    frames: tuple[Frame, ...] = ()
+
+    @property
+    def length(self) -> int:
+        """The length of the whole axis."""
+        length = self.units * self.inner
+        for outer, before, after in self.frames:
+            length = before + outer * length + after
+        return length
+
+    @property
+    def outer(self) -> int:
+        """How many times the block of units occurs."""
+        return math.prod(frame.outer for frame in self.frames)
+
+    def spread(self, values: Array, fill: float = 0) -> Array:
+        """Turn one value for each unit, on the last axis, into one for each position.
+
+        The positions that belong to no unit get `fill`.
+        """
+        if self.length == self.units:
+            return values
+        arrays = jnp if is_traced(values) else np
+        *batch, _ = values.shape
+        line = arrays.repeat(unshard(values, len(batch)), self.inner, -1)
+        for outer, before, after in self.frames:
+            blocks = arrays.broadcast_to(line[..., None, :], (*batch, outer, line.shape[-1]))
+            line = blocks.reshape(*batch, outer * line.shape[-1])
+            if before or after:
+                widths = [(0, 0)] * len(batch) + [(before, after)]
+                line = arrays.pad(line, widths, constant_values=np.array(fill, line.dtype))
+        return line
+
+    def by_unit(self, line: Array) -> Array:
+        """Turn the last axis into `(outer, units, inner)`, and drop the other positions."""
+        *batch, _ = line.shape
+        blocks = line.reshape(*batch, 1, self.length)
+        for outer, before, after in reversed(self.frames):
+            *_, count, length = blocks.shape
+            inside = blocks[..., before : length - after]
+            blocks = inside.reshape(*batch, count * outer, inside.shape[-1] // outer)
+        return blocks.reshape(*batch, self.outer, self.units, self.inner)
+
+    def positions(self) -> np.ndarray:
+        """Return the units' positions, in the shape `(outer, units, inner)`."""
+        return np.asarray(self.by_unit(np.arange(self.length)))
+
+    def unit_numbers(self) -> np.ndarray:
+        """Return the unit at each position, or -1 where there is none."""
+        return np.asarray(self.spread(np.arange(self.units), -1))
+
+
+def cut_positions(cuts: Iterable[tuple[Run, np.ndarray]]) -> np.ndarray:
+    """Return an axis's positions in their new order, given the units to keep of some of its runs.
+
+    Runs may lie side by side, or inside one another's units.
+    """
+    # A run that lies inside another's units has the smaller `inner`. Cutting the outer run first
+    # moves the inner run's blocks whole, so they can still be found by their first position.
+    ordered = sorted(cuts, key=lambda cut: -cut[0].inner)
+    order = np.arange(ordered[0][0].length)
+    for run, kept in ordered:
+        if not run.units:
+            continue
+        starts = np.flatnonzero(np.isin(order, run.positions()[:, 0, 0]))
+        offsets = (kept[:, None] * run.inner + np.arange(run.inner)).ravel()
+        is_outside = np.ones(len(order), bool)
+        is_outside[starts[:, None] + np.arange(run.units * run.inner)] = False
+        outside = np.flatnonzero(is_outside)
+        blocks = order[starts[:, None] + offsets].ravel()
+        places = np.searchsorted(outside, starts).repeat(len(offsets))
+        order = np.insert(order[outside], places, blocks)
+    return order
