@@ -1,8 +1,8 @@
 """Comparing leaves by path, and reporting every difference in one error."""
 
 import collections
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 from varpath._core.errors import (
     MAX_LISTED,
@@ -14,12 +14,10 @@ from varpath._core.errors import (
     nearest,
 )
 from varpath._core.leaves import describe, is_python_number, kind_of, shape_of, spec_of
-from varpath._core.types import Leaf, Leaves, Shape
+from varpath._core.types import H, Leaf, Leaves, Shape
 
 FaultKind = Literal["missing", "extra", "shape", "dtype", "value"]
 Fixes = Mapping[FaultKind, str]
-
-H = TypeVar("H", bound=Hashable)
 
 
 class Fault(NamedTuple):

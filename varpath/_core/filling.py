@@ -31,7 +31,7 @@ from varpath._core.placement import (
     why_masked,
     why_unplaceable,
 )
-from varpath._core.sharing import same_value
+from varpath._core.sharing import once_per_variable, same_value
 from varpath._core.spelling import is_under
 from varpath._core.types import Array, DType, Leaf, Leaves
 
@@ -68,20 +68,22 @@ def fill(
         found = copy_to_aliases(found, expected, aliases)
     faults = check(expected, found, options)
     at_fault = {fault.path for fault in faults}
-    values: dict[str, Leaf] = {}
+
+    def fitted(path: str) -> Leaf:
+        try:
+            return fit(path, found[path], expected[path])
+        except LossyError as error:
+            faults.append(Fault("value", path, str(error)))
+            at_fault.add(path)
+            return None
+
+    def is_same(later: str, first: str) -> bool:
+        return first not in at_fault and same_value(found[later], found[first])
+
+    paths = [path for path in expected if path in found and path not in at_fault]
     with allow_non_finite():
-        for path, leaf in expected.items():
-            if path not in found or path in at_fault:
-                continue
-            first = aliases.get(path)
-            if first in values and same_value(found[first], found[path]):
-                values[path] = values[first]
-                continue
-            try:
-                values[path] = fit(path, found[path], leaf)
-            except LossyError as error:
-                faults.append(Fault("value", path, str(error)))
-    return values, faults
+        values = once_per_variable(paths, aliases, fitted, is_same)
+    return {path: value for path, value in values.items() if path not in at_fault}, faults
 
 
 def copy_to_aliases(found: Leaves, expected: Leaves, aliases: Mapping[str, str]) -> Leaves:

@@ -11,7 +11,13 @@ from varpath._core.cache import StructureCache
 from varpath._core.errors import FormatError, at, first_few, warn
 from varpath._core.leaves import Role, non_jax_types, role_of
 from varpath._core.nodes import Level, Walk, is_box_type, open_node
-from varpath._core.sharing import SharedNodes, find_shared_nodes, same_value, share
+from varpath._core.sharing import (
+    SharedNodes,
+    find_shared_nodes,
+    once_per_variable,
+    same_value,
+    share,
+)
 from varpath._core.spelling import prefix
 from varpath._core.types import IsLeaf, Leaf, Leaves, T, Tree, TreeDef
 
@@ -133,6 +139,18 @@ class IndexedTree(Generic[T]):
     def alias_paths(self) -> dict[str, str]:
         """Return `aliases`, by path."""
         return {self.index.paths[i]: self.index.paths[j] for i, j in self.aliases().items()}
+
+    def rebuild_with(
+        self,
+        positions: Iterable[int],
+        compute: Callable[[int], Leaf],
+        is_same: Callable[[int, int], bool],
+    ) -> T:
+        """Rebuild the tree with a computed leaf at some positions, as `once_per_variable` does."""
+        leaves = list(self.leaves)
+        for i, leaf in once_per_variable(positions, self.aliases(), compute, is_same).items():
+            leaves[i] = leaf
+        return self.rebuild(leaves)
 
     def with_values(self, values: Iterable[object]) -> Tree:
         """Build the structure around values that describe the leaves, such as their paths."""

@@ -1,6 +1,6 @@
 """NNX variables and modules that lie at several paths. JAX's `unflatten` makes a copy for each."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from varpath._core.leaves import is_array, spec_of
 from varpath._core.nodes import Level, Walk, is_flax, open_node
 from varpath._core.placement import to_host, why_unreadable
 from varpath._core.spelling import prefix
-from varpath._core.types import IsLeaf, Leaf, T, Tree
+from varpath._core.types import H, IsLeaf, Leaf, T, Tree
 
 SharedNodes = Mapping[str, str]  # A shared node's later path, to its first.
 
@@ -81,3 +81,23 @@ def same_value(a: Leaf, b: Leaf) -> bool:
         return bool(a == b)
     left, right = (to_host("", leaf).ravel().view(np.uint8) for leaf in (a, b))
     return np.array_equal(left, right)
+
+
+def once_per_variable(
+    keys: Iterable[H],
+    aliases: Mapping[H, H],
+    compute: Callable[[H], Leaf],
+    is_same: Callable[[H, H], bool],
+) -> dict[H, Leaf]:
+    """Compute a new leaf for each key, so that a shared variable stays shared where it can.
+
+    The keys are positions or paths, in JAX's order. `aliases` maps the later keys of a variable to
+    its first. A later key gets the first one's result if `is_same(later, first)`.
+    """
+    results: dict[H, Leaf] = {}
+    for key in keys:
+        if key in aliases and aliases[key] in results and is_same(key, aliases[key]):
+            results[key] = results[aliases[key]]
+        else:
+            results[key] = compute(key)
+    return results

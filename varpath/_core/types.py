@@ -1,6 +1,6 @@
 """Names for the types that the whole package passes around."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import chex
@@ -20,3 +20,4 @@ Leaves: TypeAlias = Mapping[str, Leaf]  # By path.
 IsLeaf: TypeAlias = Callable[[Tree], bool] | None
 
 T = TypeVar("T")
+H = TypeVar("H", bound=Hashable)

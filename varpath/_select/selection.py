@@ -171,18 +171,18 @@ class Selection:
 
     def replace(self, indexed: IndexedTree[T], values: Leaves) -> T:
         """Rebuild a tree with new leaves, of which only the selected elements are used."""
-        paths, aliases = indexed.index.paths, indexed.aliases()
-        merged = dict(values)
-        for i in sorted(i for i in self.parts if paths[i] in values):
-            first = aliases.get(i, i)
-            same_new = first != i and values.get(paths[first]) is values[paths[i]]
-            if same_new and same_part(self.parts.get(first), self.parts[i]):
-                merged[paths[i]] = merged[paths[first]]
-            else:
-                merged[paths[i]] = self.parts[i].choose(
-                    paths[i], values[paths[i]], indexed.leaves[i]
-                )
-        return indexed.replace(merged)
+        paths, position = indexed.index.paths, indexed.index.position
+
+        def new_leaf(i: int) -> Leaf:
+            if i not in self.parts:
+                return values[paths[i]]
+            return self.parts[i].choose(paths[i], values[paths[i]], indexed.leaves[i])
+
+        def is_same(later: int, first: int) -> bool:
+            same_new = values[paths[later]] is values[paths[first]]
+            return same_new and same_part(self.parts.get(later), self.parts.get(first))
+
+        return indexed.rebuild_with(sorted(position[path] for path in values), new_leaf, is_same)
 
     def __invert__(self) -> "Selection":
         marks = ~self.marks

@@ -67,15 +67,14 @@ def take(tree: T, /, indices: Array, axes: AxesLike, *, optimizers: Optimizers =
     if looks_like_a_mask(indices, found.units):
         warn(MASK_OR_INDICES)
 
-    leaves, aliases = list(indexed.leaves), indexed.aliases()
+    def cut(i: int) -> Leaf:
+        leaf = indexed.leaves[i]
+        for run in found.runs[i]:
+            leaf = _cut(leaf, cut_positions([(run, kept)]), run.axis)
+        return leaf
+
     with allow_non_finite():
-        for i, runs in found.runs.items():
-            if i in aliases and found.runs.get(aliases[i]) == runs:
-                leaves[i] = leaves[aliases[i]]
-                continue
-            for run in runs:
-                leaves[i] = _cut(leaves[i], cut_positions([(run, kept)]), run.axis)
-    return indexed.rebuild(leaves)
+        return indexed.rebuild_with(found.runs, cut, lambda i, j: found.runs[i] == found.runs[j])
 
 
 def _check_shards(indexed: IndexedTree[Tree], found: UnitAxes, kept: np.ndarray) -> list[Fault]:

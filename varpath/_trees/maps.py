@@ -1,11 +1,12 @@
 """Mapping a function over the selected leaves of a tree."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from varpath._core.compare import Fault, compare_paths, differences, refuse
 from varpath._core.errors import VarpathError, brief
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import describe
+from varpath._core.sharing import once_per_variable
 from varpath._core.types import IsLeaf, Leaf, T, Tree
 from varpath._select.resolve import resolve
 from varpath._select.selection import Selection
@@ -78,31 +79,22 @@ def _map(
     for number, other in enumerate(rest, 2):
         columns.append(_align(indexed, chosen, index_tree(other, is_leaf), number))
 
-    copies = _repeated_calls(indexed, chosen, columns)
-    called = [i for i in chosen if i not in copies] if copies else chosen
+    def has_same_arguments(later: int, first: int) -> bool:
+        return all(column[later] is column[first] for column in columns)
+
+    if aliases := indexed.aliases():
+        results: Iterable[Leaf] = once_per_variable(
+            chosen, aliases, lambda i: f(*[column[i] for column in columns]), has_same_arguments
+        ).values()
+    else:  # The same calls, with no Python frame around each.
+        results = map(f, *[[column[i] for i in chosen] for column in columns])
     leaves = list(indexed.leaves)
-    arguments = [[column[i] for i in called] for column in columns]
-    for i, result in zip(called, map(f, *arguments), strict=True):
+    for i, result in zip(chosen, results, strict=True):
         leaves[i] = result
-    for i, first in copies.items():
-        leaves[i] = leaves[first]
     if selection is not None and selection.parts:
         _check_kept_form(indexed, selection, leaves)
         return selection.replace(indexed, {indexed.index.paths[i]: leaves[i] for i in chosen})
     return indexed.rebuild(leaves)
-
-
-def _repeated_calls(
-    indexed: IndexedTree[Tree], chosen: Sequence[int], columns: list[Sequence[Leaf]]
-) -> dict[int, int]:
-    """Find the shared variables for which `f` would get the same arguments a second time."""
-    aliases = indexed.aliases()
-    selected = set(chosen) if aliases else set()
-    return {
-        i: first
-        for i, first in aliases.items()
-        if {i, first} <= selected and all(column[i] is column[first] for column in columns)
-    }
 
 
 def _check_kept_form(indexed: IndexedTree[Tree], selection: Selection, results: list[Leaf]) -> None:

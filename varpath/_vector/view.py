@@ -209,15 +209,10 @@ class FlatView:
                 indexed.index.position[leaf_slice.path] for leaf_slice in self._layout.leaf_slices
             ]
         shardings = self._shardings or _shardings([indexed.leaves[i] for i in places])
-        leaves = list(indexed.leaves)
-        for i, leaf in zip(places, self._leaves(vector, shardings, cast), strict=True):
-            leaves[i] = leaf
-        if indexed.shared_nodes:
-            span_at = {i: s.span for i, s in zip(places, self._layout.leaf_slices, strict=True)}
-            for later, first in indexed.aliases().items():
-                if span_at.get(later) == span_at.get(first):
-                    leaves[later] = leaves[first]
-        return indexed.rebuild(leaves)
+        new = dict(zip(places, self._leaves(vector, shardings, cast), strict=True))
+        slices = self._layout.leaf_slices if indexed.shared_nodes else ()
+        span_at = {i: leaf_slice.span for i, leaf_slice in zip(places, slices, strict=False)}
+        return indexed.rebuild_with(sorted(new), new.get, lambda i, j: span_at[i] == span_at[j])
 
     def _unflatten_around(self, vector: ArrayLike, others: list[Leaf], cast: bool = True) -> Tree:
         """Build the template's structure from a vector, and a list of the other leaves."""
