@@ -1,7 +1,7 @@
 """Comparing leaves by path, and reporting every difference in one error."""
 
 import collections
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from varpath._core.errors import (
@@ -28,10 +28,18 @@ class Fault(NamedTuple):
     detail: str
 
 
-def compare_paths(expected: Leaves, found: Leaves) -> list[Fault]:
-    """List the paths that only one side has."""
-    missing = [Fault("missing", p, describe(x)) for p, x in expected.items() if p not in found]
-    return missing + [Fault("extra", p, describe(x)) for p, x in found.items() if p not in expected]
+def compare_paths(
+    expected: Leaves, found: Leaves, is_extra: Callable[[str], bool] | None = lambda path: True
+) -> list[Fault]:
+    """List the expected paths that were not found, and then the found ones that are extra.
+
+    `is_extra` decides for each found path that is not expected. With `None`, all are ignored.
+    """
+    faults = [Fault("missing", p, describe(x)) for p, x in expected.items() if p not in found]
+    if is_extra is not None:
+        unexpected = (path for path in found if path not in expected)
+        faults += [Fault("extra", p, describe(found[p])) for p in unexpected if is_extra(p)]
+    return faults
 
 
 def differences(expected: Leaf, found: Leaf) -> list[FaultKind]:

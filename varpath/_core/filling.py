@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jax.sharding import NamedSharding
 
 from varpath._core.casting import LossyError, convert, only_rounds
-from varpath._core.compare import Fault, FaultKind, compare, differences
+from varpath._core.compare import Fault, FaultKind, compare, compare_paths, differences
 from varpath._core.errors import at, brief, first_few, nearest, warn
 from varpath._core.leaves import (
     HOW_TO_REGISTER,
@@ -99,26 +99,26 @@ def copy_to_aliases(found: Leaves, expected: Leaves, aliases: Mapping[str, str])
 def check(expected: Leaves, found: Leaves, options: Options) -> list[Fault]:
     """List the faults in paths, shapes and dtypes that the options do not excuse."""
     faults = []
-    for path, leaf in expected.items():
-        if path not in found:
-            faults += _check_absent(path, leaf, found, options)
-    if not options.allow_extra:
-        faults += [Fault("extra", p, describe(x)) for p, x in found.items() if p not in expected]
+    for fault in compare_paths(expected, found, lambda _: not options.allow_extra):
+        if fault.kind == "missing":
+            faults += _check_absent(fault, expected[fault.path], found, options)
+        else:
+            faults.append(fault)
     for path, leaf in expected.items():
         if path in found:
             faults += _check_present(path, leaf, found[path], options)
     return faults
 
 
-def _check_absent(path: str, leaf: Leaf, found: Leaves, options: Options) -> list[Fault]:
-    role = role_of(leaf)
+def _check_absent(missing: Fault, leaf: Leaf, found: Leaves, options: Options) -> list[Fault]:
+    path, role = missing.path, role_of(leaf)
     if role is Role.CODE:  # A function is part of the model, not something a source would hold.
         return []
     if role is Role.HIDDEN:
         is_wanted = not options.allow_missing or any(is_under(other, path) for other in found)
         return [hidden_fault(path, leaf)] if is_wanted else []
     if not options.allow_missing:
-        return [Fault("missing", path, describe(leaf))]
+        return [missing]
     return [unfilled(path)] if is_abstract(leaf) else []
 
 

@@ -171,11 +171,7 @@ def _counterparts(a: IndexedTree[Tree], groups: Groups, b: IndexedTree[Tree]) ->
     grouped, theirs = a.by_path(groups.positions), b.by_path()
     ours = {path: leaf for path, leaf in grouped.items() if kind_of(leaf) in FLOATING}
     floats = {path: leaf for path, leaf in theirs.items() if kind_of(leaf) in FLOATING}
-    faults = [
-        fault
-        for fault in compare_paths(ours, floats)
-        if fault.kind == "missing" or fault.path in grouped or fault.path not in a.index.spans
-    ]
+    faults = compare_paths(ours, floats, lambda path: path in grouped or path not in a.index.spans)
     for path, leaf in ours.items():
         if path in floats and shape_of(leaf) != shape_of(floats[path]):
             detail = f"expected {describe(leaf)}, found {describe(floats[path])}"

@@ -115,11 +115,7 @@ def _align(
     if other.index.paths == indexed.index.paths:
         return other.leaves
     found = other.by_path()
-    faults = [
-        fault
-        for fault in compare_paths(indexed.by_path(chosen), found)
-        if fault.kind == "missing" or fault.path not in indexed.index.spans
-    ]
+    faults = compare_paths(indexed.by_path(chosen), found, lambda p: p not in indexed.index.spans)
     swapped = "A selector is passed by keyword, as where=..." if list(found) == [""] else ""
     fix = swapped or "To map over part of the first tree, pass where=..."
     refuse(f"tree {number} does not match the first", faults, {"missing": fix})

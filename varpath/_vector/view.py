@@ -157,14 +157,12 @@ class FlatView:
         found = indexed.by_path()
         abstract = self._abstract.by_path()
         expected = {leaf_slice.path: abstract[leaf_slice.path] for leaf_slice in self._layout.owned}
-        faults = [fault for fault in compare_paths(expected, found) if fault.kind == "missing"]
-        skipped = {self._index.paths[i] for i in self._skipped}
-        for path, leaf in found.items():
-            if path in skipped and _has_weights(leaf):
-                detail = f"is {describe(leaf)}, but the template had no floats there"
+        weights = {path for path, leaf in found.items() if _has_weights(leaf)}
+        faults = compare_paths(expected, found, lambda p: p in weights and self._is_unknown(p))
+        for path in (self._index.paths[i] for i in self._skipped):
+            if path in weights:
+                detail = f"is {describe(found[path])}, but the template had no floats there"
                 faults.append(Fault("dtype", path, detail))
-            elif self._is_unknown(path) and _has_weights(leaf):
-                faults.append(Fault("extra", path, describe(leaf)))
         fixes: Fixes = {
             "extra": "To flatten part of a tree, build the view from all of it, with where=...",
             "dtype": "Give the template a float there, or leave it out with where=floating.",
@@ -203,8 +201,8 @@ class FlatView:
         places = self._chosen
         if indexed.index.paths != self._index.paths:
             indexed = index_with_holes(base)
-            faults = compare_paths(self._abstract.by_path(), indexed.by_path())
-            refuse("`base` does not match the view", [f for f in faults if f.kind == "missing"])
+            faults = compare_paths(self._abstract.by_path(), indexed.by_path(), None)
+            refuse("`base` does not match the view", faults)
             places = [
                 indexed.index.position[leaf_slice.path] for leaf_slice in self._layout.leaf_slices
             ]
