@@ -4,7 +4,6 @@ import collections
 import re
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
@@ -14,24 +13,19 @@ from varpath._core.dicts import Keys, keys_by_path, nest
 from varpath._core.errors import MismatchError, VarpathError, brief, first_few
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import (
-    NUMPY,
     describe,
-    is_abstract,
-    is_python_number,
     refuse_hidden,
     shape_of,
     spec_of,
 )
 from varpath._core.placement import (
-    allow_non_finite,
-    in_device_memory,
-    pick,
-    put,
+    rearranged,
     sharding_of,
+    take_along,
     why_masked,
 )
 from varpath._core.spelling import common_subtree, join_path, prefix
-from varpath._core.types import ArrayIndex, Leaf, Tree
+from varpath._core.types import Leaf, Tree
 from varpath._select.along import numbered_leaves
 from varpath._select.axes import Axis, LeafAxes, resolve_axes
 from varpath._select.patterns import Pattern, first_span, matched_subtrees, numbered, whole_segments
@@ -134,15 +128,12 @@ def _stacked(column: list[Leaf], axis: int) -> Leaf:
     first, spec = column[0], spec_of(column[0])
     if spec is None:  # The same function or text in every layer.
         return first
-    if all(isinstance(leaf, NUMPY) or is_python_number(leaf) for leaf in column):
-        return np.ascontiguousarray(np.stack(column, axis))
     axis %= len(spec.shape) + 1
+    shape = (*spec.shape[:axis], len(column), *spec.shape[axis:])
     sharding = _with_spec_axis(first, axis, insert=True)
-    if any(map(is_abstract, column)):
-        shape = (*spec.shape[:axis], len(column), *spec.shape[axis:])
-        return jax.ShapeDtypeStruct(shape, spec.dtype, sharding=sharding)
-    with allow_non_finite():
-        return put(jnp.stack(list(map(in_device_memory, column)), axis), sharding)
+    return rearranged(
+        column, shape, sharding, lambda *xs: np.stack(xs, axis), lambda *xs: jnp.stack(xs, axis)
+    )
 
 
 def unstack(tree: Tree, /, where: SelectorLike, name: str, *, axis: int = 0) -> Tree:
@@ -225,15 +216,7 @@ def _layer_of(leaf: Leaf, layer: int, axis: int) -> Leaf:
     if spec_of(leaf) is None:
         return leaf
     axis %= leaf.ndim
-    index: ArrayIndex = (*[slice(None)] * axis, layer, ...)
-    if isinstance(leaf, np.ndarray):
-        return leaf[index].copy(order="C")
-    sharding = _with_spec_axis(leaf, axis, insert=False)
-    if is_abstract(leaf):
-        shape = leaf.shape[:axis] + leaf.shape[axis + 1 :]
-        return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding)
-    with allow_non_finite():
-        return pick(leaf, index, sharding)
+    return take_along(leaf, layer, axis, _with_spec_axis(leaf, axis, insert=False))
 
 
 def _with_spec_axis(leaf: Leaf, axis: int, *, insert: bool) -> Sharding | None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,17 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec, Sharding
 
 from varpath._core.errors import MismatchError, VarpathError, at
-from varpath._core.leaves import NUMPY, is_abstract, is_array, is_traced, is_weak, kind_of, spec_of
+from varpath._core.leaves import (
+    NUMPY,
+    dtype_of,
+    is_abstract,
+    is_array,
+    is_python_number,
+    is_traced,
+    is_weak,
+    kind_of,
+    spec_of,
+)
 from varpath._core.types import Array, ArrayIndex, DType, Leaf, Shape
 
 ALIGNMENT = 64  # JAX adopts a CPU buffer that starts on such a boundary, and copies any other.
@@ -82,14 +92,6 @@ def in_device_memory(value: Leaf) -> jax.Array:
     if jax.typeof(array).memory_space != jax.memory.Space.Device:
         array = jax.device_put(array, jax.memory.Space.Device)
     return array
-
-
-def pick(array: Array, index: ArrayIndex, sharding: Sharding | None) -> Array:
-    """Index a JAX array, and give the result a sharding."""
-    array = in_device_memory(array)
-    if is_explicit(sharding):  # Where JAX must be told the result's beforehand.
-        return put(array.at[index].get(out_sharding=sharding), sharding)
-    return put(array[index], sharding)
 
 
 def why_unplaceable(shape: Shape, spec: PartitionSpec, mesh: Mapping[str, int]) -> str | None:
@@ -203,3 +205,40 @@ def to_host(path: str, leaf: Leaf) -> np.ndarray:
     if is_array(leaf) and (reason := why_unreadable(leaf)):
         raise MismatchError(f"{at(path)} {reason}.")
     return np.asarray(jax.random.key_data(leaf) if kind_of(leaf) == "key" else leaf)
+
+
+def rearranged(
+    leaves: Sequence[Leaf],
+    shape: Shape,
+    sharding: Sharding | None,
+    in_numpy: Callable[..., Array],
+    in_jax: Callable[..., Array],
+) -> Leaf:
+    """Make an array of `shape` from the elements of some leaves, and of the same kind as they are.
+
+    Abstract leaves give an abstract one, NumPy's give a C-contiguous array, and any others a JAX
+    array with this sharding. `in_numpy` or `in_jax` takes the leaves and moves their elements.
+    """
+    if any(map(is_abstract, leaves)):
+        weak = all(map(is_weak, leaves))
+        return jax.ShapeDtypeStruct(shape, dtype_of(leaves[0]), sharding=sharding, weak_type=weak)
+    if all(isinstance(leaf, NUMPY) or is_python_number(leaf) for leaf in leaves):
+        return np.require(in_numpy(*leaves), requirements="C")
+    with allow_non_finite():
+        return put(in_jax(*map(in_device_memory, leaves)), sharding)
+
+
+def take_along(
+    leaf: Leaf, positions: int | np.ndarray, axis: int, sharding: Sharding | None
+) -> Leaf:
+    """Take some positions along an axis of any kind of array. A single int removes the axis."""
+    shape = (*leaf.shape[:axis], *np.shape(positions), *leaf.shape[axis + 1 :])
+    index: ArrayIndex = (*[slice(None)] * axis, positions)
+
+    def gather(array: jax.Array) -> jax.Array:
+        # On an explicit mesh, JAX must be told the result's sharding beforehand.
+        if isinstance(sharding, NamedSharding) and is_explicit(sharding):
+            return array.at[index].get(out_sharding=sharding)
+        return array[index]
+
+    return rearranged([leaf], shape, sharding, lambda array: array.take(positions, axis), gather)

@@ -8,8 +8,8 @@ import numpy as np
 from varpath._core.compare import Fault, refuse
 from varpath._core.errors import VarpathError, warn
 from varpath._core.index import IndexedTree, index_tree
-from varpath._core.leaves import is_abstract, is_traced, is_weak
-from varpath._core.placement import allow_non_finite, pick, sharding_of
+from varpath._core.leaves import is_traced
+from varpath._core.placement import sharding_of, take_along
 from varpath._core.types import Array, Leaf, T, Tree
 from varpath._select.axes import (
     AXIS_FIXES,
@@ -70,11 +70,10 @@ def take(tree: T, /, indices: Array, axes: AxesLike, *, optimizers: Optimizers =
     def cut(i: int) -> Leaf:
         leaf = indexed.leaves[i]
         for run in found.runs[i]:
-            leaf = _cut(leaf, cut_positions([(run, kept)]), run.axis)
+            leaf = take_along(leaf, cut_positions([(run, kept)]), run.axis, sharding_of(leaf))
         return leaf
 
-    with allow_non_finite():
-        return indexed.rebuild_with(found.runs, cut, lambda i, j: found.runs[i] == found.runs[j])
+    return indexed.rebuild_with(found.runs, cut, lambda i, j: found.runs[i] == found.runs[j])
 
 
 def _check_shards(indexed: IndexedTree[Tree], found: UnitAxes, kept: np.ndarray) -> list[Fault]:
@@ -90,14 +89,3 @@ def _check_shards(indexed: IndexedTree[Tree], found: UnitAxes, kept: np.ndarray)
                 problem = "and those kept do not divide evenly among its shards"
                 faults.append(run_fault(indexed, i, run, problem))
     return faults
-
-
-def _cut(leaf: Leaf, positions: np.ndarray, axis: int) -> Leaf:
-    sharding = sharding_of(leaf)
-    if is_abstract(leaf):
-        shape = (*leaf.shape[:axis], len(positions), *leaf.shape[axis + 1 :])
-        return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding, weak_type=is_weak(leaf))
-    if isinstance(leaf, np.ndarray):
-        return leaf.take(positions, axis)  # Indexing would give another order than C's.
-    index = (*[slice(None)] * axis, positions)
-    return pick(leaf, index, sharding)
