@@ -67,7 +67,12 @@ class StructureCache(Generic[T]):
 
 
 def _reaches_an_array(treedef: TreeDef) -> bool:
-    """Tell whether static data, such as a train state's `apply_fn`, has captured an array."""
+    """Tell whether static data, such as a train state's `apply_fn`, has captured an array.
+
+    `node_data` gives a treedef's static data, but no JAX function looks inside it. An array may
+    lie in a closure, a bound method, a partial or a class with slots, and the garbage collector's
+    `get_referents` is the only public call that sees into all of those.
+    """
     pending, seen = [treedef], {}
     while pending:
         thing = pending.pop()

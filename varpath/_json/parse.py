@@ -32,6 +32,7 @@ def parse(data: bytes, first_line: int = 1) -> Json:
         if scan_documents([document]).lost_nothing_of(data):
             return document
     try:
+        # Given bytes, this one call also decodes them, with or without a byte order mark.
         document = json.loads(data, object_pairs_hook=_unique_keys, parse_float=_finite)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno + first_line - 1}, column {error.colno}"

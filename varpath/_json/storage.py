@@ -257,7 +257,9 @@ class RemoteFile:
     def _forget(self) -> None:
         if self.is_cached:
             self.system.pop_from_cache(self.path)
-            # That leaves the copy of `simplecache`, which keeps no list of its files.
+            # `simplecache` keeps no list of its files, so that call leaves its copy in place. The
+            # only public way to drop the copy is `clear_cache`, which would also delete every
+            # other file that the user has cached. So we remove this one by its hashed name.
             with contextlib.suppress(FileNotFoundError):
                 os.remove(os.path.join(self.system.storage[-1], self.system.hash_name(self.path)))
 
