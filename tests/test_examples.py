@@ -5,6 +5,7 @@ import json
 import runpy
 import sys
 import types
+from pathlib import Path
 
 import chex
 import flax.traverse_util
@@ -34,7 +35,18 @@ def run(tmp_path, monkeypatch):
 
 
 def has_picture(name):
-    return plt.imread(f"output/{name}.png").std() > 0.05
+    """Tell whether the saved figure is not blank, and has data on each of its axes."""
+    drawn = [axes.has_data() for axes in plt.gcf().axes]
+    return bool(drawn) and all(drawn) and plt.imread(f"output/{name}.png").std() > 0.05
+
+
+def test_empty_axes_are_no_picture(run):
+    figure, (left, right) = plt.subplots(1, 2)
+    Path("output").mkdir()
+    for axes, expected in ((left, False), (right, True)):
+        axes.plot([0, 1])
+        figure.savefig("output/test.png")
+        assert has_picture("test") == expected
 
 
 def test_every_example_has_a_test():

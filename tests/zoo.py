@@ -1,6 +1,7 @@
 """Real trees of every kind, and the helpers that the tests share."""
 
 import collections
+import contextlib
 import functools
 import os
 import subprocess
@@ -183,6 +184,26 @@ def assert_same(a, b):
     assert jax.tree.structure(a) == jax.tree.structure(b)
     for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
         assert_same_leaf(x, y)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Yield a list that gains an item whenever XLA compiles a program."""
+    compiled = []
+    _COMPILED.append(compiled)
+    try:
+        yield compiled
+    finally:
+        _COMPILED.pop()
+
+
+def _note_compilation(event, seconds, **_):
+    if event.endswith("backend_compile_duration") and _COMPILED:
+        _COMPILED[-1].append(seconds)
+
+
+_COMPILED = []
+jax.monitoring.register_event_duration_secs_listener(_note_compilation)
 
 
 def python(*args, cwd=None, **env):

@@ -1,7 +1,9 @@
 """The traps of caching on a treedef."""
 
+import collections
 import concurrent.futures
 import gc
+import time
 import weakref
 
 import flax.linen as nn
@@ -14,8 +16,6 @@ from flax import nnx
 
 import varpath as vp
 from varpath._core import cache, index
-from varpath._measure import groups
-from varpath._vector import join, split
 
 
 def test_a_structure_is_indexed_once():
@@ -71,10 +71,18 @@ def test_no_cache_and_no_view_holds_a_leaf():
     assert restructure.view.size == 5
 
 
-def test_threads_share_the_cache():
+def test_threads_share_the_cache(monkeypatch):
+    class SlowBuckets(collections.OrderedDict):
+        def values(self):
+            for bucket in super().values():
+                time.sleep(0)  # Another thread runs now, in the middle of an update.
+                yield bucket
+
+    monkeypatch.setattr(index._CACHE, "_buckets", SlowBuckets())
+
     def work(worker):
-        for i in range(300):
-            key = f"{worker}_{i % 40}"
+        for i in range(40):
+            key = f"{worker}_{i % 30}"
             tree = {key: [1] * (i % 25 + 1), "other": 0}
             assert vp.flatten_with_paths(tree, where=key)[0] == (f"/{key}/0", 1)
         return True
@@ -86,14 +94,28 @@ def test_threads_share_the_cache():
 def test_a_new_optimizer_object_compiles_nothing_new():
     def use():
         state = zoo.train_state(tx=optax.adam(0.1), steps=0)
-        vp.l2_norm(state)
-        vector, restructure = vp.destructure(state)
-        restructure(vector)
-        return [f._cache_size() for f in (groups._run, join._join, split._split)]
+        with zoo.compilations() as compiled:
+            vp.l2_norm(state)
+            vector, restructure = vp.destructure(state)
+            restructure(vector)
+        return len(compiled)
 
-    assert use() == use()
+    jax.clear_caches()
+    assert use() > 0
+    assert use() == 0
 
 
 def test_the_cache_and_known_leaves_change_no_index(tree):
     fast, plain = index.index_tree(tree).index, index.Indexer().run(tree)
     assert (fast.paths, fast.nodes) == (plain.paths, plain.nodes)
+
+
+def test_real_trees_are_still_cached(tree):
+    assert index.index_tree(tree).index is index.index_tree(tree).index
+
+
+def test_an_array_in_the_registry_of_node_types_does_not_stop_the_cache():
+    table, unrelated = np.ones(3), type("Unrelated", (), {})
+    jax.tree_util.register_pytree_node(unrelated, lambda _: ([table], None), lambda *_: unrelated())
+    tree = {"never_seen_before": 1}
+    assert index.index_tree(tree).index is index.index_tree(tree).index

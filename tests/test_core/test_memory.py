@@ -13,7 +13,6 @@ import zoo
 from flax.training.train_state import TrainState
 
 import varpath as vp
-from varpath._core import index
 
 
 @pytest.fixture
@@ -58,17 +57,6 @@ def test_an_array_that_static_data_captured_is_freed(arrays, wrap):
     reference = use()
     gc.collect()
     assert reference() is None
-
-
-def test_real_trees_are_still_cached(tree):
-    assert index.index_tree(tree).index is index.index_tree(tree).index
-
-
-def test_an_array_in_the_registry_of_node_types_does_not_stop_the_cache():
-    table, unrelated = np.ones(3), type("Unrelated", (), {})
-    jax.tree_util.register_pytree_node(unrelated, lambda _: ([table], None), lambda *_: unrelated())
-    tree = {"never_seen_before": 1}
-    assert index.index_tree(tree).index is index.index_tree(tree).index
 
 
 def test_a_view_works_after_every_live_array_was_deleted():

@@ -7,7 +7,6 @@ import pytest
 import zoo
 
 import varpath as vp
-from varpath._core import tables
 
 LONG = {f"layer_{i}": {"b": 1.0, "w": 2.0} for i in range(40)}
 
@@ -26,7 +25,7 @@ def test_a_prompt_shows_a_table_cut_short_and_str_stays_whole(show):
 
 
 @pytest.mark.parametrize("show", [vp.summarize, lambda tree: vp.diff(tree, {})])
-def test_html_folds_sub_trees_and_escapes_keys(show, monkeypatch):
+def test_html_folds_sub_trees_and_escapes_keys(show):
     page = parsed(show({"<script>&": {'"a"': 1, "<b>": {"c": 1, "d": 1}}}))
     assert {element.tag for element in page.iter()} == {
         "body",
@@ -39,8 +38,7 @@ def test_html_folds_sub_trees_and_escapes_keys(show, monkeypatch):
     assert [x.text.strip() for x in page.iter("summary")] == ["/<script>&", "/<script>&/<b>"]
     folds = list(parsed(show(LONG)).iter("details"))
     assert [fold.get("open") for fold in folds] == [None] * 40
-    monkeypatch.setattr(tables, "MAX_HTML_ROWS", 10)
-    assert "70 more rows" in show(LONG)._repr_html_()
+    assert "70 more rows" in show({f"k{i}": 1 for i in range(5070)})._repr_html_()
 
 
 def test_a_summary_is_text_and_no_differences_need_no_table():

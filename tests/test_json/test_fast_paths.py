@@ -12,7 +12,6 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import varpath as vp
-from varpath._core import placement
 from varpath._json import decode, dump, load, parse
 
 ITEMS = st.floats(allow_nan=False, allow_infinity=False) | st.sampled_from(
@@ -78,7 +77,10 @@ def test_writing_a_scalar(value):
 def test_moving_a_scalar_to_the_device(context, dtype):
     value = np.ones((), getattr(jnp, dtype))
     with context():
-        fast, plain = placement._to_device(value), jax.device_put(value)
+        fast, plain = (
+            vp.transfer(jax.ShapeDtypeStruct((), value.dtype), value),
+            jax.device_put(value),
+        )
     zoo.assert_same(fast, plain)
     assert (fast.sharding, fast.committed) == (plain.sharding, plain.committed)
 
@@ -95,7 +97,19 @@ def test_passing_over_plain_leaves(tree, other):
         assert_same_without(load, "_PLAIN", (), lambda t=template: vp.from_json(text, t))
 
 
-@given(PLAIN)
-def test_parsing_with_orjson(tree):
-    call = lambda: vp.from_json(vp.to_json(tree))  # noqa: E731
+# Written as text, since a tree cannot have a key twice.
+TEXTS = st.recursive(
+    st.sampled_from(["1", '"a:"', r'"\u003a"', str(2**70 + 1), "0.5"]),
+    lambda inner: st.lists(st.tuples(st.sampled_from(["a", "b:"]), inner), max_size=3).map(
+        lambda pairs: "{" + ",".join(f'"{key}":{value}' for key, value in pairs) + "}"
+    ),
+)
+
+
+@given(PLAIN.map(vp.to_json) | TEXTS)
+@example('{"a":1,"a":2}')
+@example(r'{"a":1,"a":"\u003a"}')
+@example(str(2**70 + 1))
+def test_parsing_with_orjson(text):
+    call = lambda: vp.from_json(text)  # noqa: E731
     assert_same_without(parse.DocumentStats, "lost_nothing_of", lambda *_: False, call)

@@ -9,7 +9,6 @@ from jax.test_util import check_grads
 
 import varpath as vp
 from varpath._measure import groups as measuring
-from varpath._measure import reductions
 
 pytestmark = pytest.mark.usefixtures("stacking")
 
@@ -48,7 +47,7 @@ def test_norms_accumulate_in_float32(tree, expected, strict):
 
 
 def test_every_leaf_counts_once_where_they_fill_several_stacks():
-    rows = np.arange(2 * (2 * reductions.MAX_JOINED + 1), dtype="float32").reshape(-1, 2) % 7 + 1
+    rows = np.arange(2 * (257), dtype="float32").reshape(-1, 2) % 7 + 1
     assert float(vp.l2_norm(list(rows), squared=True)) == np.square(rows, dtype="float64").sum()
 
 
