@@ -25,6 +25,7 @@ from varpath._core.tables import Table
 from varpath._core.types import T, Tree
 from varpath._select.resolve import whole_leaves
 from varpath._select.selectors import SelectorLike
+from varpath._select.slots import warn_of_stale_copies
 
 _TITLE = "the checkpoint does not match the template"
 
@@ -133,7 +134,9 @@ class Conversion:
                     f"nothing would be loaded: no rule leads from {first_few(list(opened.specs))} "
                     f"to {first_few(list(expected)) or 'a selected leaf'}. See plan()."
                 )
-            return indexed.replace(load_values(checked, opened, progress))
+            values = load_values(checked, opened, progress)
+        warn_of_stale_copies(indexed, values)
+        return indexed.replace(values)
 
     def export(
         self,

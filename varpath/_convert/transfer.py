@@ -29,6 +29,7 @@ from varpath._select.patterns import Pattern, compile_regex
 from varpath._select.resolve import first_match, whole_leaves
 from varpath._select.selection import Axes, Part, Selection
 from varpath._select.selectors import SelectorLike
+from varpath._select.slots import warn_of_stale_copies
 
 Rename = tuple[Pattern, str | Callable[[re.Match[str]], str] | None]
 Transforms = Mapping[Any, Callable[[Leaf], Leaf]]  # The keys are selectors.
@@ -106,6 +107,7 @@ def transfer(
     if expected and offered and not values:
         advice = "Map its names with rename=..., or pass the sub-tree that has the weights."
         warn(f"{nothing_used('the source', expected, offered)} {advice}")
+    warn_of_stale_copies(indexed, values)
     return overlap.replace(indexed, values)
 
 

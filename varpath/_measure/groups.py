@@ -1,13 +1,13 @@
 """Checking what is to be measured, and measuring every group in one compiled call."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 
 from varpath._core.compare import Fault, check_batch_dims, refuse, shared_batch
-from varpath._core.errors import MismatchError, NoMatchError, first_few
+from varpath._core.errors import MismatchError, NoMatchError, first_few, warn
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import (
     FLOATING,
@@ -24,6 +24,7 @@ from varpath._select.axes import AxesLike, LeafRuns, checked_axes
 from varpath._select.resolve import Groups
 from varpath._select.runs import Run
 from varpath._select.selection import Part
+from varpath._select.states import OptimizerStates
 
 # Leaves up to this many elements are joined and reduced together, which compiles five times
 # as fast. Larger ones run faster when reduced where they lie.
@@ -72,6 +73,8 @@ def measure_groups(
         _check_batches(indexed, groups, batch_dims, kept or {})
     if kept:
         _check_kept(indexed, groups, kept)
+        if message := why_mixed_with_slots(indexed, groups.members, kept):
+            warn(message)
     members = groups.members
     used = members[0] if len(members) == 1 else tuple(groups.positions)
     columns = [_arguments(indexed.at(used), indexed, used)]
@@ -173,6 +176,23 @@ def _check_kept(indexed: IndexedTree[Tree], groups: Groups, kept: LeafRuns) -> N
             faults += [Fault("value", path, f"is in group {name!r}") for path in unnamed]
     fix = "Name an axis of each in keep, or give them a group of their own."
     refuse("keep names only part of a group, and not these", faults, {"value": fix})
+
+
+def why_mixed_with_slots(
+    indexed: IndexedTree[Tree], groups: Iterable[Sequence[int]], kept: LeafRuns
+) -> str | None:
+    """Explain that a unit's score would add its optimizer slots to its weights, if it would."""
+    in_states = OptimizerStates(indexed).positions
+    for positions in groups if in_states else ():
+        measured = [i for i in _floating(indexed, positions) if i in kept]
+        slots = [indexed.index.paths[i] for i in measured if i in in_states]
+        if 0 < len(slots) < len(measured):
+            return (
+                f"each unit's value mixes its weights with optimizer state: {first_few(slots)}. "
+                "Anchor the selectors at the parameters, as in '/params/hidden', or pass the "
+                "parameters alone. Measure the slots in a call of their own."
+            )
+    return None
 
 
 def kept_axes(indexed: IndexedTree[Tree], keep: AxesLike | None) -> LeafRuns | None:

@@ -18,7 +18,7 @@ from varpath._select.resolve import resolve_each
 from varpath._select.runs import Frame, Run
 from varpath._select.selection import Selection
 from varpath._select.selectors import Selector, as_selector
-from varpath._select.slots import affected_slots, slot_shape_faults
+from varpath._select.slots import affected_slots, parameters_of, slot_shape_faults
 from varpath._select.states import OptimizerStates, parent_of
 
 AXIS_FIXES: Fixes = {
@@ -112,8 +112,7 @@ def find_axes(
     for selection, entry in zip(select(list(parsed)), parsed.values(), strict=True):
         for i in selection.whole(indexed.index.paths, fix).positions:
             named[i] = named.get(i, ()) + entry
-    # A parameter's name may also match an optimizer's setting, which has no units.
-    named = {i: entry for i, entry in named.items() if not states.is_setting(i)} or named
+    named = _without_settings(states, named) or named
     faults: list[Fault] = []
     if with_slots:
         named, faults = _add_slots(states, named)
@@ -129,6 +128,51 @@ def checked_axes(indexed: IndexedTree[Tree], axes: AxesLike) -> UnitAxes:
     return found
 
 
+def _without_settings(states: OptimizerStates, named: LeafAxes) -> LeafAxes:
+    """Leave out an optimizer's settings, which a parameter's name may match too.
+
+    They have no units. Only in a vmapped optimizer do their leading axes count its members.
+    """
+    kept = {}
+    for i, axes in named.items():
+        if states.is_setting(i):
+            members = states.members(i)
+            has_members = shape_of(states.leaves[i])[: len(members)] == members
+            axes = tuple(axis for axis in axes if has_members and 0 <= axis.axis < len(members))
+        if axes:
+            kept[i] = axes
+    return kept
+
+
+def _follow_members(
+    states: OptimizerStates, changes: dict[int, set[Axis]]
+) -> tuple[LeafAxes, set[str]]:
+    """Give all of a vmapped optimizer the member axes along which all its parameters change.
+
+    Also return the states whose parameters change along no other axis.
+    """
+    index = states.index
+    named: LeafAxes = {}
+    done = set()
+    for root in states.roots:
+        positions = list(index.below(root))
+        members = states.members(positions[0])
+        if not members or states.is_declared_unrelated(root):
+            continue
+        parameters = [changes.get(i, set()) for i in parameters_of(states, root)] or [set()]
+        shared = {axis for axis in set.intersection(*parameters) if axis.axis < len(members)}
+        if not shared:
+            continue
+        if root.endswith("/opt_state"):  # A train state or an NNX optimizer counts steps here.
+            positions += index.below(f"{parent_of(root)}/step")
+        for i in positions:
+            if shape_of(states.leaves[i])[: len(members)] == members:
+                named[i] = tuple(shared)
+        if all(axes == shared for axes in parameters):
+            done.add(root)
+    return named, done
+
+
 def _add_slots(states: OptimizerStates, named: LeafAxes) -> tuple[LeafAxes, list[Fault]]:
     """Give each slot its parameter's axes. Report and drop the slots of another shape."""
     indexed = states.indexed
@@ -136,15 +180,23 @@ def _add_slots(states: OptimizerStates, named: LeafAxes) -> tuple[LeafAxes, list
     for i, axes in named.items():
         ndim = max(len(shape_of(indexed.leaves[i])), 1)
         changes[i] = {dataclasses.replace(axis, axis=axis.axis % ndim) for axis in axes}
-    found = affected_slots(states, changes, operator.eq)
+    following, done = _follow_members(states, changes)
+    found = affected_slots(states, changes, operator.eq, done)
     owners = {slot: owner for slot, owner in found.items() if not states.is_setting(slot)}
-    named = named | {slot: named.get(slot, ()) + named[owner] for slot, owner in owners.items()}
+    # A statistic with one value for each member has the member axes of its parameter.
+    statistics = {
+        slot: tuple(changes[owner]) for slot, owner in found.items() if slot not in owners
+    }
+    slots = {slot: named[owner] for slot, owner in owners.items()}
+    for more in (following, _without_settings(states, statistics), slots):
+        named = named | {i: named.get(i, ()) + axes for i, axes in more.items()}
 
     # Slots that are named without their parameter can still be checked against each other.
     first_at: dict[tuple[str, str], int] = {}
     for slot_tree in states.slot_trees:
         for slot, suffix in slot_tree.slots.items():
-            if suffix and slot in named and slot not in owners:
+            is_settled = slot in owners or states.positions[slot] in done or states.is_setting(slot)
+            if suffix and slot in named and not is_settled:
                 owners[slot] = first_at.setdefault((parent_of(slot_tree.path), suffix), slot)
     faults = slot_shape_faults(indexed, owners)
     at_fault = {fault.path for fault in faults}

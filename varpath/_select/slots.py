@@ -1,18 +1,24 @@
 """Finding the parameter that each optimizer slot belongs to. An ambiguous case is an error."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 
 from varpath._core.compare import Fault, refuse
-from varpath._core.errors import at, first_few
-from varpath._core.index import IndexedTree
-from varpath._core.leaves import describe, shape_of
+from varpath._core.errors import at, first_few, warn
+from varpath._core.index import Index, IndexedTree
+from varpath._core.leaves import FLOATING, describe, kind_of, shape_of
 from varpath._core.spelling import common_subtree, is_under
 from varpath._core.types import T, Tree
 from varpath._select.matchers import Scope
 from varpath._select.selection import Selection, same_part
 from varpath._select.selectors import Selector, SelectorLike, as_selector, build, evaluate
-from varpath._select.states import Optimizers, OptimizerStates, SlotTree, check_optimizers
+from varpath._select.states import (
+    Optimizers,
+    OptimizerStates,
+    SlotTree,
+    check_optimizers,
+    parent_of,
+)
 
 REINITIALISE_OPTIMIZER = (
     "Change the parameters alone, and initialise this optimizer again from them."
@@ -24,17 +30,22 @@ _DECLARE = (
 
 
 def affected_slots(
-    states: OptimizerStates, changes: Mapping[int, T], same: Callable[[T, T], bool]
+    states: OptimizerStates,
+    changes: Mapping[int, T],
+    same: Callable[[T, T], bool],
+    done: Container[str] = (),
 ) -> dict[int, int]:
     """Map the position of each slot of a changed parameter to that of the parameter.
 
     `changes` says what is done to each selected leaf. A slot may have several possible owners,
-    if the `same` is done to all of them.
+    if the `same` is done to all of them. The states in `done` are passed over.
     """
     position = states.index.position
     changed = [states.index.paths[i] for i in changes if i not in states.positions]
     found, faults = {}, []
     for slot_tree in states.slot_trees if changed else []:
+        if states.positions[next(iter(slot_tree.slots))] in done:
+            continue
         if not slot_tree.owners:
             faults += _check_unmatched_state(states, slot_tree, changed)
             continue
@@ -61,13 +72,40 @@ def affected_slots(
     return found
 
 
+def parameters_of(states: OptimizerStates, root: str) -> list[int]:
+    """Return the positions of the parameters that a state may belong to."""
+    index = states.index
+
+    def owned_by(path: str) -> list[int]:
+        return [
+            index.position[owner + suffix]
+            for slot_tree in states.slot_trees
+            if slot_tree.owners and is_under(slot_tree.path, path)
+            for owner in _nearest_owners(slot_tree, states.slot_trees)
+            for suffix in slot_tree.slots.values()
+        ]
+
+    # A schedule's state has no slots. It goes with the other states of its `optax.chain`.
+    is_in_chain = states.types.get(parent_of(root)) is tuple
+    if owned := owned_by(root) or (owned_by(parent_of(root)) if is_in_chain else []):
+        return owned
+    members = states.members(index.below(root)[0])
+    return [
+        i
+        for i in index.below(states.params_root(root) or "")
+        if i not in states.positions
+        and kind_of(states.leaves[i]) in FLOATING
+        and shape_of(states.leaves[i])[: len(members)] == members
+    ]
+
+
 def _closeness(a: str, b: str) -> int:
     return common_subtree([a, b]).count("/")
 
 
 def _nearest_owners(slot_tree: SlotTree, slot_trees: list[SlotTree]) -> list[str]:
     """Rule out the farther owners that have an optimizer of their own, nearer to them."""
-    best = max(_closeness(slot_tree.path, owner) for owner in slot_tree.owners)
+    best = max((_closeness(slot_tree.path, owner) for owner in slot_tree.owners), default=0)
 
     def is_taken(owner: str) -> bool:
         ours = _closeness(slot_tree.path, owner)
@@ -96,7 +134,11 @@ def _check_unmatched_state(
     if not changed:
         return []
     detail = f"is not laid out like any parameters, but may depend on {first_few(changed)}"
-    return [Fault("shape", slot_tree.path, detail), Fault("value", slot_tree.path, detail)]
+    faults = [Fault("shape", slot_tree.path, detail)]
+    # optimizers= helps only if the state may belong to other parameters than those assumed.
+    if slot_tree.params_root is None or slot_tree.has_candidates:
+        faults.append(Fault("value", slot_tree.path, detail))
+    return faults
 
 
 def _check_custom_states(states: OptimizerStates, changes: Mapping[int, object]) -> Iterator[Fault]:
@@ -173,8 +215,54 @@ def _select_with_slots(inner: Selector, optimizers: Optimizers, scope: Scope) ->
     for slot, owner in affected_slots(states, changes, same_part).items():
         if owner not in selection.parts:
             marks[slot] = True
+            continue
+        part = selection.parts[owner]
+        members = range(len(states.members(slot)))
+        if members and all(axis in members for axes, _ in part.lines() for axis in axes):
+            marks[slot], parts[slot] = True, part  # Every slot has these axes, whatever its shape.
         elif not states.is_setting(slot):
-            marks[slot], parts[slot], in_part[slot] = True, selection.parts[owner], owner
+            marks[slot], parts[slot], in_part[slot] = True, part, owner
     faults = slot_shape_faults(scope.indexed, in_part)
     refuse("cannot select these units in the slots", faults, {"shape": REINITIALISE_OPTIMIZER})
     return selection | Selection(marks, parts)
+
+
+# These optimizers compute the next parameters from a copy that they keep in their state.
+_PARAMETER_COPIES = {"ScheduleFreeState": "z", "COCOBState": "init_particles", "MadgradState": "x0"}
+
+
+def warn_of_stale_copies(indexed: IndexedTree[Tree], changed: Collection[str]) -> None:
+    """Warn if parameters are replaced, but the copy that their optimizer keeps of them is not."""
+    index = indexed.index
+    copies = index.cached("parameter copies", lambda: _parameter_copies(index))
+    stale = []
+    for copy, original in copies:
+        if original is None:
+            states = OptimizerStates(indexed)
+            owners = _nearest_owners(states.slot_tree_at(copy), states.slot_trees)
+        else:
+            owners = [original]
+        for path in index.paths[index.spans[copy]]:
+            suffix = path.removeprefix(copy)
+            if path not in changed and any(owner + suffix in changed for owner in owners):
+                stale.append(path)
+    if stale:
+        warn(
+            f"the optimizer keeps its own copy of the parameters that this call replaces "
+            f"({first_few(stale)}), so its next steps would undo the change. Replace the "
+            "parameters outside the train state, and restart the optimizer with tx.init(params). "
+            "Or use reset(state, with_slots(where), fresh) with a whole fresh state."
+        )
+
+
+def _parameter_copies(index: Index) -> list[tuple[str, str | None]]:
+    """List the sub-trees that copy parameters, each with the original if its place is known."""
+    copies: list[tuple[str, str | None]] = []
+    for path, cls, start, stop in index.nodes:
+        if start == stop or not cls.__module__.startswith("optax."):
+            continue
+        if cls.__name__ == "LookaheadParams":
+            copies.append((f"{path}/slow", f"{path}/fast"))
+        elif field := _PARAMETER_COPIES.get(cls.__name__):
+            copies.append((f"{path}/{field}", None))
+    return [(copy, original) for copy, original in copies if index.below(copy)]

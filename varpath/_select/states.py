@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from varpath._core.errors import NoMatchError, VarpathError, brief
 from varpath._core.index import IndexedTree
-from varpath._core.leaves import shape_of
+from varpath._core.leaves import kind_of, shape_of
 from varpath._core.spelling import is_under
-from varpath._core.types import Tree
+from varpath._core.types import Shape, Tree
 from varpath._select.patterns import path_hint
 
 Optimizers = Mapping[str, str | None] | None
@@ -18,6 +18,9 @@ _SETTINGS = frozenset(
     {"count", "key", "rng_key", "ns_coeffs", "weights_memory", "hyperparams", "hyperparams_states"}
 )
 _SETTINGS_OF = {"MechanicState": frozenset("rmvs")}
+_COUNTERS = frozenset(
+    {"count", "step", "step_count", "mini_step", "notfinite_count", "steps_since_sync", "t"}
+)
 
 
 class SlotTree(NamedTuple):
@@ -27,6 +30,7 @@ class SlotTree(NamedTuple):
     slots: dict[int, str]  # Each slot's position, and its path below this sub-tree.
     owners: list[str]  # The sub-trees of the parameters that have all those paths.
     params_root: str | None  # Where the state's parameters are known to lie, if anywhere.
+    has_candidates: bool  # Whether any sub-tree has those paths, also outside `params_root`.
 
 
 def parent_of(path: str) -> str:
@@ -49,12 +53,12 @@ class OptimizerStates:
         named = [path for path in self.index.spans if path.endswith("/opt_state")]
         declared = [path for path, params_root in self.declared.items() if params_root is not None]
         self.roots: list[str] = []
-        self.positions: set[int] = set()  # The positions of all the states' leaves.
+        self.positions: dict[int, str] = {}  # Each state's leaves, with the path of the state.
         for path in sorted({*self.optax, *named, *declared}, key=lambda path: (len(path), path)):
             below = self.index.below(path)
             if below and below[0] not in self.positions:
                 self.roots.append(path)
-                self.positions.update(below)
+                self.positions.update(dict.fromkeys(below, path))
 
     def _checked(self, optimizers: Optimizers) -> dict[str, str | None]:
         check_optimizers(optimizers)
@@ -74,7 +78,23 @@ class OptimizerStates:
         """Tell whether a leaf is a state's counter, key or setting, or a statistic with no axes."""
         if position not in self.positions:
             return False
-        return not shape_of(self.leaves[position]) or position in self._settings
+        shape = shape_of(self.leaves[position])
+        return shape in ((), self.members(position)) or position in self._settings
+
+    def members(self, position: int) -> Shape:
+        """Return the leading axes that `vmap` gave to the state that a leaf lies in, if any."""
+        return self._members.get(self.positions.get(position), ())
+
+    @functools.cached_property
+    def _members(self) -> dict[str | None, Shape]:
+        """The shape of each state's step counter, which is a scalar unless it was vmapped."""
+        members: dict[str | None, Shape] = {}
+        for holder in sorted({*self.optax, *self.roots}, reverse=True):  # The outermost wins.
+            for field in sorted(_COUNTERS):
+                i = self.index.position.get(f"{holder}/{field}")
+                if i is not None and i in self.positions and kind_of(self.leaves[i]) == "int":
+                    members[self.positions[i]] = shape_of(self.leaves[i])
+        return members
 
     @functools.cached_property
     def _settings(self) -> set[int]:
@@ -127,7 +147,7 @@ class OptimizerStates:
     def slot_tree_at(self, path: str) -> SlotTree:
         """Read a sub-tree as slots, and find the parameters that they could belong to."""
         slots = {i: self.index.paths[i][len(path) :] for i in self.index.below(path)}
-        params_root = self._params_root(path)
+        params_root = self.params_root(path)
         if "" in slots.values():  # A single array has no keys, so it is matched by shape.
             shape = shape_of(self.leaves[next(iter(slots))])
             owners = [p for p, i in self._parameters.items() if shape_of(self.leaves[i]) == shape]
@@ -141,6 +161,7 @@ class OptimizerStates:
                 for o in owners
                 if all(o + suffix in self._parameters for suffix in slots.values())
             ]
+        has_candidates = bool(owners)
         if params_root is not None:
             below_root = [o for o in owners if is_under(o, params_root)]
             if params_root in owners:
@@ -148,7 +169,7 @@ class OptimizerStates:
             above_root = [o for o in owners if is_under(params_root, o)]
             owners = below_root or above_root
         fitting = [owner for owner in owners if self.fits(slots, owner)]
-        return SlotTree(path, slots, fitting or owners, params_root)
+        return SlotTree(path, slots, fitting or owners, params_root, has_candidates)
 
     def fits(self, slots: dict[int, str], owner: str) -> bool:
         """Tell whether each slot has the shape of the parameter at its path below `owner`."""
@@ -161,7 +182,8 @@ class OptimizerStates:
     def _parameters(self) -> dict[str, int]:
         return {path: i for path, i in self.index.position.items() if i not in self.positions}
 
-    def _params_root(self, path: str) -> str | None:
+    def params_root(self, path: str) -> str | None:
+        """Return where the parameters of a state are known to lie, if anywhere."""
         state = self._declaration(path)
         if state is not None:
             return self.declared[state]

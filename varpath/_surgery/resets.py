@@ -15,6 +15,7 @@ from varpath._core.leaves import NUMERIC, NUMPY, describe, is_traced, jax_dtype,
 from varpath._core.types import Array, DType, Leaves, PRNGKey, Shape, T, Tree
 from varpath._select.resolve import resolve
 from varpath._select.selectors import SelectorLike
+from varpath._select.slots import warn_of_stale_copies
 from varpath._select.states import OptimizerStates
 
 _FIXES: Fixes = {
@@ -52,6 +53,7 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree) -> T:
     values, faults = fill(expected, found, Options(allow_extra=True), indexed.alias_paths())
     unused = (path for path in found if path not in indexed.index.position)
     refuse("`fresh` does not match the selected leaves", faults, _FIXES, unused)
+    warn_of_stale_copies(indexed, values)
     return selection.replace(indexed, values)
 
 
@@ -112,6 +114,7 @@ def reinit(
     refuse("cannot re-initialise", faults + mismatches, {"value": fix})
     if initializer is not jax.nn.initializers.zeros:
         _warn_of_drawn_slots(indexed, drawn)
+    warn_of_stale_copies(indexed, values)
     return selection.replace(indexed, values)
 
 
