@@ -6,8 +6,10 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import large
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -150,12 +152,46 @@ def everything():
     check({"a": restructure(many_vector)[-1]})
 
 
+def large_leaves():
+    for value in large.VALUES:
+        large.check_measures((400, 512), value, lambda x: jax.device_put(x, tree["a"].sharding))
+
+
+def every_bit():
+    signed = jax.device_put(-np.zeros((8, 8), "float32"), tree["a"].sharding)
+    for wrap in (lambda f: f, jax.jit) if explicit else (lambda f: f,):
+        assert np.signbit(wrap(lambda x: vp.take(x, [7, 0, 3, 4], {...: (0, 1)}))(signed)).all()
+        assert np.signbit(wrap(lambda x: vp.unstack({"w": x}, "w", "w{}"))(signed)["w5"]).all()
+    assert vp.take(signed, [], {...: 0}).shape == (0, 8)
+
+
+def nnx_templates():
+    def build():
+        init = nnx.with_partitioning(nnx.initializers.ones, ("x", "y"))
+        return nnx.Linear(8, 8, kernel_init=init, use_bias=False, rngs=nnx.Rngs(0))
+
+    template, source = nnx.eval_shape(build), {"kernel": host["a"]}
+    for model in (
+        vp.transfer(template, source),
+        vp.reset(template, "kernel", source),
+        vp.Conversion([("kernel", "/kernel")]).load(template, source),
+        vp.from_json(vp.to_json(source), template),
+        vp.reinit(template, "kernel", lambda *_: host["a"], jax.random.key(0)),
+    ):
+        assert model.kernel[...].sharding.is_equivalent_to(build().kernel[...].sharding, 2)
+        check({"a": model.kernel[...]})
+
+
 everything()
+large_leaves()
+every_bit()
 if explicit:
     with pytest.raises(vp.VarpathError, match="jax.set_mesh"):
         vp.transfer(jax.eval_shape(lambda t: t, tree), host)
 with jax.set_mesh(mesh):
     everything()
+    every_bit()
+    nnx_templates()
     slope = jax.grad(lambda t: vp.l2_norm(t, squared=True) / 2)(tree)
     check(slope)
     if explicit:  # Here a trace sees shardings, so they survive even when only it sees the tree.

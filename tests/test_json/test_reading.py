@@ -297,6 +297,7 @@ def loads_or_is_refused(text):
 
 
 @settings(max_examples=400)
+@pytest.mark.filterwarnings("ignore:.*the integer .* becomes")
 @given(st.data())
 def test_documents_with_a_value_replaced_load_or_are_refused(data):
     document = json.loads(vp.to_json(SAMPLE))

@@ -17,7 +17,7 @@ from varpath._convert.rule import Rule
 from varpath._convert.sources import open_source
 from varpath._convert.transfer import LOAD_THEN_RESET, unfilled_abstract_leaves
 from varpath._core.errors import MismatchError, VarpathError, at, brief, first_few
-from varpath._core.filling import Options, copy_to_aliases
+from varpath._core.filling import Options, copy_to_aliases, index_template
 from varpath._core.index import index_tree
 from varpath._core.leaves import describe, dtype_kind, spec_of
 from varpath._core.spelling import natural_order
@@ -118,7 +118,7 @@ class Conversion:
             Array([[1., 2.],
                    [3., 4.]], dtype=float32)
         """
-        indexed = index_tree(template)
+        indexed = index_template(template)
         expected = indexed.by_path(whole_leaves(where, indexed, LOAD_THEN_RESET, strict=True))
         options = Options(cast, allow_missing, allow_extra)
         with open_source(source, prefer_paths=self._takes_paths) as opened:
@@ -197,7 +197,7 @@ class Conversion:
             /kernel  float32 (2, 3)  load    fc.weight: float32 (3, 2)
             -                        unused  step: int64 ()
         """
-        indexed = index_tree(template)
+        indexed = index_template(template)
         leaves = indexed.by_path()
         with open_source(source, prefer_paths=self._takes_paths) as opened:
             checked = LoadCheck(self._rules, indexed, leaves, opened.specs, Options(cast=True))

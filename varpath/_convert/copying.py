@@ -9,7 +9,7 @@ import numpy as np
 from varpath._convert.layouts import Positions, as_index, rearrange, shifted
 from varpath._convert.pairing import Block
 from varpath._convert.rule import Function
-from varpath._core.casting import LossyError, convert, holds_exactly
+from varpath._core.casting import LossyError, convert, holds_exactly, wider
 from varpath._core.leaves import FLOATING, NUMPY, describe, dtype_kind, is_array, is_traced
 from varpath._core.placement import aligned_empty, lacks_devices, sharding_of
 from varpath._core.types import Array, DType, Leaf, Shape, T
@@ -115,14 +115,16 @@ def cast(array: np.ndarray, dtype: DType) -> np.ndarray:
     return result.reshape(array.shape)
 
 
-def apply(function: Function, array: np.ndarray) -> np.ndarray:
-    """Call a rule's function, and keep the array's dtype whatever NumPy promotes it to."""
-    shown = array.view()
-    shown.flags.writeable = False
-    result = np.asarray(function(shown))
+def converted(array: np.ndarray, dtype: DType, function: Function | None) -> np.ndarray:
+    """Apply a rule's function, if any, in the wider of the two dtypes. Then round once."""
+    if function is None:
+        return cast(array, dtype)
+    argument = cast(array, wider(array.dtype, dtype)).view()
+    argument.flags.writeable = False
+    result = np.asarray(function(argument))
     if result.shape != array.shape:
         raise LossyError(f"the rule's function turns {describe(array)} into {describe(result)}")
-    return cast(result, array.dtype)
+    return cast(result, dtype)
 
 
 def with_progress(items: Sequence[T], label: str, shown: bool) -> Iterable[T]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from varpath._convert.checks import numeric_shapes, refuse_all, unused_rules
-from varpath._convert.copying import Assembly, apply, cast, with_progress
+from varpath._convert.copying import Assembly, cast, converted, with_progress
 from varpath._convert.pairing import BlockPair, Pairing, Rules, uncovered
 from varpath._convert.rule import ParsedRule
 from varpath._core.casting import LossyError
@@ -104,23 +104,27 @@ def export_values(
 def _make_tensor(
     by_rule: dict[ParsedRule, list[BlockPair]], fetch: Callable[[str], np.ndarray], dtype: DType
 ) -> np.ndarray:
-    (first, tensor), *others = [(pairs, _assemble(pairs, fetch)) for pairs in by_rule.values()]
+    (first, tensor), *others = [
+        (pairs, _assemble(pairs, fetch, dtype)) for pairs in by_rule.values()
+    ]
     for pairs, other in others:
         if tensor.tobytes() != other.tobytes():
             raise LossyError(
                 f"{first[0].leaf.name} and {pairs[0].leaf.name} disagree, but {first[0].rule.text} "
                 f"and {pairs[0].rule.text} tie them"
             )
-    if dtype is not None and dtype_kind(tensor.dtype) == "float":
-        tensor = cast(tensor, dtype)
     return np.require(tensor, requirements=["C", "W"])
 
 
-def _assemble(pairs: list[BlockPair], fetch: Callable[[str], np.ndarray]) -> np.ndarray:
+def _assemble(
+    pairs: list[BlockPair], fetch: Callable[[str], np.ndarray], dtype: DType
+) -> np.ndarray:
     arrays = [fetch(pair.leaf.name) for pair in pairs]
     assembly = Assembly(pairs[0].tensor.shape, arrays[0].dtype)
     for array, pair in zip(arrays, pairs, strict=True):
         assembly.write(array, pair.leaf, pair.tensor, pair.lengths)
     tensor: np.ndarray = assembly.finish()
     functions = pairs[0].rule.functions
-    return apply(functions[1], tensor) if functions else tensor
+    if dtype is None or dtype_kind(tensor.dtype) != "float":
+        dtype = tensor.dtype
+    return converted(tensor, dtype, functions[1] if functions else None)

@@ -6,14 +6,14 @@ import math
 import numpy as np
 
 from varpath._convert.checks import LoadCheck
-from varpath._convert.copying import Assembly, apply, cast, with_progress
+from varpath._convert.copying import Assembly, converted, with_progress
 from varpath._convert.pairing import BlockPair
 from varpath._convert.rule import ParsedRule
 from varpath._convert.sources import Source
-from varpath._core.casting import LossyError
+from varpath._core.casting import LossyError, warn_if_integer_rounds
 from varpath._core.compare import Fault, refuse
 from varpath._core.filling import copy_to_aliases, fit
-from varpath._core.leaves import dtype_of, shape_of
+from varpath._core.leaves import dtype_kind, dtype_of, shape_of
 from varpath._core.placement import allow_non_finite
 from varpath._core.sharing import same_value
 from varpath._core.types import DType, Leaf
@@ -79,9 +79,10 @@ class _Loader:
             assembly = self._assembly(pair)
             key = (pair.rule, assembly.dtype)
             if key not in prepared:
-                prepared[key] = cast(tensor, assembly.dtype)
-                if pair.rule.functions:
-                    prepared[key] = apply(pair.rule.functions[0], prepared[key])
+                on_load = pair.rule.functions[0] if pair.rule.functions else None
+                prepared[key] = converted(tensor, assembly.dtype, on_load)
+                if on_load is None and dtype_kind(tensor.dtype) == "int":
+                    warn_if_integer_rounds(name, tensor, assembly.dtype)
             assembly.write(prepared[key], pair.tensor, pair.leaf, pair.lengths)
 
     def _finish(self, path: str) -> None:

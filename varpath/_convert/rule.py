@@ -91,7 +91,7 @@ class Rule:
         split: With a list: `(axis, lengths)` of its pieces in the one array on the other side.
             `layout` applies to each piece.
         functions: `(on_load, on_export)`, which change the values of a whole tensor in the
-            checkpoint's layout and the leaf's dtype.
+            checkpoint's layout. They get the wider of the tensor's and the leaf's dtype.
         optional: Allow the rule to match nothing.
 
     Raises:

@@ -19,7 +19,14 @@ from varpath._core.errors import (
     nearest,
     warn,
 )
-from varpath._core.filling import OPTION_FIXES, Options, fill, nothing_used, unfilled
+from varpath._core.filling import (
+    OPTION_FIXES,
+    Options,
+    fill,
+    index_template,
+    nothing_used,
+    unfilled,
+)
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import NUMERIC, describe, is_abstract, kind_of, shape_of
 from varpath._core.placement import allow_non_finite, in_device_memory, unshard, why_masked
@@ -88,7 +95,7 @@ def transfer(
         >>> model["fc"]["kernel"].tolist()
         [[1.0], [2.0]]
     """
-    indexed = index_tree(template)
+    indexed = index_template(template)
     expected = indexed.by_path(whole_leaves(where, indexed, LOAD_THEN_RESET))
     offered, faults = _by_template_path(index_tree(source).by_path(), indexed, rename, sep)
     is_unselected = indexed.index.position.keys() - expected.keys()

@@ -6,6 +6,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
+from varpath._core.errors import at, warn
 from varpath._core.leaves import FLOATING, dtype_kind
 from varpath._core.types import DType
 
@@ -115,3 +116,41 @@ def _require(good: np.ndarray, values: np.ndarray, dtype: DType) -> None:
         position = np.argwhere(~good)[0].tolist()
         place = f" at {position}" if position else ""
         raise LossyError(f"{values[tuple(position)]}{place} does not fit {dtype}")
+
+
+def exact_integers(dtype: DType) -> int:
+    """Return the number up to which a floating dtype holds every integer."""
+    return int(2 ** (jnp.finfo(dtype).nmant + 1))
+
+
+def warn_if_integer_rounds(name: str, integers: np.ndarray, dtype: DType) -> None:
+    """Warn if one of these values is an integer that a floating dtype cannot hold."""
+    is_integer = integers.dtype == object or dtype_kind(integers.dtype) == "int"
+    if not (is_integer and dtype_kind(dtype) in FLOATING):
+        return
+    limit, wide = exact_integers(dtype), integers.astype(np.float64)
+    large = np.abs(wide) >= limit
+    rounded = narrow(wide[large], jnp.finfo(dtype).dtype).astype(np.float64)
+    for before, after in zip(integers[large].tolist(), rounded.tolist(), strict=True):
+        if before != after:  # Python compares an int with a float exactly.
+            warn(
+                f"{at(name)}: the integer {before} becomes {after:.0f} in {dtype}. Give the "
+                "template an integer or a wider float there. If it may round, store it as a float."
+            )
+            return
+
+
+def wider(a: DType, b: DType) -> DType:
+    """Return the narrowest dtype that holds two others, for computing between them."""
+    if dtype_kind(a) not in FLOATING and dtype_kind(b) not in FLOATING:
+        enough = (x for x in (a, b) if all(y == x or only_rounds(y, x) for y in (a, b)))
+        return next(enough, np.dtype(np.int64))
+
+    def holds(wide: DType, other: DType) -> bool:
+        if dtype_kind(other) == "int":
+            return bool(jnp.iinfo(other).max <= exact_integers(wide) or wide == np.float64)
+        return holds_exactly(wide, other)
+
+    candidates = [a, b, *map(np.dtype, (np.float32, np.float64, np.complex64))]
+    floating = (dtype for dtype in candidates if dtype_kind(dtype) in FLOATING)
+    return next((x for x in floating if holds(x, a) and holds(x, b)), np.dtype(np.complex128))

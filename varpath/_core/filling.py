@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+import jax
 from jax.sharding import NamedSharding
 
-from varpath._core.casting import LossyError, convert, only_rounds
+from varpath._core.casting import LossyError, convert, only_rounds, warn_if_integer_rounds
 from varpath._core.compare import Fault, FaultKind, compare, compare_paths, differences
 from varpath._core.errors import at, brief, first_few, nearest, warn
+from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import (
     HOW_TO_REGISTER,
     NUMERIC,
@@ -24,16 +26,19 @@ from varpath._core.leaves import (
     role_of,
     spec_of,
 )
+from varpath._core.nodes import is_box, is_flax
 from varpath._core.placement import (
     allow_non_finite,
+    current_mesh,
     place_like,
+    sharding_of,
     to_host,
     why_masked,
     why_unplaceable,
 )
 from varpath._core.sharing import once_per_variable, same_value
 from varpath._core.spelling import is_under
-from varpath._core.types import Array, DType, Leaf, Leaves
+from varpath._core.types import Array, DType, Leaf, Leaves, T, Tree
 
 OPTION_FIXES: dict[FaultKind, str] = {
     "missing": "To keep the template's value where there is none, pass allow_missing=True.",
@@ -51,6 +56,45 @@ class Options(NamedTuple):
 
 
 STRICT = Options()
+
+
+def index_template(template: T) -> IndexedTree[T]:
+    """Index a tree that will be filled. Its abstract NNX variables get their declared shardings."""
+    indexed = index_tree(template)
+    if not (indexed.index.boxes and jax.ShapeDtypeStruct in set(map(type, indexed.leaves))):
+        return indexed
+    leaves = [
+        with_declared_sharding(item, leaf)
+        for item in jax.tree.leaves(template, is_box)
+        for leaf in jax.tree.leaves(item)
+    ]
+    sharded = IndexedTree(template, leaves, indexed.treedef, indexed.index)
+    sharded.shared_nodes = indexed.shared_nodes  # The new leaves no longer show what is shared.
+    return sharded
+
+
+def with_declared_sharding(box: Tree, leaf: Leaf) -> Leaf:
+    """Give an abstract leaf the sharding that NNX would give its variable on an automatic mesh.
+
+    `nnx.eval_shape` leaves that sharding out, or names the mesh's axes without its devices.
+    """
+    if not (is_abstract(leaf) and is_flax(type(box), "nnx", "Variable")) or sharding_of(leaf):
+        return leaf
+    from flax import nnx  # The program has imported it already.
+
+    metadata = box.get_metadata()
+    specs = jax.tree.leaves(nnx.get_partition_spec(box))
+    if not (len(specs) == 1 and any(specs[0]) and metadata.get("eager_sharding", True)):
+        return leaf
+    mesh = metadata.get("mesh") or current_mesh()
+    if mesh is None:
+        if leaf.sharding is not None:
+            warn(
+                f"the template is sharded as {specs[0]} but names no devices, so it is loaded on "
+                "one. To shard it, make this call under `with jax.set_mesh(mesh):`."
+            )
+        return leaf
+    return leaf.update(sharding=NamedSharding(mesh, specs[0]))
 
 
 def fill(
@@ -185,7 +229,9 @@ def _cast(path: str, value: Leaf, dtype: DType) -> Array:
         array = to_host(path, value)
         if array.dtype == object:
             raise LossyError(f"{describe(value)} does not fit in 64 bits")
-        return convert(array, dtype)
+        converted = convert(array, dtype)
+        warn_if_integer_rounds(path, array, dtype)
+        return converted
     if only_rounds(value.dtype, dtype):
         return value.astype(dtype)
     warn(

@@ -47,6 +47,16 @@ def lacks_devices(sharding: Sharding | None) -> bool:
     return isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh)
 
 
+def current_mesh() -> jax.sharding.Mesh | None:
+    """Return the mesh that `jax.set_mesh` has set, with its devices."""
+    if jax.sharding.get_abstract_mesh().empty:
+        return None
+    # `jax.sharding.get_mesh` is newer than our oldest JAX, so a scalar is placed on the mesh.
+    with jax.ensure_compile_time_eval():
+        sharding = sharding_of(jax.device_put(np.int32(0), PartitionSpec()))
+    return getattr(sharding, "mesh", None)
+
+
 def put(value: Array, sharding: Sharding | None) -> Array:
     """Give a JAX array a sharding, by the one call that works for its kind of mesh."""
     if sharding is None:
@@ -225,6 +235,8 @@ def rearranged(
     if all(isinstance(leaf, NUMPY) or is_python_number(leaf) for leaf in leaves):
         return np.require(in_numpy(*leaves), requirements="C")
     with allow_non_finite():
+        if not math.prod(shape) and not any(map(is_traced, leaves)):
+            return put(jnp.zeros_like(leaves[0], shape=shape, device=sharding), sharding)
         return put(in_jax(*map(in_device_memory, leaves)), sharding)
 
 
@@ -236,9 +248,15 @@ def take_along(
     index: ArrayIndex = (*[slice(None)] * axis, positions)
 
     def gather(array: jax.Array) -> jax.Array:
-        # On an explicit mesh, JAX must be told the result's sharding beforehand.
-        if isinstance(sharding, NamedSharding) and is_explicit(sharding):
-            return array.at[index].get(out_sharding=sharding)
+        # A gather along a sharded axis adds up the shards' results, which turns -0.0 into 0.0.
+        own = sharding_of(array)
+        if isinstance(own, NamedSharding):
+            entries = [*own.spec, *[None] * (array.ndim - len(own.spec))]
+            if entries[axis] is not None:
+                entries[axis] = None
+                array = put(array, own.update(spec=PartitionSpec(*entries)))
+            if np.ndim(positions) and is_explicit(own):  # JAX must be told the result's sharding.
+                return array.at[index].get(out_sharding=own.update(spec=PartitionSpec(*entries)))
         return array[index]
 
     return rearranged([leaf], shape, sharding, lambda array: array.take(positions, axis), gather)

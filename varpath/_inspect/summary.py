@@ -23,7 +23,7 @@ from varpath._core.spelling import natural_order
 from varpath._core.tables import Table
 from varpath._core.types import Leaf, Tree
 from varpath._measure.stats import statistics_of
-from varpath._select.resolve import groups_by_path, resolve
+from varpath._select.resolve import groups_by_path, one_group
 from varpath._select.selection import Part
 from varpath._select.selectors import SelectorLike
 
@@ -60,10 +60,11 @@ class _Entry(NamedTuple):
 
 
 def _entries(indexed: IndexedTree[Tree], where: SelectorLike) -> dict[int, _Entry]:
-    selection = resolve(where, indexed)
-    check_measurable(indexed.by_path(selection.positions))
+    group = one_group(where, indexed).without_aliases(indexed)
+    (positions,), (parts,) = group.members, group.parts or [{}]
+    check_measurable(indexed.by_path(positions))
     paths, leaves = indexed.index.paths, indexed.leaves
-    return {i: _Entry(paths[i], leaves[i], selection.parts.get(i)) for i in selection.positions}
+    return {i: _Entry(paths[i], leaves[i], parts.get(i)) for i in positions}
 
 
 def size(tree: Tree, /, *, where: SelectorLike = None) -> int:

@@ -10,9 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.casting import LossyError, convert, in_range
+from varpath._core.casting import (
+    LossyError,
+    convert,
+    exact_integers,
+    in_range,
+    warn_if_integer_rounds,
+)
 from varpath._core.errors import FormatError, at, brief, listing
-from varpath._core.leaves import NUMERIC, describe, dtype_kind, is_array, kind_of, spec_of
+from varpath._core.leaves import FLOATING, NUMERIC, describe, dtype_kind, is_array, kind_of, spec_of
 from varpath._core.nodes import Level, Walk, open_container
 from varpath._core.types import Array, DType, Leaf, Shape, Tree
 from varpath._json.format import (
@@ -55,7 +61,7 @@ def decode_array(stored: dict[str, Json], like: Leaf = None) -> Array:
     return _as_key(array, stored["prng"], like) if "prng" in stored else array
 
 
-def decode_plain(stored: Json, like: Leaf, *, cast: bool) -> Leaf:
+def decode_plain(path: str, stored: Json, like: Leaf, *, cast: bool) -> Leaf:
     """Read an untagged value as the template's leaf `like` asks, or raise `LossyError`."""
     spec = spec_of(like)
     if isinstance(like, str) and type(stored) is str:
@@ -70,9 +76,17 @@ def decode_plain(stored: Json, like: Leaf, *, cast: bool) -> Leaf:
     if type(stored) is float and is_array(like) and in_range(spec.dtype, stored, stored):
         return np.array(stored, spec.dtype)  # The usual metric, which needs no more checks.
     array = _read_numbers(stored, spec.dtype, cast=cast)
+    if dtype_kind(spec.dtype) in FLOATING and not _all_below(array, exact_integers(spec.dtype)):
+        integers = [item for item in np.array(stored, object).flat if type(item) is int]
+        warn_if_integer_rounds(path, np.array(integers, object), spec.dtype)
     if not (is_array(like) or array.ndim):
         return _as_type_of(like, array.item())
     return array.reshape(spec.shape) if _is_empty_form(array, spec.shape) else array
+
+
+def _all_below(array: np.ndarray, limit: int) -> bool:
+    with np.errstate(invalid="ignore"):
+        return bool((np.abs(array.astype(np.complex128)) < limit).all())
 
 
 def is_enum_path_or_date(like: Leaf) -> bool:

@@ -99,7 +99,7 @@ def _encode_array(leaf: Leaf, style: Style) -> Json:
     if leaf.dtype == _FLOAT32 and not (leaf.shape or style.tag_scalars):
         # The usual metric. `_write_numbers` takes five times as long.
         scalar = np.asarray(leaf)[()]
-        if math.isfinite(scalar) and abs(scalar) != _TWICE_ROUNDED:
+        if abs(scalar) < 2**24 and abs(scalar) != _TWICE_ROUNDED:
             return orjson.Fragment(orjson.dumps(scalar, option=orjson.OPT_SERIALIZE_NUMPY))
     is_key = kind_of(leaf) == "key"
     array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
@@ -107,6 +107,10 @@ def _encode_array(leaf: Leaf, style: Style) -> Json:
     name = _dtype_name(array.dtype)
     is_complex = dtype_kind(array.dtype) == "complex"
     if array.ndim == 0 and not (style.tag_scalars or is_complex):
+        # A reader without a template sees only the digits. The shortest ones that restore the
+        # bfloat16 4096 spell 4100, so a whole number is written in full.
+        if kind_of(array) == "float" and abs(float(array)) < 2**53 and float(array).is_integer():
+            return float(array)
         return _write_numbers(array, style)
 
     tagged: dict[str, Json] = {TAG: True, "dtype": name, "data": []}

@@ -6,7 +6,15 @@ from typing import NamedTuple
 from varpath._core.casting import LossyError
 from varpath._core.compare import Fault, refuse
 from varpath._core.errors import warn
-from varpath._core.filling import OPTION_FIXES, STRICT, Options, fill, hidden_fault, nothing_used
+from varpath._core.filling import (
+    OPTION_FIXES,
+    STRICT,
+    Options,
+    fill,
+    hidden_fault,
+    nothing_used,
+    with_declared_sharding,
+)
 from varpath._core.index import index_with_holes
 from varpath._core.leaves import Role, role_of
 from varpath._core.nodes import Level, Walk, open_container
@@ -108,7 +116,7 @@ class _Reader(Walk):
         if level.is_box:
             self.has_shared_boxes |= id(template) in self.boxes
             self.boxes[id(template)] = template
-            (inner,) = level.children
+            inner = with_declared_sharding(template, level.children[0])
             return level._replace(children=[_Stored(inner, _unbox(inner, stored))])
         if depth == MAX_DEPTH and template is not None:
             raise too_deep(path)
@@ -165,7 +173,7 @@ class _Reader(Walk):
         if is_tagged(stored):
             self.found[path] = self.untyped.array(stored, path, template)
         elif not (stored is _ABSENT or (role is Role.CODE and stored is None)):
-            self.found[path] = decode_plain(stored, template, cast=self.options.cast)
+            self.found[path] = decode_plain(path, stored, template, cast=self.options.cast)
         self.expected[path] = template
 
     def _extra(self, stored: Json, path: str) -> None:

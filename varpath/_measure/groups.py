@@ -75,6 +75,7 @@ def measure_groups(
         _check_kept(indexed, groups, kept)
         if message := why_mixed_with_slots(indexed, groups.members, kept):
             warn(message)
+    groups = groups.without_aliases(indexed)
     members = groups.members
     used = members[0] if len(members) == 1 else tuple(groups.positions)
     columns = [_arguments(indexed.at(used), indexed, used)]
@@ -197,7 +198,15 @@ def why_mixed_with_slots(
 
 def kept_axes(indexed: IndexedTree[Tree], keep: AxesLike | None) -> LeafRuns | None:
     """Evaluate `keep`."""
-    return None if keep is None else checked_axes(indexed, keep).runs
+    if keep is None:
+        return None
+    runs = checked_axes(indexed, keep).runs
+    # A shared variable is measured at one of its paths, along the axes that any of them names.
+    aliases = {later: first for later, first in indexed.aliases().items() if later in runs}
+    for later, first in aliases.items():
+        if first in runs:
+            runs[first] = tuple(sorted({*runs[first], *runs[later]}))
+    return {i: runs.get(aliases.get(i, i), own) for i, own in runs.items()}
 
 
 def why_empty(indexed: IndexedTree[Tree], positions: Sequence[int]) -> str | None:

@@ -61,7 +61,7 @@ def l2_norm(
         5.0
     """
     indexed = index_tree(tree)
-    group = one_group(where, indexed)
+    group = one_group(where, indexed, fixed_shape=bool(batch_dims or keep))
     kept = kept_axes(indexed, keep)
     if kept is not None:
         group = group._replace(members=(tuple(i for i in group.members[0] if i in kept),))
@@ -112,7 +112,7 @@ def group_norms(
         {'/block_0': 2.0, '/block_1': 3.0}
     """
     indexed = index_tree(tree)
-    found = find_groups(groups, indexed)
+    found = find_groups(groups, indexed, fixed_shape=bool(batch_dims or keep))
     kept = kept_axes(indexed, keep)
     norms = measure_groups(Measure(_norm, bool(squared)), indexed, found, kept, batch_dims)
     return by_name(found, groups, norms, lambda number: _zero(indexed, found.members[number]))
@@ -154,7 +154,7 @@ def group_cosines(
         -1.0
     """
     indexed = index_tree(a)
-    found = find_groups(groups, indexed, strict=True)
+    found = find_groups(groups, indexed, strict=True, fixed_shape=bool(keep))
     other = _counterparts(indexed, found, index_tree(b))
     kept = kept_axes(indexed, keep)
     results = measure_groups(Measure(_cosine), indexed, found, kept, other=other)

@@ -60,7 +60,7 @@ def group_stats(
     """
     names = _checked(stats)
     indexed = index_tree(tree)
-    found = find_groups(groups, indexed, strict=True)
+    found = find_groups(groups, indexed, strict=True, fixed_shape=bool(keep))
     if {"min", "max"} & {*names}:
         _refuse_complex(indexed, found)
     results = measure_groups(Measure(_compute, names), indexed, found, kept_axes(indexed, keep))
@@ -145,6 +145,10 @@ class _Statistics:
     def _or_nan(self, value: jax.Array) -> jax.Array:
         return jnp.where(self._count > 0, value, jnp.nan)
 
+    def _extreme(self, f: Callable[[Operand], jax.Array], how: Reduction) -> jax.Array:
+        # XLA's min and max can drop a NaN, in a large array and between shards. A sum cannot.
+        return jnp.where(jnp.isnan(self._squares), jnp.nan, reduce_group(self.operands, f, how))
+
     @property
     def norm(self) -> jax.Array:
         return safe_sqrt(self._squares)
@@ -155,9 +159,7 @@ class _Statistics:
 
     @property
     def max_abs(self) -> jax.Array:
-        return jnp.maximum(
-            reduce_group(self.operands, lambda operand: abs(operand.values()), Reduction.MAX), 0
-        )
+        return jnp.maximum(self._extreme(lambda operand: abs(operand.values()), Reduction.MAX), 0)
 
     @property
     def nonfinite(self) -> jax.Array:
@@ -185,8 +187,8 @@ class _Statistics:
 
     @property
     def min(self) -> jax.Array:
-        return reduce_group(self.operands, Operand.values, Reduction.MIN)
+        return self._extreme(Operand.values, Reduction.MIN)
 
     @property
     def max(self) -> jax.Array:
-        return reduce_group(self.operands, Operand.values, Reduction.MAX)
+        return self._extreme(Operand.values, Reduction.MAX)

@@ -5,7 +5,6 @@ import operator
 import re
 from collections.abc import Hashable
 
-import jax.numpy as jnp
 import numpy as np
 
 from varpath._core.compare import Fault, refuse
@@ -64,42 +63,36 @@ def along(indices: Array, axes: AxesLike | Pattern) -> Selector:
 
 
 class _Indices:
-    """The user's indices. Concrete ones are held as a tuple, which hashes and cannot change."""
+    """The user's indices, which compare and hash by value unless they are traced."""
 
     def __init__(self, indices: Array, place: str) -> None:
         self.given_as_tuple = isinstance(indices, tuple | range)
-        if isinstance(indices, list | tuple) and any(map(is_traced, indices)):
-            indices = jnp.stack(indices)
-        self.traced: Array = indices if is_traced(indices) else None
-        self.values: tuple[int, ...] = ()
-        if self.traced is None:
-            self.values = tuple(parse_indices(indices).tolist())
-        elif indices.dtype != bool or indices.ndim != 1:
+        self.array = parse_indices(indices)
+        if is_traced(self.array) and (self.array.dtype != bool or self.array.ndim != 1):
             raise VarpathError(
-                f"along(..., {place}) was given traced {describe(indices)}. Traced indices "
+                f"along(..., {place}) was given traced {describe(self.array)}. Traced indices "
                 "cannot be checked, so pass one bool for each unit: "
                 "jnp.zeros(units, bool).at[indices].set(True)."
             )
 
-    def array(self) -> Array:
-        return parse_indices(self.values) if self.traced is None else self.traced
-
     def typed(self) -> object:
-        if self.traced is not None:
-            return self.traced
-        return self.values if self.given_as_tuple else list(self.values)
+        """Return indices that mean the same, as plain values where those keep the dtype."""
+        if is_traced(self.array) or not self.array.size:
+            return self.array
+        return tuple(self.array.tolist()) if self.given_as_tuple else self.array.tolist()
 
     def flags(self, units: int) -> Array:
         """Return one bool for each unit."""
-        indices = self.array()
-        if indices.dtype == bool:
-            return indices
-        if looks_like_a_mask(self.typed(), units):
+        if self.array.dtype == bool:
+            return self.array
+        if not self.given_as_tuple and looks_like_a_mask(self.array, units):
             raise MismatchError(MASK_OR_INDICES)
-        return np.isin(np.arange(units), indices)
+        return np.isin(np.arange(units), self.array)
 
     def _key(self) -> Hashable:
-        return id(self.traced), self.values, self.array().dtype  # The last, since True == 1.
+        if is_traced(self.array):
+            return id(self.array)
+        return self.array.shape, self.array.dtype, self.array.tobytes()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Indices) and self._key() == other._key()
@@ -111,16 +104,16 @@ class _Indices:
         return operator.getitem, ([self.typed()], 0)  # A pickle holds the plain indices.
 
     def __repr__(self) -> str:
-        if self.traced is None and len(self.values) <= 16:
-            return repr(list(self.values))
-        return f"<{describe(self.array())}>"
+        if is_traced(self.array) or self.array.size > 16:
+            return f"<{describe(self.array)}>"
+        return repr(self.array.tolist())
 
 
 def _select_units(chosen: _Indices, axes: AxesLike, scope: Scope) -> Selection:
     """Select units along axes."""
     states = OptimizerStates(scope.indexed)
     found, faults = find_axes(states, axes, lambda keys: (evaluate(key, scope) for key in keys))
-    faults += check_indices(scope.indexed, found, chosen.array())
+    faults += check_indices(scope.indexed, found, chosen.array)
     refuse("cannot select these units", faults, AXIS_FIXES)
     marks = scope.nothing()
     marks[list(found.runs)] = True
@@ -146,7 +139,7 @@ def _select_layers(chosen: _Indices, pattern: Pattern, scope: Scope) -> Selectio
         return Selection(marks)
     _check_layers(chosen, pattern, scope.indexed.index, layer_of)
     flags = chosen.flags(max(layer_of.values()) + 1)
-    if not is_traced(flags):
+    if not (is_traced(flags) or scope.keeps_unchosen_layers):
         marks[list(layer_of)] = flags[list(layer_of.values())]
         return Selection(marks)
     # Whether a leaf is selected is not known yet, so it is a part: one flag for all of it.
@@ -158,7 +151,7 @@ def _select_layers(chosen: _Indices, pattern: Pattern, scope: Scope) -> Selectio
 def _check_layers(
     chosen: _Indices, pattern: Pattern, index: Index, layer_of: dict[int, int]
 ) -> None:
-    indices, present = chosen.array(), set(layer_of.values())
+    indices, present = chosen.array, set(layer_of.values())
     if indices.dtype == bool:
         if len(indices) == max(present) + 1:
             return

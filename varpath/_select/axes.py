@@ -7,12 +7,13 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 
 from varpath._core.compare import Fault, Fixes, most_common, refuse
 from varpath._core.errors import VarpathError, at, brief
 from varpath._core.index import IndexedTree
-from varpath._core.leaves import describe, shape_of
+from varpath._core.leaves import describe, is_traced, shape_of
 from varpath._core.types import Array, Shape, Tree
 from varpath._select.resolve import resolve_each
 from varpath._select.runs import Frame, Run
@@ -248,12 +249,20 @@ def run_fault(indexed: IndexedTree[Tree], position: int, run: Run, problem: str)
     return Fault("value", indexed.index.paths[position], detail)
 
 
-def parse_indices(indices: object) -> np.ndarray:
-    """Check that concrete indices are a row of ints or of bools."""
-    chosen = np.asarray(indices)
+def parse_indices(indices: Array) -> Array:
+    """Return indices as an array. Concrete ones are copied, and must be ints or bools."""
+    if isinstance(indices, tuple) and len(indices) == 1 and shape_of(indices[0]):
+        raise VarpathError(
+            "indices is a tuple of one array, as jnp.where(mask) returns. Pass the mask itself."
+        )
+    if is_traced(indices):
+        return indices
+    if isinstance(indices, list | tuple) and any(map(is_traced, indices)):
+        return jnp.stack(indices)
+    chosen = np.array(indices)
     if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "iub"):
         raise VarpathError(f"indices is a sequence of ints or bools, not {describe(indices)}.")
-    return chosen if chosen.dtype == bool and chosen.size else chosen.astype(np.int64)
+    return chosen if chosen.dtype == bool else chosen.astype(np.int64)
 
 
 def check_indices(indexed: IndexedTree[Tree], found: UnitAxes, indices: Array) -> list[Fault]:

@@ -42,6 +42,7 @@ class Scope:
     indexed: IndexedTree[Tree]
     found: dict["Matcher", bool] = dataclasses.field(default_factory=dict)
     look_inside: tuple[int, ...] = ()  # Hidden leaves that count as matching if a part would.
+    keeps_unchosen_layers: bool = False  # Whether `along` treats a known mask as a traced one.
 
     def nothing(self) -> np.ndarray:
         """Return a false mark for each leaf."""

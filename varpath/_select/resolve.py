@@ -191,11 +191,46 @@ class Groups(NamedTuple):
         """The positions of the leaves that are in any group, in order."""
         return sorted(set().union(*self.members))
 
+    def without_aliases(self, indexed: IndexedTree[Tree]) -> "Groups":
+        """Keep one path of each shared NNX variable in a group, with all that is selected of it."""
+        aliases = indexed.aliases()
+        if not aliases:
+            return self
+        members, every_parts = [], []
+        for number, positions in enumerate(self.members):
+            parts = dict(self.parts[number]) if self.parts else {}
+            kept: dict[int, int] = {}
+            for i in positions:
+                first = kept.setdefault(aliases.get(i, i), i)
+                if first == i:
+                    continue
+                part, other = parts.pop(first, None), parts.pop(i, None)
+                if part and other:
+                    parts[first] = part.joined(other, needs_all=False)
+            members.append(tuple(kept.values()))
+            every_parts.append(parts)
+        return Groups(self.names, tuple(members), every_parts if any(every_parts) else ())
 
-def find_groups(groups: GroupsLike, indexed: IndexedTree[Tree], *, strict: bool = False) -> Groups:
-    """Evaluate any form of `groups`."""
+
+def find_groups(
+    groups: GroupsLike,
+    indexed: IndexedTree[Tree],
+    *,
+    strict: bool = False,
+    fixed_shape: bool = False,
+) -> Groups:
+    """Evaluate any form of `groups`.
+
+    With `fixed_shape`, a group that is empty only because `along` chooses none of some numbered
+    layers keeps those layers, with no element selected, as it does when the mask is traced.
+    """
     if isinstance(groups, Mapping):
-        selections = resolve_each(groups.values(), indexed, strict=strict)
+        wheres = list(groups.values())
+        selections = resolve_each(wheres, indexed, strict=strict)
+        for number, selection in enumerate(selections if fixed_shape else ()):
+            if not selection.marks.any():
+                scope = Scope(indexed, keeps_unchosen_layers=True)
+                selections[number] = evaluate(as_selector(wheres[number]), scope)
         members = tuple(tuple(selection.positions) for selection in selections)
         parts = [selection.parts for selection in selections]
         return Groups(list(groups), members, parts if any(parts) else ())
@@ -208,11 +243,13 @@ def find_groups(groups: GroupsLike, indexed: IndexedTree[Tree], *, strict: bool 
     return groups_by_path(indexed.index, groups)
 
 
-def one_group(where: SelectorLike, indexed: IndexedTree[Tree]) -> Groups:
+def one_group(
+    where: SelectorLike, indexed: IndexedTree[Tree], *, fixed_shape: bool = False
+) -> Groups:
     """Return a selection as the only group."""
     if where is None:
         return Groups([""], (range(len(indexed.leaves)),))
-    return find_groups({"": where}, indexed)
+    return find_groups({"": where}, indexed, fixed_shape=fixed_shape)
 
 
 def groups_by_path(index: Index, rule: int | Pattern) -> Groups:

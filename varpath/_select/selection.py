@@ -11,9 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from varpath._core.cache import same_structure
+from varpath._core.casting import LossyError, convert
 from varpath._core.errors import MismatchError, VarpathError, at, listing
 from varpath._core.index import IndexedTree
-from varpath._core.leaves import NUMPY, describe, is_abstract, is_traced, spec_of
+from varpath._core.leaves import (
+    NUMPY,
+    describe,
+    is_abstract,
+    is_python_number,
+    is_traced,
+    jax_dtype,
+    spec_of,
+)
 from varpath._core.placement import (
     allow_non_finite,
     in_device_memory,
@@ -118,10 +127,26 @@ class Part:
             )
         if isinstance(old, NUMPY) and not (is_traced(new) or self.is_traced()):
             return place_like(np.where(self.mask(old.ndim), np.asarray(new), old), old)
+        for leaf in (old, new):
+            _refuse_narrowing(path, leaf)
         with allow_non_finite():
             if not is_traced(old):
                 new = put(new, sharding_of(old))
             return place_like(_choose(self, private_copy(new), private_copy(old)), old)
+
+
+def _refuse_narrowing(path: str, leaf: Leaf) -> None:
+    """Raise if making a JAX array of a leaf would do more than round its floats."""
+    if not (isinstance(leaf, NUMPY) or is_python_number(leaf)):
+        return
+    values = np.asarray(leaf)
+    try:
+        convert(values, jax_dtype(values.dtype.newbyteorder("=")))
+    except LossyError as error:
+        raise MismatchError(
+            f"{at(path)}: JAX would narrow {values.dtype}, and {error}. Enable x64, or make this "
+            "call outside jit."
+        ) from None
 
 
 def same_part(a: Part | None, b: Part | None) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from varpath._core.compare import Fault, Fixes, check_batch_dims, refuse, shared_batch
 from varpath._core.errors import VarpathError, first_few, warn
-from varpath._core.filling import Options, fill
+from varpath._core.filling import Options, fill, index_template
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import NUMERIC, NUMPY, describe, is_traced, jax_dtype, kind_of, spec_of
 from varpath._core.types import Array, DType, Leaves, PRNGKey, Shape, T, Tree
@@ -45,7 +45,7 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree) -> T:
         >>> vp.reset({"body": 1.0, "head": 2.0}, "head", {"body": 0.0, "head": 0.0})
         {'body': 1.0, 'head': 0.0}
     """
-    indexed = index_tree(tree)
+    indexed = index_template(tree)
     selection = resolve(where, indexed)
     expected = indexed.by_path(selection.positions)
     found = index_tree(fresh).by_path()
@@ -88,7 +88,7 @@ def reinit(
             f"jax.random.key(0), but found {describe(initializer)} and {describe(key)}."
         )
     check_batch_dims(batch_dims)
-    indexed = index_tree(tree)
+    indexed = index_template(tree)
     selection = resolve(where, indexed)
     expected, drawn, faults = {}, {}, []
     for path, leaf in indexed.by_path(selection.positions).items():
