@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from varpath._convert.pairing import BlockPair, Pairing, Rules, uncovered
+from varpath._convert.pairing import BlockPair, Pairing, Rules, coverage
 from varpath._convert.rule import ParsedRule
 from varpath._core.compare import Fault, FaultKind, Fixes, refuse
 from varpath._core.errors import MAX_LISTED, MismatchError, NoMatchError, first_few, nearest
@@ -191,8 +191,6 @@ class LoadCheck:
 
     def _check_tensors(self) -> None:
         self.faults += self._shadowed()
-        if self.options.allow_extra:
-            return
         # The tensors of a leaf that is at fault, or not selected, are not extra.
         excused = {
             rule
@@ -202,13 +200,18 @@ class LoadCheck:
         }
         for name in self.unused:
             rules = self.winners[name]
-            if not excused.intersection(rules):
+            if not (self.options.allow_extra or excused.intersection(rules)):
                 why = "no rule matches it"
                 if rules:
                     why = f"the template has no place for it by {rules[0].text}"
                 self.faults.append(Fault("extra", name, f"{self.specs[name]}; {why}"))
         for name, pairs in self.by_tensor.items():
             own = [pair for pair in pairs if pair.rule is pairs[0].rule]
-            if uncovered(own) and own[0].rule not in excused:
+            least, most = coverage(own)
+            if most > 1:
+                paths = first_few([pair.leaf.name for pair in own])
+                why = f"is the name of each of {paths}, by {own[0].rule.text}"
+                self.faults.append(Fault("value", name, why))
+            elif least < 1 and not (self.options.allow_extra or own[0].rule in excused):
                 why = f"the template has no place for part of it by {own[0].rule.text}"
                 self.faults.append(Fault("extra", name, f"{self.specs[name]}; {why}"))

@@ -7,7 +7,7 @@ import numpy as np
 
 from varpath._convert.checks import numeric_shapes, refuse_all, unused_rules
 from varpath._convert.copying import Assembly, cast, converted, with_progress
-from varpath._convert.pairing import BlockPair, Pairing, Rules, uncovered
+from varpath._convert.pairing import BlockPair, Pairing, Rules, coverage
 from varpath._convert.rule import ParsedRule
 from varpath._core.casting import LossyError
 from varpath._core.compare import Fault, Fixes, refuse
@@ -63,10 +63,11 @@ def _why_not(
         if rule not in winners:
             instead = f"the earlier {winners[0].text} takes" if winners else "it does not match"
             return f"would not load back into {paths} by {rule.text}, since {instead} that name"
-        if uncovered(own):
-            return f"needs more leaves than {paths} by {rule.text}, which are absent or unselected"
-        if len({str(pair.tensor.positions) for pair in own}) < len(own) and not rule.split:
+        least, most = coverage(own)
+        if most > 1:
             return f"would be the name of each of {paths}, by {rule.text}"
+        if least < 1:
+            return f"needs more leaves than {paths} by {rule.text}, which are absent or unselected"
     if len({(pair.tensor.shape, dtype_of(leaves[pair.leaf.name])) for pair in pairs}) > 1:
         return f"is made of {paths}, which disagree in its shape or dtype"
     return None

@@ -4,11 +4,14 @@ Loading and exporting use the same blocks, in opposite directions.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from varpath._convert.layouts import AxisGroups, LayoutError, Positions, block_of, shifted
-from varpath._convert.rule import Cut, Link, ParsedRule, Values, combinations
+import numpy as np
+
+from varpath._convert.layouts import AxisGroups, LayoutError, Positions, as_index, block_of, shifted
+from varpath._convert.rule import Cut, Link, Name, ParsedRule, Values, combinations
 from varpath._core.compare import Fault
 from varpath._core.types import Shape
 
@@ -31,33 +34,77 @@ class BlockPair(NamedTuple):
     lengths: Mapping[str, int]  # Of the axes that are not placeholders.
 
 
+class _Match(NamedTuple):
+    rule: ParsedRule
+    name: Name
+    values: Values
+
+
+class _Side:
+    """The source names of a list of rules, or their target paths."""
+
+    def __init__(self, names: Iterable[tuple[ParsedRule, Name, re.Pattern[str]]]) -> None:
+        # With a rule for each tensor, trying every rule on every name would take quadratic time.
+        self._names = list(names)
+        self._by_key: dict[str, list[int]] = {}
+        for number, (_, name, _) in enumerate(self._names):
+            self._by_key.setdefault(name.lookup_key, []).append(number)
+
+    def winners(self, text: str) -> list[_Match]:
+        """Return the first match, and the later ones that are tied to it."""
+        keys = {"", text, *(text[: i + 1] for i, char in enumerate(text) if char in "./")}
+        numbers = sorted(number for key in keys for number in self._by_key.get(key, ()))
+        matches = [
+            _Match(rule, name, match.groupdict())
+            for rule, name, regex in (self._names[number] for number in numbers)
+            if (match := regex.fullmatch(text))
+        ]
+        return [match for match in matches if _is_tied(matches[0], match)]
+
+
+def _is_tied(first: _Match, later: _Match) -> bool:
+    """Tell whether two rules spell a name alike: in the same text, literally, or in a list."""
+    if first.name.text == later.name.text:
+        return True
+    if first.rule is later.rule or not (first.rule.targets and later.rule.targets):
+        return False
+    ours, theirs = (rule.spelling(name, values) for rule, name, values in (first, later))
+    return ours == theirs
+
+
 class Rules:
     """A list of rules. On each side the first that matches wins, with those tied to it."""
 
     def __init__(self, rules: Sequence[ParsedRule]) -> None:
         self.rules = rules
+        self._sources = _Side(
+            (rule, *pair)
+            for rule in rules
+            for pair in zip(rule.sources, rule.source_regexes, strict=True)
+        )
+        self._targets = _Side(
+            (rule, *pair)
+            for rule in rules
+            for pair in zip(rule.targets, rule.target_regexes, strict=True)
+        )
 
     def for_tensor(self, name: str) -> list[ParsedRule]:
         """Return the rules that win a tensor's name."""
-        matches = [
-            (rule, source.text)
-            for rule in self.rules
-            for source, regex in zip(rule.sources, rule.source_regexes, strict=True)
-            if regex.fullmatch(name)
-        ]
-        return [rule for rule, text in matches if text == matches[0][1]]
+        return [match.rule for match in self._sources.winners(name)]
 
     def for_leaf(self, path: str) -> list[tuple[ParsedRule, Link, Values]]:
         """Return the links that win a leaf's path, each with its placeholders' values."""
-        matches = [
-            (rule, link, match.groupdict())
-            for rule in self.rules
-            for target, regex in zip(rule.targets, rule.target_regexes, strict=True)
-            if (match := regex.fullmatch(path))
-            for link in rule.links
-            if link.target is target
-        ]
-        return [match for match in matches if match[1].target.text == matches[0][1].target.text]
+        claims = []
+        first_target: dict[str, str] = {}  # By source name.
+        for rule, target, values in self._targets.winners(path):
+            for link in (link for link in rule.links if link.target is target):
+                source = link.source.fill(
+                    dict.fromkeys(rule.stacked, "{}") | rule.in_source(values)
+                )
+                # A narrow rule before a list, for the same tensor and leaf, is an exception to it.
+                if first_target.setdefault(source, target.text) == target.text:
+                    claims.append((rule, link, values))
+        return claims
 
 
 class Pairing:
@@ -136,7 +183,17 @@ def _placed(block: list[Positions], cut: Cut | None) -> list[Positions]:
     return block
 
 
-def uncovered(pairs: Sequence[BlockPair]) -> bool:
-    """Tell whether some pairs of one rule leave part of their tensor without a leaf."""
-    covered = sum(math.prod(map(len, pair.tensor.positions)) for pair in pairs)
-    return covered < math.prod(pairs[0].tensor.shape)
+def coverage(pairs: Sequence[BlockPair]) -> tuple[int, int]:
+    """Return the least and the most times that some pairs of one rule cover a tensor's elements."""
+    shape = pairs[0].tensor.shape
+    if not math.prod(shape):
+        return 1, 1
+    if any(pair.tensor.shape != shape for pair in pairs):  # The caller reports this.
+        return 1, 1
+    blocks = [pair.tensor.positions for pair in pairs]
+    # Only the axes along which some block is not whole need to be counted.
+    axes = [a for a, length in enumerate(shape) if any(len(b[a]) < length for b in blocks)]
+    counts = np.zeros([shape[axis] for axis in axes], np.int32)
+    for block in blocks:
+        counts[as_index([block[axis] for axis in axes])] += 1
+    return int(counts.min()), int(counts.max())

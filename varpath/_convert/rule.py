@@ -61,6 +61,18 @@ class Name:
                 seen.add(name)
         return re.compile("".join(parts), re.DOTALL)
 
+    @property
+    def lookup_key(self) -> str:
+        """The name if it is literal, and otherwise its whole segments before any placeholder."""
+        if not self.placeholders:
+            return self.fill({})
+        literal = ""
+        for text, name in self._pieces:
+            literal += text
+            if name is not None:
+                break
+        return literal[: max(literal.rfind("."), literal.rfind("/")) + 1]
+
     def fill(self, values: Mapping[str, str]) -> str:
         """Put values in the placeholders."""
         return "".join(literal + (values[name] if name else "") for literal, name in self._pieces)
@@ -241,6 +253,12 @@ class ParsedRule:
     def listed(self, axis: str) -> tuple[str, ...]:
         """Return the values that a one-sided placeholder lists, if any."""
         return {**self._ours, **self._theirs}[axis].values
+
+    def spelling(self, name: Name, values: Values) -> str:
+        """Fill in the placeholders of a name that list their values, and leave the others open."""
+        sides = (self._ours, self._theirs)
+        listed = {key for side in sides for key, placeholder in side.items() if placeholder.values}
+        return name.fill({key: x if key in listed else f"{{{key}}}" for key, x in values.items()})
 
     def number_of(self, axis: str, value: str) -> int:
         """Return the index along its axis that a one-sided placeholder's value stands for."""

@@ -4,12 +4,14 @@ import contextlib
 import json
 import os
 import pathlib
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
+from varpath._core.dicts import unique_keys
 from varpath._core.errors import FormatError, VarpathError, brief, first_few
 from varpath._core.index import index_tree
 from varpath._core.leaves import Spec, is_array, is_python_number, refuse_hidden, spec_of
@@ -17,6 +19,7 @@ from varpath._core.placement import to_host
 from varpath._core.types import Leaf, Tree
 
 MAX_INDEX_BYTES = 2**27
+NUMBERED_SHARD = re.compile(r"(?P<stem>.+)-\d+-of-(?P<count>\d+)\.safetensors")
 
 _DTYPES = {
     "BOOL": "bool",
@@ -78,8 +81,11 @@ def _spec(name: str, tensor: Leaf) -> Spec | None:
 def _open_files(path: pathlib.Path, files: contextlib.ExitStack) -> Source:
     if path.is_dir():
         path = _main_file(path)
+    _check_regular(path)
     listed = _read_index(path) if path.suffix == ".json" else {}
     shards = dict.fromkeys(listed.values()) or [path]
+    for shard in shards:
+        _check_regular(shard)
     if absent := [shard.name for shard in shards if listed and not shard.is_file()]:
         raise FormatError(f"{path} lists shards that are missing: {first_few(absent)}.")
 
@@ -112,6 +118,7 @@ def _open_files(path: pathlib.Path, files: contextlib.ExitStack) -> Source:
 def _main_file(folder: pathlib.Path) -> pathlib.Path:
     found = sorted(folder.glob("*.safetensors.index.json")) or sorted(folder.glob("*.safetensors"))
     if len(found) == 1:
+        _check_folder(found[0])
         return found[0]
     if not found:
         raise FormatError(f"{folder} has no .safetensors file, and no index of some.")
@@ -121,6 +128,28 @@ def _main_file(folder: pathlib.Path) -> pathlib.Path:
     )
 
 
+def _check_folder(main: pathlib.Path) -> None:
+    """Refuse a folder in which the one index, or the one file, may not be the checkpoint."""
+    if main.suffix == ".json":
+        _check_regular(main)
+        single = main.with_name(main.name.removesuffix(".index.json"))
+        if single.exists() and single not in _read_index(main).values():
+            raise FormatError(
+                f"{main.parent} has {single.name}, and {main.name}, which does not list it. They "
+                "come from two saves. Pass the path of the one to load, or delete the other."
+            )
+    elif (shard := NUMBERED_SHARD.fullmatch(main.name)) and int(shard["count"]) > 1:
+        raise FormatError(
+            f"{main} is one of {int(shard['count'])} shards, and the folder has no index of them. "
+            "The download or the save is incomplete. To load this shard alone, pass its path."
+        )
+
+
+def _check_regular(path: pathlib.Path) -> None:
+    if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
+        raise FormatError(f"{path} is a folder, a pipe or a device, not a checkpoint's file.")
+
+
 def _read_index(path: pathlib.Path) -> dict[str, pathlib.Path]:
     """Return the shard of each tensor."""
     if path.stat().st_size > MAX_INDEX_BYTES:
@@ -128,9 +157,9 @@ def _read_index(path: pathlib.Path) -> dict[str, pathlib.Path]:
             f"{path} is longer than {MAX_INDEX_BYTES:,} bytes, the limit of an index."
         )
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(path.read_bytes(), object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:
-        raise FormatError(f"{path} is not JSON: {error}.") from None
+        raise FormatError(f"{path} is not JSON that can be read: {error}.") from None
     listed = document.get("weight_map") if isinstance(document, dict) else None
     if not (listed and isinstance(listed, dict) and all(type(x) is str for x in listed.values())):
         raise FormatError(f'{path} is not a safetensors index, with "weight_map": {{name: file}}.')

@@ -1,8 +1,9 @@
 """Between a sub-tree for each layer, and one sub-tree whose leaves have an axis of layers."""
 
 import collections
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,12 +26,23 @@ from varpath._core.placement import (
     why_masked,
 )
 from varpath._core.spelling import common_subtree, join_path, prefix
-from varpath._core.types import Leaf, Tree
+from varpath._core.types import Key, Leaf, Tree
 from varpath._select.along import numbered_leaves
 from varpath._select.axes import Axis, LeafAxes, resolve_axes
-from varpath._select.patterns import Pattern, first_span, matched_subtrees, numbered, whole_segments
+from varpath._select.patterns import (
+    Pattern,
+    first_span,
+    matched_subtrees,
+    numbered,
+    spelling_for,
+    whole_segments,
+)
 from varpath._select.resolve import whole_leaves
 from varpath._select.selectors import SelectorLike
+
+
+class _Tail(str):
+    """A later piece of a key with `/` in it, such as the `w` of `blocks/w`."""
 
 
 def stack(tree: Tree, /, layers: Pattern, name: str, *, axis: int = 0) -> Tree:
@@ -63,32 +75,34 @@ def stack(tree: Tree, /, layers: Pattern, name: str, *, axis: int = 0) -> Tree:
     refuse_hidden(indexed.by_path(layer_of))
     keys = keys_by_path(indexed)
     placed: list[tuple[Keys, Leaf]] = []
-    found: dict[Keys, dict[int, dict[Keys, str]]] = {}  # By parent, layer, and keys in the layer.
+    found: dict[Keys, dict[int, dict[Keys, str]]] = {}  # By new keys, layer, and keys in the layer.
     faults = []
     for i, path in enumerate(indexed.index.paths):
-        span = first_span(layers, path) if i in layer_of else None
-        if span is None:
+        if i not in layer_of:
             placed.append((keys[path], indexed.leaves[i]))
             continue
-        first, number = span
+        pieces = _pieces(keys[path], layers, path)
+        first, number = first_span(layers, spelling_for(layers, path))
         # A list's name goes with its positions, if the pattern has it.
-        is_position = str(keys[path][number]).isdecimal() and first < number
-        parent = keys[path][: number - is_position]
-        layer = found.setdefault(parent, {}).setdefault(layer_of[i], {})
-        other = layer.setdefault(keys[path][number + 1 :], path)
+        is_position = str(pieces[number]).isdecimal() and first < number
+        new = _renamed(pieces, number - is_position, number + 1, name.split("/"))
+        layer = found.setdefault(new, {}).setdefault(layer_of[i], {})
+        other = layer.setdefault(pieces[number + 1 :], path)
         if other != path:
             faults.append(Fault("value", path, f"has the number of {other}"))
 
     leaves = indexed.by_path()
     others = [leaf_keys for leaf_keys, _ in placed]
-    for parent, members in found.items():
-        if problems := _layer_faults(parent, members, leaves, axis):
+    new_subtrees = []
+    for new, members in found.items():
+        new_subtrees += _subtrees_at(new, next(iter(members.values())))
+        if problems := _layer_faults(new[: -len(name.split("/"))], members, leaves, axis):
             faults += problems
             continue
         for inner in members[0]:
             column = [leaves[members[n][inner]] for n in range(len(members))]
-            placed.append(((*parent, *name.split("/"), *inner), _stacked(column, axis)))
-    faults += _name_clashes([(*parent, *name.split("/")) for parent in found], others)
+            placed.append((_joined((*new, *inner)), _stacked(column, axis)))
+    faults += _name_clashes(new_subtrees, others)
     refuse("cannot stack these layers", faults)
     return nest(placed)
 
@@ -98,7 +112,7 @@ def _layer_faults(
 ) -> list[Fault]:
     if absent := [str(layer) for layer in range(len(members)) if layer not in members]:
         detail = f"has layers up to {max(members)}, but not {first_few(absent)}"
-        return [Fault("value", join_path(*parent), detail)]
+        return [Fault("value", join_path(*_joined(parent)), detail)]
     faults = []
     for path in members[0].values():
         ndim = len(shape_of(leaves[path]))
@@ -171,15 +185,19 @@ def unstack(tree: Tree, /, where: SelectorLike, name: str, *, axis: int = 0) -> 
     for subtree, paths in _subtrees(indexed, where, list(chosen)).items():
         count, problems = _count_layers(indexed, paths, axis)
         faults += problems
-        depth = len(keys[subtree])
+        pieces = {path: _pieces(keys[path], where, path) for path in paths}
+        depth = subtree.count("/")
+        if len(pieces[paths[0]]) > len(keys[paths[0]]):
+            depth += subtree.count("~1")
+        inner = {path: pieces[path][depth:] for path in paths}
         for layer in range(0 if problems else count):
-            new = [
+            names = [
                 layer if key == "{}" else key.replace("{}", str(layer)) for key in name.split("/")
             ]
-            new_subtrees.append((*keys[subtree][:-1], *new))
+            new = _renamed(pieces[paths[0]], max(depth - 1, 0), depth, names)
+            new_subtrees += _subtrees_at(new, inner.values())
             for path in paths:
-                leaf_keys = (*new_subtrees[-1], *keys[path][depth:])
-                placed.append((leaf_keys, _layer_of(chosen[path], layer, axis)))
+                placed.append((_joined((*new, *inner[path])), _layer_of(chosen[path], layer, axis)))
     refuse("cannot unstack these leaves", faults + _name_clashes(new_subtrees, others))
     return nest(placed)
 
@@ -227,6 +245,40 @@ def _with_spec_axis(leaf: Leaf, axis: int, *, insert: bool) -> Sharding | None:
     entries = [*sharding.spec, *[None] * (leaf.ndim - len(sharding.spec))]
     entries[axis : axis + (not insert)] = [None] * insert
     return sharding.update(spec=PartitionSpec(*entries))
+
+
+def _pieces(keys: Keys, pattern: SelectorLike, path: str) -> Keys:
+    """Split the keys that have `/` in them, if that is how a pattern matches their path."""
+    if not isinstance(pattern, str | re.Pattern) or spelling_for(pattern, path) == path:
+        return keys
+    pieces: list[Key] = []
+    for key in keys:
+        head, *tails = key.split("/") if isinstance(key, str) else [key]
+        pieces += [head, *map(_Tail, tails)]
+    return tuple(pieces)
+
+
+def _renamed(pieces: Keys, start: int, stop: int, names: Sequence[Key]) -> Keys:
+    """Return the pieces before `stop`, with `names` from `start` on. A flat key stays flat."""
+    first, *others = names
+    if any(isinstance(piece, _Tail) for piece in pieces[start : stop + 1]):
+        first = _Tail(first) if isinstance(pieces[start], _Tail) else str(first)
+        others = list(map(_Tail, others))
+    return (*pieces[:start], first, *others)
+
+
+def _joined(pieces: Keys) -> Keys:
+    """Undo `_pieces`."""
+    keys: list[Key] = []
+    for piece in pieces:
+        keys.append(f"{keys.pop()}/{piece}" if isinstance(piece, _Tail) else piece)
+    return tuple(keys)
+
+
+def _subtrees_at(new: Keys, inner: Iterable[Keys]) -> list[Keys]:
+    """Return the keys of a new sub-tree. Where a flat key goes on, each ending is one."""
+    tails = (itertools.takewhile(lambda key: isinstance(key, _Tail), keys) for keys in inner)
+    return list(dict.fromkeys(_joined((*new, *tail)) for tail in tails))
 
 
 def _name_clashes(subtrees: Sequence[Keys], others: Sequence[Keys]) -> list[Fault]:

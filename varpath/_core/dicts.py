@@ -1,12 +1,13 @@
 """Leaves by path, as plain nested dicts or under joined names."""
 
+import collections
 from collections.abc import Iterable, Sequence
 
 from varpath._core.errors import FormatError, VarpathError, at, brief, listing
 from varpath._core.index import Index, IndexedTree
 from varpath._core.nodes import Level, Walk, open_node
 from varpath._core.spelling import escape, joined_name
-from varpath._core.types import Key, Leaf, Tree
+from varpath._core.types import Key, Leaf, T, Tree
 
 Keys = tuple[Key, ...]
 
@@ -67,3 +68,12 @@ def joined_names(paths: Iterable[str], sep: str) -> dict[str, str]:
     if clashes:
         raise FormatError(listing("two leaves have one name", clashes, "Choose another sep."))
     return names
+
+
+def unique_keys(pairs: list[tuple[str, T]]) -> dict[str, T]:
+    """Build a JSON object for `json.loads`, which by itself keeps the last of two equal keys."""
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        ((key, count),) = collections.Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"an object has the key {brief(key)} {count} times. Keep one")
+    return members

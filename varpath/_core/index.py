@@ -18,7 +18,7 @@ from varpath._core.sharing import (
     same_value,
     share,
 )
-from varpath._core.spelling import prefix
+from varpath._core.spelling import prefix, unescape
 from varpath._core.types import IsLeaf, Leaf, Leaves, T, Tree, TreeDef
 
 MAX_CACHED = 512
@@ -40,6 +40,7 @@ class Index:
         self.paths = tuple(paths)
         self.nodes = tuple(nodes)  # Children come before their parent.
         self._cached: dict[Hashable, Any] = {}
+        self.searches = 0  # How many patterns have been tried on the paths.
 
     @functools.cached_property
     def position(self) -> dict[str, int]:
@@ -51,6 +52,15 @@ class Index:
         """The leaves at or below each path, of a leaf or of a container."""
         leaves = {path: slice(i, i + 1) for path, i in self.position.items()}
         return leaves | {node.path: slice(node.start, node.stop) for node in self.nodes}
+
+    @functools.cached_property
+    def by_key(self) -> dict[str, list[int]]:
+        """The positions of the leaves that have each key in their path, in either spelling."""
+        positions: dict[str, list[int]] = {}
+        for i, path in enumerate(self.paths):
+            for key in {*path.split("/"), *unescape(path).split("/")}:
+                positions.setdefault(key, []).append(i)
+        return positions
 
     @functools.cached_property
     def boxes(self) -> frozenset[str]:

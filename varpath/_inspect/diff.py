@@ -1,11 +1,13 @@
 """Comparing the selected leaves of two trees by path."""
 
 import dataclasses
+import os
+import re
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple, get_args
 
 from varpath._core.compare import Fault, FaultKind, compare, refuse
-from varpath._core.errors import at
+from varpath._core.errors import at, warn
 from varpath._core.index import IndexedTree, Indexer, index_tree
 from varpath._core.leaves import (
     Role,
@@ -138,6 +140,12 @@ class AlignedLeaves(NamedTuple):
 
 def align_selected(a: Tree, b: Tree, where: SelectorLike, *, strict: bool = False) -> AlignedLeaves:
     """Select in both trees. A path counts if either has it selected."""
+    if _names_a_file(a) and _names_a_file(b):
+        warn(
+            f"{os.fspath(a)!r} and {os.fspath(b)!r} are compared as text, and no file is opened. "
+            "Load them first, with read_json() or safetensors' load_file(). To compare the names, "
+            "put each in a list."
+        )
     trees = [index_tree(a), index_tree(b)]
     closed = {p for tree in trees for p, x in tree.by_path().items() if _must_open(x, p)}
     if closed:
@@ -158,6 +166,12 @@ def align_selected(a: Tree, b: Tree, where: SelectorLike, *, strict: bool = Fals
     return AlignedLeaves(
         left, right, {path: part for path, part in parts.items() if path not in whole}
     )
+
+
+def _names_a_file(tree: Tree) -> bool:
+    if isinstance(tree, str):
+        return bool(re.fullmatch(r".*\w\.[A-Za-z]\w+", tree)) or os.path.exists(tree)
+    return isinstance(tree, os.PathLike)
 
 
 def _must_open(leaf: Leaf, path: str) -> bool:

@@ -1,6 +1,5 @@
 """JSON text to plain Python values, with nothing dropped or rounded on the way."""
 
-import collections
 import dataclasses
 import itertools
 import json
@@ -8,6 +7,7 @@ import math
 
 import orjson
 
+from varpath._core.dicts import unique_keys
 from varpath._core.errors import FormatError, brief
 from varpath._json.format import MAX_DEPTH, NON_FINITE, TAG, Json, too_deep
 
@@ -33,7 +33,7 @@ def parse(data: bytes, first_line: int = 1) -> Json:
             return document
     try:
         # Given bytes, this one call also decodes them, with or without a byte order mark.
-        document = json.loads(data, object_pairs_hook=_unique_keys, parse_float=_finite)
+        document = json.loads(data, object_pairs_hook=unique_keys, parse_float=_finite)
     except json.JSONDecodeError as error:
         place = f"line {error.lineno + first_line - 1}, column {error.colno}"
         raise FormatError(f"not JSON at {place}: {error.msg}.{_syntax_hint(error)}") from None
@@ -95,14 +95,6 @@ def _only(cls: type, values: list[Json], types: set[type]) -> list[Json]:
     if cls not in types:
         return []
     return values if len(types) == 1 else [value for value in values if type(value) is cls]
-
-
-def _unique_keys(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
-    members = dict(pairs)
-    if len(members) < len(pairs):
-        ((key, count),) = collections.Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"an object has the key {brief(key)} {count} times. Keep one")
-    return members
 
 
 def _finite(digits: str) -> float:

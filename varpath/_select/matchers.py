@@ -23,15 +23,11 @@ from varpath._core.leaves import (
 )
 from varpath._core.nodes import Level, is_flax
 from varpath._core.types import Key, Leaf, Tree
-from varpath._select.patterns import (
-    matches,
-    path_hint,
-    pattern_hint,
-    some_paths,
-    whole_segments,
-)
+from varpath._select.hints import path_hint, pattern_hint, some_paths
+from varpath._select.patterns import matches, required_keys, whole_segments
 from varpath._select.selection import Selection
 
+_LOOK_UP_AFTER = 8
 _FILTERS = ("All", "Any", "Not", "Everything", "Nothing", "OfType", "PathContains", "PathIn")
 
 
@@ -105,13 +101,20 @@ class Regex(Matcher):
     noun = "pattern"
 
     def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
-        def search() -> np.ndarray:
-            regex = whole_segments(self.value)
-            marks = np.array([matches(regex, path) for path in indexed.index.paths], bool)
-            marks.flags.writeable = False
-            return marks
+        return indexed.index.cached(self.value, lambda: self._search(indexed.index))
 
-        return indexed.index.cached(self.value, search)
+    def _search(self, index: Index) -> np.ndarray:
+        candidates: Sequence[int] = range(len(index.paths))
+        index.searches += 1
+        # With a pattern for each leaf, trying every path would take quadratic time. The table
+        # of keys costs as much as several searches, so it is not built for the first few.
+        if index.searches > _LOOK_UP_AFTER:
+            for key in required_keys(self.value):
+                candidates = min(candidates, index.by_key.get(key, []), key=len)
+        regex, marks = whole_segments(self.value), np.zeros(len(index.paths), bool)
+        marks[[i for i in candidates if matches(regex, index.paths[i])]] = True
+        marks.flags.writeable = False
+        return marks
 
     def passes_inside(self, path: str, part: object) -> bool:
         return matches(whole_segments(self.value), path)

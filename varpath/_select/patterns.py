@@ -1,12 +1,9 @@
 """Regexes that cover whole path segments, and the hints for one that matches nothing."""
 
-import fnmatch
 import functools
-import itertools
 import re
-from collections.abc import Sequence
 
-from varpath._core.errors import VarpathError, first_few, nearest
+from varpath._core.errors import VarpathError
 from varpath._core.spelling import unescape
 
 Pattern = str | re.Pattern[str]
@@ -27,7 +24,7 @@ def compile_regex(pattern: Pattern) -> re.Pattern[str]:
         return re.compile(pattern)
     except re.error as error:
         text = text_of(pattern)
-        fix = _glob_hint(text) if "*" in text else "For literal text, use re.escape() or exact()."
+        fix = glob_hint(text) if "*" in text else "For literal text, use re.escape() or exact()."
         raise VarpathError(f"pattern {text!r} is not a valid regex: {error}. {fix}") from None
 
 
@@ -45,29 +42,51 @@ def matches(regex: re.Pattern[str], path: str) -> bool:
     return bool(regex.search(path) or ("~" in path and regex.search(unescape(path))))
 
 
+def spelling_for(pattern: Pattern, path: str) -> str:
+    """Return a path as it is if the pattern matches that, and otherwise with its keys unescaped."""
+    return path if whole_segments(pattern).search(path) else unescape(path)
+
+
 def matched_subtrees(regex: re.Pattern[str], path: str) -> list[str]:
-    """Return the paths of the matching sub-trees that a leaf lies in."""
-    segments = path.split("/")
-    depths = set()
-    spellings = [segments]
+    """Return the paths of the matching sub-trees that a leaf lies in.
+
+    A key with `/` in it stands for several, so `/blocks~1w` lies in `/blocks`.
+    """
+    found = [_through_key(path, match.end()) for match in regex.finditer(path)]
     if "~" in path:
-        spellings.append([unescape(segment) for segment in segments])
-    for spelling in spellings:
-        ends = list(itertools.accumulate(len(segment) + 1 for segment in spelling))
-        for match in regex.finditer("/".join(spelling)):
-            depths.add(sum(end <= match.end() for end in ends))
-    return ["/".join(segments[: depth + 1]) for depth in sorted(depths)]
+        depths = {subtree.count("/") for subtree in found}
+        plain, pieces = unescape(path), re.split(r"(?=/|~1)", path)
+        for match in regex.finditer(plain):
+            count = _through_key(plain, match.end()).count("/")
+            subtree = "".join(pieces[: count + 1])
+            if subtree.count("/") not in depths:
+                found.append(subtree)
+    return sorted(set(found))
 
 
-def first_span(pattern: Pattern, path: str) -> tuple[int, int] | None:
-    """Locate a pattern's first match in a path, by the numbers of its keys.
+def _through_key(path: str, end: int) -> str:
+    """Return a path up to the end of the key that position `end` lies in."""
+    return path[:end] + path[end:].partition("/")[0]
+
+
+def first_span(pattern: Pattern, path: str) -> tuple[int, int]:
+    """Locate a pattern's first match in a path that it matches, by the numbers of its keys.
 
     Returns the first key matched, and the key in which the pattern's one group ends.
     """
     match = whole_segments(pattern).search(path)
-    if match is None:
-        return None
+    assert match is not None
     return path.count("/", 0, match.start() + 1) - 1, path.count("/", 0, match.end(1)) - 1
+
+
+def required_keys(pattern: Pattern) -> list[str]:
+    """Return some keys that every match of a pattern has, so that they can be looked up."""
+    text = text_of(pattern)
+    if compile_regex(pattern).flags != re.UNICODE or re.search(r"[|(\[]|/[?*{]", text):
+        return []
+    pieces = text.removeprefix("^").removesuffix("$").split("/")
+    literal = (piece for piece in pieces if re.fullmatch(r"(?:[\w-]|\\[.-])+", piece))
+    return [piece.replace("\\", "") for piece in literal]
 
 
 def numbered(pattern: Pattern) -> Pattern:
@@ -92,49 +111,6 @@ def numbers_in(pattern: Pattern, path: str) -> list[int]:
     return sorted(set(map(int, texts)))
 
 
-def pattern_hint(pattern: Pattern, paths: Sequence[str]) -> str:
-    """Guess what was meant by a pattern that matches none of `paths`."""
-    text = text_of(pattern)
-    if re.search(r"(?<![.)\]])[*?]", text) and any(
-        fnmatch.fnmatchcase(path, f"*{text}*") for path in paths
-    ):
-        return _glob_hint(text)
-    as_segments = _as_segments(text)
-    width = as_segments.count("/") + 1
-    runs: dict[str, list[str]] = {}
-    for path in paths:
-        segments = path.split("/")[1:]
-        for i in range(len(segments) - width + 1):
-            runs.setdefault("/".join(segments[i : i + width]), []).append(path)
-    partial = [] if as_segments in runs else [run for run in runs if text and text in run]
-    for run in partial[:1] or nearest(as_segments, runs):
-        rule = "A pattern must cover whole segments; add '.*' for the rest. " if partial else ""
-        return f"{rule}Did you mean {run!r} ({first_few(runs[run])})?"
-    return some_paths(paths)
-
-
-def path_hint(path: str, paths: Sequence[str]) -> str:
-    """Guess which of `paths` was meant by a literal path that is not among them."""
-    respelled = f"/{_as_segments(path)}"
-    rule = "" if path.startswith("/") else "A path starts with '/' and has '/' between keys. "
-    if "*" in path:
-        rule += "It is literal, with no wildcards. "
-    close = [p for p in paths if p.endswith(respelled)] or nearest(respelled, paths, 3)
-    return rule + (f"Did you mean {first_few(close)}?" if close else some_paths(paths))
-
-
-def _as_segments(text: str) -> str:
-    """Respell `a.b[0]` and `['a']['b']` with slashes."""
-    return re.sub(r"[\\./\[\]']+", "/", text).strip("/^$")
-
-
-def _glob_hint(text: str) -> str:
+def glob_hint(text: str) -> str:
     regex = re.sub(r"\.?\*+", ".*", re.sub(r"\A/?\*+/", "", text)).replace("?", ".")
     return f"It looks like a glob, but patterns are regexes: try {regex!r}."
-
-
-def some_paths(paths: Sequence[str]) -> str:
-    """Show a few paths, where there is no better hint."""
-    if list(paths) == [""]:
-        return "The tree is a single leaf: is it the first argument, and a pytree?"
-    return f"The paths include {first_few(paths[:4], 4)}." if paths else "The tree is empty."

@@ -9,7 +9,7 @@ from varpath._core.index import IndexedTree
 from varpath._core.leaves import kind_of, shape_of
 from varpath._core.spelling import is_under
 from varpath._core.types import Shape, Tree
-from varpath._select.patterns import path_hint
+from varpath._select.hints import path_hint
 
 Optimizers = Mapping[str, str | None] | None
 

@@ -8,7 +8,7 @@ from varpath._core.index import index_tree
 from varpath._core.nodes import open_node
 from varpath._core.spelling import split_path
 from varpath._core.types import IsLeaf, Leaf, Leaves, T, Tree
-from varpath._select.patterns import path_hint
+from varpath._select.hints import path_hint
 from varpath._select.resolve import whole_leaves
 from varpath._select.selectors import SelectorLike
 

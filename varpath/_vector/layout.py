@@ -14,7 +14,7 @@ from varpath._core.compare import Fault, refuse
 from varpath._core.errors import VarpathError, brief
 from varpath._core.leaves import FLOATING, Spec, dtype_kind, is_array, is_weak, jax_dtype, spec_of
 from varpath._core.types import DType, Leaf, Leaves, Shape
-from varpath._select.patterns import path_hint
+from varpath._select.hints import path_hint
 
 Ties = Iterable[Iterable[str]]
 
