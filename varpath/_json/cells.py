@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from varpath._core.errors import FormatError
-from varpath._core.leaves import FLOATING, dtype_kind
+from varpath._core.leaves import FLOATING, dtype_kind, is_array
+from varpath._core.types import Leaf
 from varpath._json.format import NON_FINITE, Json
 
 _EXACT = 2**53  # float64 holds every integer up to here.
@@ -101,3 +102,20 @@ def with_gaps(cells: Cells, count: int) -> np.ndarray:
         column = np.full(shape, np.nan if is_numeric else None, object)
     column[rows] = values
     return column
+
+
+def subset(cells: Cells, kept: np.ndarray) -> Cells:
+    """Keep some cells. If the others held the only text, the column becomes one of numbers."""
+    values = cells.values[kept]
+    if values.dtype == object and values.ndim == 1 and 0 < len(values) < len(cells.values):
+        values = _joined([values])
+    return Cells(cells.rows[kept], values)
+
+
+def in_dtype_of(sample: Leaf, column: np.ndarray) -> Leaf:
+    """Return a value that shows a column's dtype to a selector, given the column's first."""
+    if column.dtype == object:
+        return next((item for item in column.flat if type(item) is str), sample)
+    if is_array(sample):
+        return np.asarray(sample).astype(column.dtype)
+    return column.flat[0].item()

@@ -6,24 +6,26 @@ import numpy as np
 
 from varpath._core.errors import (
     FormatError,
-    MismatchError,
     NoMatchError,
     VarpathError,
     brief,
     nearest,
-    warn,
 )
 from varpath._core.index import Index, IndexedTree, Node
 from varpath._core.placement import to_host
 from varpath._core.spelling import join_path, prefix
-from varpath._json.cells import Cells, from_arrays, from_values, merge, with_gaps
+from varpath._core.types import Leaf
+from varpath._json.cells import Cells, from_arrays, from_values, in_dtype_of, merge, with_gaps
 from varpath._json.decode import AsStored
 from varpath._json.documents import errors_naming
-from varpath._json.format import MAX_BYTES, TAG, Json
+from varpath._json.format import MAX_BYTES, NON_FINITE, TAG, Json
 from varpath._json.logs import RecordBatch, read_batches
-from varpath._json.storage import File, StorageOptions
-from varpath._select.resolve import RunningSelection
-from varpath._select.selectors import SelectorLike
+from varpath._json.steps import Steps, Writes
+from varpath._json.storage import File, StorageOptions, is_stream
+from varpath._select.resolve import whole_leaves
+from varpath._select.selectors import SelectorLike, as_selector, optional
+
+NamedValues = tuple[str, np.ndarray, Sequence[Json]]  # A name, some rows, and their values.
 
 MAX_CELLS = 2**27  # Rows times columns, counting each element of an array: 1 GiB of float64.
 
@@ -37,6 +39,7 @@ def read_columns(
     expand: bool = False,
     max_bytes: int = MAX_BYTES,
     storage_options: StorageOptions = None,
+    rewind: bool | None = None,
 ) -> dict[str, np.ndarray]:
     """Read a log as one array for each leaf, with a row for each record.
 
@@ -46,7 +49,7 @@ def read_columns(
 
     Args:
         file: A path, or a URL that fsspec can open.
-        where: The columns to keep, by the path that is `/` and their name; all by default.
+        where: The columns to keep; all by default. The column `a/b` has the path `/a/b`.
         by: A column's name, or several. There is then one row for each of its values, sorted,
             and in each column the last value written wins. Records without it are skipped,
             with a warning.
@@ -54,6 +57,10 @@ def read_columns(
             `pandas.DataFrame` takes the result.
         max_bytes: The longest file to accept; 1 GiB by default.
         storage_options: Options for the URL's file system, such as credentials.
+        rewind: With `by`, what to do when a resumed run overwrites an earlier step. `True` drops
+            what was written before for later steps, and `False` keeps it. By default it is kept,
+            with a warning. With several names in `by`, the last is the step, and the others tell
+            runs apart.
 
     Raises:
         NoMatchError: If no record has a column that `by` names, or part of `where` matches none.
@@ -66,14 +73,30 @@ def read_columns(
         {'step': array([0, 1]), 'train/loss': array([9., 4.])}
     """
     keys = _names_of(by)
-    collector = _Collector(file, where, keys, bool(expand))
-    for batch in read_batches(file, storage_options, max_bytes):
-        collector.add(batch)
+    if rewind and not keys:
+        raise VarpathError("rewind=True needs the column that counts steps, as in by='step'.")
+
+    def collect(choice: _Choice, warn_of_torn_lines: bool) -> _Collector:
+        collector = _Collector(file, choice, bool(expand))
+        for batch in read_batches(file, storage_options, max_bytes, warn_of_torn_lines):
+            collector.add(batch)
+        return collector
+
+    choice = _Choice(where, keys, can_read_again=not is_stream(file))
+    collector = collect(choice, warn_of_torn_lines=True)
+    if choice.came_too_late:
+        collector = collect(choice, warn_of_torn_lines=False)
     with errors_naming(file):
-        columns = collector.finish()
-        count = collector.count
-        if keys:
-            columns, count = _one_row_for_each(keys, columns, count, file)
+        columns, count = collector.finish(), collector.count
+        steps = Steps(keys, columns, count, collector.writes, file) if keys else None
+    if steps:
+        columns = {name: steps.latest(name, cells, bool(rewind)) for name, cells in columns.items()}
+        columns = {name: cells for name, cells in columns.items() if len(cells.rows)}
+    columns = choice.finish(columns, collector.array_of)
+    if steps:
+        if rewind is None:
+            steps.warn_of_abandoned(columns)
+        columns, count = steps.arrange(columns)
     return {name: with_gaps(columns.pop(name), count) for name in list(columns)}
 
 
@@ -86,18 +109,88 @@ def _names_of(by: object) -> tuple[str, ...]:
     return names
 
 
+class _Choice:
+    """Decides which columns to keep while the log is read, before their dtypes are known.
+
+    A column is kept for now if `where` selects it for any kind of value that it has held. Once
+    its dtype is known, `finish` asks again.
+    """
+
+    def __init__(self, where: SelectorLike, keys: tuple[str, ...], can_read_again: bool) -> None:
+        self.where = None if where is None else as_selector(where)
+        self.keys = keys
+        self.keeps_all = where is None or not can_read_again
+        self.is_kept: dict[str, bool] = {}  # For every name seen.
+        self.samples: dict[str, dict[object, Json]] = {}  # By name, a value of each kind.
+        self.came_too_late = False  # A column was chosen after some of its values were dropped.
+
+    def update(self, leaves: list[NamedValues]) -> None:
+        """Decide on the names, and the kinds of value, that are new in a batch."""
+        if self.where is None:
+            self.is_kept.update({name: True for name, _, _ in leaves})
+            return
+        new: dict[str, list[Json]] = {}
+        for name, _, values in leaves:
+            known = self.samples.setdefault(name, {})
+            for kind, value in _one_of_each_kind(values).items():
+                if kind not in known:
+                    known[kind] = value
+                    new.setdefault(name, []).append(value)
+        chosen = {name for name in new if self.keeps_all or name in self.keys}
+        for number in range(max(map(len, new.values()), default=0)):
+            samples = {name: own[number] for name, own in new.items() if number < len(own)}
+            chosen |= _selected(optional(self.where), AsStored().visit(samples))
+        for name in new:
+            self.came_too_late |= name in chosen and self.is_kept.get(name) is False
+            self.is_kept[name] = name in chosen or self.is_kept.get(name, False)
+
+    def finish(self, columns: dict[str, Cells], array_of: dict[str, str]) -> dict[str, Cells]:
+        """Drop the columns that `where` does not select, or raise if part of it matches none."""
+        if self.where is None:
+            return columns
+        samples = {}
+        for name, kinds in self.samples.items():
+            samples[name] = AsStored().visit(next(iter(kinds.values())))
+        for column, cells in columns.items():
+            name = array_of.get(column, column)
+            if len(self.samples[name]) > 1:
+                samples[name] = in_dtype_of(samples[name], cells.values)
+        chosen = {*self.keys, *_selected(self.where, samples)}
+        return {c: cells for c, cells in columns.items() if {c, array_of.get(c)} & chosen}
+
+
+def _one_of_each_kind(values: Sequence[Json]) -> dict[object, Json]:
+    types = set(map(type, values))
+    if len(types) == 1 and types.isdisjoint((str, dict)):
+        return {types.pop(): values[0]}
+    found: dict[object, Json] = {}
+    for value in values:
+        if type(value) is dict:
+            found.setdefault(str(value.get("dtype")), value)
+        else:
+            found.setdefault(type(NON_FINITE.get(value, value)), value)
+    return found
+
+
+def _selected(where: SelectorLike, samples: dict[str, Leaf]) -> set[str]:
+    """Return the names that a selector takes, given a value of each."""
+    names = sorted(samples, key=lambda name: name.split("/"))
+    indexed = IndexedTree(None, [samples[name] for name in names], None, _index_of(names))
+    return {
+        names[i] for i in whole_leaves(where, indexed, "Index the column afterwards.", strict=True)
+    }
+
+
 class _Collector:
     """Turns batches of records into cells. It works on a column at a time, not a record."""
 
-    def __init__(
-        self, file: File, where: SelectorLike, keys: tuple[str, ...], expand: bool
-    ) -> None:
+    def __init__(self, file: File, choice: _Choice, expand: bool) -> None:
         self.file = file
-        self.selection = None if where is None else RunningSelection(where)
-        self.keys = keys
+        self.choice = choice
         self.expand = expand
-        self.is_kept: dict[str, bool] = {}  # Every name seen.
         self.cells: dict[str, list[Cells]] = {}
+        self.array_of: dict[str, str] = {}  # The array that each expanded column comes from.
+        self.writes = Writes({}, set())
         self.widths: dict[str, int] = {}  # The most elements in one cell, by name.
         self.width = 0
         self.count = 0
@@ -106,26 +199,21 @@ class _Collector:
     def add(self, batch: RecordBatch) -> None:
         rows = self.count + np.arange(len(batch.documents))
         self.lines = batch.numbers
-        leaves = _leaves_by_name(rows, batch.documents)
-        self._choose({name: values[0] for name, _, values in reversed(leaves)})
+        leaves, lists = _leaves_by_name(rows, batch.documents)
+        self.choice.update(leaves)
         for name, own_rows, values in leaves:
-            if self.is_kept[name]:
+            if self.choice.is_kept[name]:
                 self._store(name, own_rows, values)
+        if self.choice.keys:
+            self._note_writes(leaves + lists)
         self.count += len(rows)
         self._check_size(self.count)
 
-    def _choose(self, samples: dict[str, Json]) -> None:
-        """Decide which of the names that are new to keep, given a value of each."""
-        new = [name for name in samples if name not in self.is_kept]
-        if self.selection is None or not new:
-            self.is_kept.update(dict.fromkeys(new, True))
-            return
-        new.sort(key=lambda name: name.split("/"))
-        leaves = [AsStored().visit(samples[name]) for name in new]
-        index = _index_of(new)
-        selection = self.selection.select(IndexedTree(None, leaves, None, index))
-        marks = selection.whole(index.paths, "Index the column afterwards.").marks
-        self.is_kept.update({n: n in self.keys or m for n, m in zip(new, marks, strict=True)})
+    def _note_writes(self, written: list[NamedValues]) -> None:
+        for name, rows, values in written:
+            self.writes.rows.setdefault(name, []).append(rows)
+            if type(values[0]) in (list, dict):
+                self.writes.sequences.add(name)
 
     def _store(self, name: str, rows: np.ndarray, values: Sequence[Json]) -> None:
         if type(values[0]) is not dict:
@@ -142,7 +230,9 @@ class _Collector:
                 continue
             for index in np.ndindex(shape):
                 column = Cells(cells.rows, cells.values[(slice(None), *index)])
-                self.cells.setdefault("/".join([name, *map(str, index)]), []).append(column)
+                element = "/".join([name, *map(str, index)])
+                self.cells.setdefault(element, []).append(column)
+                self.array_of[element] = name
 
     def _array(self, name: str, row: int, stored: Json) -> np.ndarray:
         reader = AsStored()
@@ -165,11 +255,9 @@ class _Collector:
             )
 
     def finish(self) -> dict[str, Cells]:
-        if self.selection is not None:
-            self.selection.finish()
-        for key in self.keys:
+        for key in self.choice.keys:
             if key not in self.cells:
-                close = nearest(key, self.is_kept, 3, floor=0)
+                close = nearest(key, self.choice.is_kept, 3, floor=0)
                 hint = "It is empty."
                 if close:
                     hint = f"The nearest are {', '.join(map(repr, close))}."
@@ -177,12 +265,15 @@ class _Collector:
         return {name: merge(name, self.cells.pop(name)) for name in list(self.cells)}
 
 
-NamedValues = tuple[str, np.ndarray, Sequence[Json]]  # A name, some rows, and their values.
+def _leaves_by_name(
+    rows: np.ndarray, documents: Sequence[Json]
+) -> tuple[list[NamedValues], list[NamedValues]]:
+    """Take records apart, and return their leaves and their lists.
 
-
-def _leaves_by_name(rows: np.ndarray, documents: Sequence[Json]) -> list[NamedValues]:
-    """Take records apart. Those with the same keys are transposed together, which runs in C."""
+    Records with the same keys are transposed together, which runs in C.
+    """
     leaves: list[NamedValues] = []
+    lists: list[NamedValues] = []
     pending: list[tuple[str | None, np.ndarray, Sequence[Json]]] = [(None, rows, documents)]
     while pending:
         name, rows, values = pending.pop()
@@ -191,12 +282,14 @@ def _leaves_by_name(rows: np.ndarray, documents: Sequence[Json]) -> list[NamedVa
             if form is None or (type(own[0]) is dict and TAG in form):
                 leaves.append((name or "", own_rows, own))
                 continue
+            if type(own[0]) is list and name is not None:
+                lists.append((name, own_rows, own))
             members = map(dict.values, own) if type(own[0]) is dict else own
             for key, column in zip(form, zip(*members, strict=True), strict=True):
                 inner_name = str(key) if name is None else f"{name}/{str(key).removeprefix('/')}"
                 inner.append((inner_name, own_rows, column))
         pending += reversed(inner)
-    return leaves
+    return leaves, lists
 
 
 ContainerKeys = Sequence[str | int] | None  # A container's keys, or `None` for a plain value.
@@ -235,39 +328,3 @@ def _index_of(names: list[str]) -> Index:
             start, _ = spans.get(prefix(path, depth), (i, i))
             spans[prefix(path, depth)] = (start, i + 1)
     return Index(paths, [Node(path, dict, *span) for path, span in spans.items()])
-
-
-def _one_row_for_each(
-    keys: tuple[str, ...], columns: dict[str, Cells], count: int, file: File
-) -> tuple[dict[str, Cells], int]:
-    """Move cells to the row of their record's key. Return them, and the number of rows."""
-    ranks = np.full((len(keys), count), -1)
-    for rank, key in zip(ranks, keys, strict=True):
-        rows, values = columns[key]
-        if values.ndim > 1:
-            raise MismatchError(f"column {key!r} holds arrays, so it cannot name a row.")
-        try:
-            is_known = values == values  # NaN names no row.
-            rank[rows[is_known]] = np.unique(values[is_known], return_inverse=True)[1]
-        except (TypeError, ValueError):
-            raise MismatchError(f"column {key!r} mixes values that cannot be sorted.") from None
-    has_key = (ranks >= 0).all(0)
-    if not has_key.all():
-        names = " and ".join(map(repr, keys))
-        warn(
-            f"{file}: skipped {count - has_key.sum():,} of {count:,} records, which lack {names}. "
-            "To see them, leave out by=."
-        )
-    new_row = np.full(count, -1)
-    distinct, inverse = np.unique(ranks[:, has_key], axis=1, return_inverse=True)
-    new_row[has_key] = inverse.ravel()
-
-    moved = {}
-    for name in list(columns):
-        rows, values = columns.pop(name)
-        # `unique` finds each row's first cell, so it is shown them from last to first.
-        targets, from_end = np.unique(new_row[rows][::-1], return_index=True)
-        is_kept = targets >= 0
-        if is_kept.any():
-            moved[name] = Cells(targets[is_kept], values[len(rows) - 1 - from_end[is_kept]])
-    return moved, distinct.shape[1]

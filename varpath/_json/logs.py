@@ -1,7 +1,5 @@
 """Logs: files with one record a line. A record that a crash cut short is skipped."""
 
-import json
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from types import EllipsisType
 from typing import NamedTuple, overload
@@ -14,7 +12,7 @@ from varpath._core.types import T, Tree
 from varpath._json.decode import AsStored
 from varpath._json.documents import errors_naming
 from varpath._json.dump import Default, Style, dump
-from varpath._json.format import MAX_BYTES, Json, mark_if_cut_short
+from varpath._json.format import MAX_BYTES, Json, is_cut_short, mark_if_cut_short
 from varpath._json.load import load_quietly
 from varpath._json.parse import parse, scan_documents
 from varpath._json.storage import File, StorageOptions, append_line, check_file, read_chunks
@@ -147,7 +145,9 @@ class RecordBatch(NamedTuple):
         return records
 
 
-def read_batches(file: File, options: StorageOptions, max_bytes: int) -> Iterator[RecordBatch]:
+def read_batches(
+    file: File, options: StorageOptions, max_bytes: int, warn_of_torn_lines: bool = True
+) -> Iterator[RecordBatch]:
     """Yield a log's records, and at its end warn of those that were cut short."""
     torn: list[int] = []
     count = 0
@@ -157,6 +157,8 @@ def read_batches(file: File, options: StorageOptions, max_bytes: int) -> Iterato
             numbers = range(count + 1, count + 1 + len(some))
             count += len(some)
             yield _parse_together(some, numbers) or _parse_each(some, numbers, file, torn)
+    if not warn_of_torn_lines:
+        return
     for number in torn[:MAX_LISTED]:
         warn(f"{file}, line {number}: skipped a record that was cut short")
     if len(torn) > MAX_LISTED:
@@ -196,25 +198,7 @@ def _parse_each(lines: list[bytes], numbers: range, file: File, torn: list[int])
         except FormatError as error:
             if not line.decode("utf-8-sig", "replace").strip():
                 continue
-            if not _is_cut_short(line):
+            if not is_cut_short(line):
                 raise FormatError(f"{file}, line {number}: {error} {_WHAT_A_LOG_IS}") from None
             torn.append(number)
     return RecordBatch(kept, documents, needs_decoding=True)
-
-
-def _is_cut_short(line: bytes) -> bool:
-    """Tell whether a line is the start of a record, as opposed to something else altogether."""
-    # After a power cut, some file systems leave zeros where the rest would have been.
-    text = line.rstrip(b"\0").decode("utf-8-sig", "replace")
-    try:
-        json.loads(text)
-    except json.JSONDecodeError as error:
-        if error.msg.startswith("Unterminated string"):
-            return True
-        rest = text[error.pos :]  # What is left may only be the start of one literal or number.
-        literals = ("true", "false", "null", "NaN", "Infinity", "-Infinity")
-        partial = re.fullmatch(r"\.|[eE][+-]?|\\?u[0-9a-fA-F]{0,4}\\?", rest) and error.pos
-        return bool(partial) or any(literal.startswith(rest) for literal in literals)
-    except (ValueError, RecursionError):
-        return False
-    return line.endswith(b"\0")

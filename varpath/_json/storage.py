@@ -295,6 +295,13 @@ def _locate(file: File, options: StorageOptions, *, writing: bool) -> LocalFile 
     return LocalFile(path)
 
 
+def is_stream(file: File) -> bool:
+    """Tell whether a file is a pipe or a device, which can be read only once."""
+    check_file(file)
+    path = os.fspath(file).removeprefix("file://")
+    return os.path.exists(path) and not os.path.isfile(path)
+
+
 def read_bytes(file: File, options: StorageOptions, max_bytes: int) -> bytes:
     """Read a whole file, unless it is longer than `max_bytes`."""
     return b"".join(read_chunks(file, options, max_bytes, is_log=False))

@@ -14,7 +14,7 @@ from varpath._core.errors import (
     listing,
     warn,
 )
-from varpath._core.index import Index, IndexedTree, index_tree
+from varpath._core.index import Index, IndexedTree
 from varpath._core.leaves import refuse_hidden
 from varpath._core.spelling import prefix
 from varpath._core.types import Tree
@@ -63,27 +63,6 @@ def resolve_in_both(
     (in_a,), (in_b,) = (_select([as_selector(where)], scope) for scope in (first, second))
     _report_misses([first, second], strict)
     return in_a, in_b
-
-
-class RunningSelection:
-    """One selector, evaluated on leaves that become known a few at a time."""
-
-    def __init__(self, where: SelectorLike) -> None:
-        self._selector = as_selector(where)
-        self._scopes = [Scope(index_tree(None))]
-        evaluate(
-            self._selector, self._scopes[0]
-        )  # So that a miss is noted even if no leaf ever comes.
-
-    def select(self, indexed: IndexedTree[Tree]) -> Selection:
-        """Evaluate the selector on some more leaves."""
-        selection = evaluate(self._selector, Scope(indexed, self._scopes[0].found))
-        self._scopes.append(Scope(IndexedTree(None, [], None, indexed.index)))
-        return selection
-
-    def finish(self) -> None:
-        """Raise if part of the selector has matched nothing at all."""
-        _report_misses(self._scopes, strict=True)
 
 
 def whole_leaves(
