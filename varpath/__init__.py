@@ -12,6 +12,7 @@ from varpath._core.errors import (
     VarpathError,
     VarpathWarning,
 )
+from varpath._core.public import PublicClass as _PublicClass
 from varpath._core.spelling import join_path, split_path
 from varpath._inspect.assertion import assert_close
 from varpath._inspect.diff import Diff, diff
@@ -99,6 +100,7 @@ __all__ = [
 
 # Tracebacks then show the public names, and pickles store them, so the insides are free to move.
 for _name in set(__all__) - {"SelectorLike", "__version__", "floating", "var_util"}:
-    globals()[_name].__module__ = __name__
+    if not isinstance(globals()[_name], _PublicClass):
+        globals()[_name].__module__ = __name__
 
 _compat.install()

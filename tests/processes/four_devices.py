@@ -3,6 +3,7 @@
 import pickle
 import re
 import sys
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -182,7 +183,17 @@ def nnx_templates():
         check({"a": model.kernel[...]})
 
 
+def no_host_copy_stays():
+    model = {"w": jax.device_put(np.ones((1024, 1024), "float32"), tree["a"].sharding)}
+    tracemalloc.start()
+    assert vp.Conversion([("w", "/w")]).export(model)["w"].all()
+    held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < model["w"].nbytes / 4 < peak
+
+
 everything()
+no_host_copy_stays()
 large_leaves()
 every_bit()
 if explicit:

@@ -39,8 +39,8 @@ def test_errors_name_the_file(file):
     file.write_text('{"a": 1}')
     with pytest.raises(vp.MismatchError, match=r"(?s)metrics.json: .*/a: extra"):
         vp.read_json(file, {})
-    with pytest.raises(FileNotFoundError, match="absent.m.json"):
-        vp.write_json(file.parent / "absent" / "m.json", 1)
+    with pytest.raises(NotADirectoryError, match="metrics.json.m.json"):
+        vp.write_json(file / "m.json", 1)
 
 
 def test_misplaced_arguments_are_explained(file):

@@ -9,7 +9,7 @@ from varpath._convert.pairing import BlockPair, Pairing, Rules, coverage
 from varpath._convert.rule import ParsedRule
 from varpath._core.compare import Fault, FaultKind, Fixes, refuse
 from varpath._core.errors import MAX_LISTED, MismatchError, NoMatchError, first_few, nearest
-from varpath._core.filling import OPTION_FIXES, Options, check
+from varpath._core.filling import OPTION_FIXES, Options, check, is_sharding, sharding_fault
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import (
     NUMERIC,
@@ -22,6 +22,7 @@ from varpath._core.leaves import (
 )
 from varpath._core.types import Leaves, Tree
 
+TITLE = "the checkpoint does not match the template"
 FIXES: Fixes = OPTION_FIXES | {"shape": "To transpose or reshape, give the rule a layout."}
 
 
@@ -80,6 +81,8 @@ class LoadCheck:
     options: Options
 
     def __post_init__(self) -> None:
+        shardings = [path for path, leaf in self.expected.items() if is_sharding(leaf)]
+        refuse(TITLE, [sharding_fault(path) for path in shardings if self.rules.for_leaf(path)])
         self.pairs: dict[str, list[BlockPair]] = {}  # For each leaf that will be filled.
         self.faults: list[Fault] = []
         self.winners = {name: self.rules.for_tensor(name) for name in self.specs}
@@ -91,7 +94,9 @@ class LoadCheck:
         self.dropped = [n for n, rules in self.winners.items() if rules and not rules[0].targets]
         self.unused = sorted(self.specs.keys() - self.by_tensor.keys() - set(self.dropped))
         won = {rule for rules in self.winners.values() for rule in rules}
-        self.rule_faults = unused_rules(self.rules.rules, won, list(self.specs), on_load=True)
+        self.rule_faults = unused_rules(
+            self.rules.rules, won | self._unselected_rules(), list(self.specs), on_load=True
+        )
         self._check_leaves()
         self._check_tensors()
         # A fused tensor would otherwise be reported once for each of its leaves.
@@ -100,8 +105,18 @@ class LoadCheck:
             firsts.setdefault((fault.kind, fault.path), fault)
         self.faults = list(firsts.values())
 
+    def tensors_needed(self) -> list[str]:
+        """Return the names of the tensors that the load would read."""
+        return [pair.tensor.name for pairs in self.pairs.values() for pair in pairs]
+
     def _is_offered(self, pair: BlockPair) -> bool:
         return pair.rule in self.winners.get(pair.tensor.name, ())
+
+    def _unselected_rules(self) -> set[ParsedRule]:
+        """Return the rules that lead only to leaves which `where` leaves out."""
+        claims = [(path, rule) for path, own in self.pairing.claims.items() for rule, _, _ in own]
+        selected = {rule for path, rule in claims if path in self.expected}
+        return {rule for _, rule in claims} - selected
 
     def _check_leaves(self) -> None:
         aliases = self.indexed.alias_paths()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
-from varpath._convert.checks import FIXES, LoadCheck, refuse_all
+from varpath._convert.checks import FIXES, TITLE, LoadCheck, refuse_all
 from varpath._convert.exporting import check_export, export_values
 from varpath._convert.loading import load_values
 from varpath._convert.pairing import Rules
@@ -20,14 +20,13 @@ from varpath._core.errors import MismatchError, VarpathError, at, brief, first_f
 from varpath._core.filling import Options, copy_to_aliases, index_template
 from varpath._core.index import index_tree
 from varpath._core.leaves import describe, dtype_kind, spec_of
+from varpath._core.public import PublicClass
 from varpath._core.spelling import natural_order
 from varpath._core.tables import Table
 from varpath._core.types import T, Tree
 from varpath._select.resolve import whole_leaves
 from varpath._select.selectors import SelectorLike
 from varpath._select.slots import warn_of_stale_copies
-
-_TITLE = "the checkpoint does not match the template"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -54,7 +53,7 @@ class Plan:
         return functools.partial(types.SimpleNamespace, **lists), ()
 
 
-class Conversion:
+class Conversion(metaclass=PublicClass):
     """One list of rules that both loads a checkpoint into a tree and exports the tree again.
 
     For each name the first rule that matches wins. Rules with the same source or the same
@@ -124,7 +123,7 @@ class Conversion:
         with open_source(source, prefer_paths=self._takes_paths) as opened:
             checked = LoadCheck(self._rules, indexed, expected, opened.specs, options)
             refuse_all(
-                _TITLE,
+                TITLE,
                 checked.rule_faults,
                 checked.faults + unfilled_abstract_leaves(indexed, expected),
                 FIXES,
@@ -134,6 +133,7 @@ class Conversion:
                     f"nothing would be loaded: no rule leads from {first_few(list(opened.specs))} "
                     f"to {first_few(list(expected)) or 'a selected leaf'}. See plan()."
                 )
+            opened.check_readable(checked.tensors_needed())
             values = load_values(checked, opened, progress)
         warn_of_stale_copies(indexed, values)
         return indexed.replace(values)
@@ -187,6 +187,7 @@ class Conversion:
         Raises:
             NoMatchError: If a rule that is not optional matches nothing.
             MismatchError: For the faults that no option of `load` excuses, such as a shape.
+            FormatError: As in `load`.
 
         Examples:
             >>> conversion = vp.Conversion([("fc.weight", "/kernel", "o i -> i o")])
@@ -202,7 +203,8 @@ class Conversion:
         with open_source(source, prefer_paths=self._takes_paths) as opened:
             checked = LoadCheck(self._rules, indexed, leaves, opened.specs, Options(cast=True))
         fatal = [fault for fault in checked.faults if fault.kind not in ("missing", "extra")]
-        refuse_all(_TITLE, checked.rule_faults, fatal, FIXES)
+        refuse_all(TITLE, checked.rule_faults, fatal, FIXES)
+        opened.check_readable(checked.tensors_needed())
         return _plan(checked)
 
     def __repr__(self) -> str:

@@ -123,14 +123,16 @@ def rearrange(
     block: np.ndarray, old: AxisGroups, new: AxisGroups, lengths: Mapping[str, int]
 ) -> np.ndarray:
     """Rearrange one block. `lengths` lacks the placeholders' axes, which are 1 long in it."""
+    # einops takes lengths as keywords, beside its own `tensor` and `pattern`. So axes are renamed.
+    names = {axis: f"{axis}_axis" if axis.isidentifier() else axis for axis in lengths}
 
     def spelled(groups: AxisGroups) -> str:
-        return " ".join(f"({' '.join(a for a in group if a in lengths)})" for group in groups)
+        return " ".join(f"({' '.join(names[a] for a in group if a in names)})" for group in groups)
 
     # The outer axis is for scalars, which einops would not keep as arrays.
-    return einops.rearrange(block[None], f"() {spelled(old)} -> () {spelled(new)}", **lengths)[
-        0, ...
-    ]
+    pattern = f"() {spelled(old)} -> () {spelled(new)}"
+    renamed = {names[axis]: length for axis, length in lengths.items()}
+    return einops.rearrange(block[None], pattern, **renamed)[0, ...]
 
 
 def block_of(

@@ -12,6 +12,7 @@ import numpy as np
 
 from varpath._convert.layouts import parse_layout
 from varpath._core.errors import VarpathError, brief
+from varpath._core.public import PublicClass
 from varpath._core.spelling import unescape
 from varpath._core.types import Array
 
@@ -88,7 +89,7 @@ def _placeholder(text: str, field: str, values: str, conversion: str | None) -> 
     return Placeholder(name, listed, spans)
 
 
-class Rule:
+class Rule(metaclass=PublicClass):
     """How some of a checkpoint's tensors correspond to some leaves, in both directions.
 
     In a name, `{name}` stands for text with no `.` or `/`, `{name:a|b}` for one of those values,

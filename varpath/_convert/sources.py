@@ -5,7 +5,7 @@ import json
 import os
 import pathlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -39,6 +39,13 @@ class Source(NamedTuple):
 
     specs: dict[str, Spec | None]  # `None` for what is not an array.
     read: Callable[[str], np.ndarray]
+    unreadable: Mapping[str, str] = {}  # The message for each tensor that cannot be read.
+
+    def check_readable(self, names: Iterable[str]) -> None:
+        """Raise if one of these tensors has a dtype that cannot be read."""
+        for name in names:
+            if name in self.unreadable:
+                raise FormatError(self.unreadable[name])
 
 
 @contextlib.contextmanager
@@ -112,7 +119,13 @@ def _open_files(path: pathlib.Path, files: contextlib.ExitStack) -> Source:
         except (SafetensorError, AttributeError, TypeError) as error:
             raise FormatError(f"safetensors cannot read {name!r} in {shard}: {error}.") from None
 
-    return Source(specs, read)
+    unreadable = {
+        name: f"safetensors cannot read {name!r} in {shard_of[name][0]}, since it gives NumPy no "
+        f"{spec.dtype}. Read the file another way, and pass a mapping of names to arrays."
+        for name, spec in specs.items()
+        if spec and spec.dtype.name.startswith("float8")
+    }
+    return Source(specs, read, unreadable)
 
 
 def _main_file(folder: pathlib.Path) -> pathlib.Path:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import jax
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from varpath._core.casting import LossyError, convert, only_rounds, warn_if_integer_rounds
 from varpath._core.compare import Fault, FaultKind, compare, compare_paths, differences
@@ -30,6 +30,7 @@ from varpath._core.nodes import is_box, is_flax
 from varpath._core.placement import (
     allow_non_finite,
     current_mesh,
+    own_buffer,
     place_like,
     sharding_of,
     to_host,
@@ -115,7 +116,7 @@ def fill(
 
     def fitted(path: str) -> Leaf:
         try:
-            return fit(path, found[path], expected[path])
+            return own_buffer(fit(path, found[path], expected[path]), found[path])
         except LossyError as error:
             faults.append(Fault("value", path, str(error)))
             at_fault.add(path)
@@ -174,6 +175,8 @@ def _check_present(path: str, leaf: Leaf, value: Leaf, options: Options) -> list
         return [
             Fault("value", path, f"{at(f.path)} differs ({f.kind}): {f.detail}") for f in inside
         ]
+    if is_sharding(leaf) and spec_of(value):
+        return [sharding_fault(path)]
     faults = []
     for kind in differences(leaf, value):
         if kind == "dtype" and not (kind_of(leaf) in NUMERIC and kind_of(value) in NUMERIC):
@@ -199,6 +202,17 @@ def hidden_fault(path: str, leaf: Leaf) -> Fault:
     """Report a leaf whose arrays cannot be filled."""
     problem = f"{brief(leaf)} is not a pytree, so the arrays in it are out of JAX's sight."
     return Fault("value", path, f"{problem} {HOW_TO_REGISTER}")
+
+
+def is_sharding(leaf: Leaf) -> bool:
+    """Tell whether a leaf only says where an array would lie."""
+    return isinstance(leaf, Sharding | PartitionSpec)
+
+
+def sharding_fault(path: str) -> Fault:
+    """Report a sharding that stands in a template in place of its array."""
+    fix = "Use jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)"
+    return Fault("value", path, f"the template has a sharding, not an array. {fix}")
 
 
 def unfilled(path: str) -> Fault:

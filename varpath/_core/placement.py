@@ -24,6 +24,7 @@ from varpath._core.leaves import (
 from varpath._core.types import Array, ArrayIndex, DType, Leaf, Shape
 
 ALIGNMENT = 64  # JAX adopts a CPU buffer that starts on such a boundary, and copies any other.
+LARGE_BYTES = 2**16
 
 
 def is_explicit(sharding: Sharding | None) -> bool:
@@ -148,6 +149,13 @@ def private_copy(value: Leaf) -> Leaf:
     return np.array(value, spec.dtype, order="C") if spec else value
 
 
+def own_buffer(value: Leaf, source: Leaf) -> Leaf:
+    """Copy a JAX array that may share memory with `source`, so that it can be donated."""
+    if not (isinstance(value, jax.Array) and isinstance(source, jax.Array)):
+        return value
+    return jnp.copy(value) if is_traced(value) else jax.device_put(value, may_alias=False)
+
+
 def place_like(value: Leaf, like: Leaf) -> Leaf:
     """Make `value` the same kind of array as `like`, with its sharding and weak type."""
     spec = spec_of(like)
@@ -214,7 +222,17 @@ def to_host(path: str, leaf: Leaf) -> np.ndarray:
     """Read a leaf's values as a NumPy array; a PRNG key gives its uint32 data."""
     if is_array(leaf) and (reason := why_unreadable(leaf)):
         raise MismatchError(f"{at(path)} {reason}.")
-    return np.asarray(jax.random.key_data(leaf) if kind_of(leaf) == "key" else leaf)
+    if kind_of(leaf) == "key":
+        leaf = jax.random.key_data(leaf)
+    if isinstance(leaf, jax.Array) and leaf.nbytes >= LARGE_BYTES and not is_on_host(leaf):
+        # JAX keeps the host copy for as long as the array lives, so a temporary array is read.
+        leaf = jax.device_put(leaf, may_alias=False)
+    return np.asarray(leaf)
+
+
+def is_on_host(array: jax.Array) -> bool:
+    """Tell whether a concrete array lies whole in CPU memory, where NumPy reads it in place."""
+    return array.is_fully_replicated and next(iter(array.devices())).platform == "cpu"
 
 
 def rearranged(

@@ -21,6 +21,7 @@ from varpath._core.leaves import (
 )
 from varpath._core.nodes import Level, open_container
 from varpath._core.placement import why_unreadable
+from varpath._core.public import PublicClass
 from varpath._core.spelling import is_under, natural_order
 from varpath._core.tables import Table
 from varpath._core.types import Leaf, Leaves, Tree
@@ -31,7 +32,7 @@ from varpath._select.selectors import SelectorLike
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Diff:
+class Diff(metaclass=PublicClass):
     """The result of `diff`. It is falsy when the trees agree, and shows as a table.
 
     Attributes:

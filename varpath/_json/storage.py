@@ -25,6 +25,7 @@ _UNSUPPORTED = {
     errno.ENOLCK,
     errno.EPERM,
     errno.EACCES,
+    524,  # ENOTSUPP, which is internal to Linux, but leaks from Lustre and NFS.
 }
 
 FileSystem = Any  # fsspec.AbstractFileSystem, which has no annotations.
@@ -74,6 +75,7 @@ class LocalFile:
         mode = self._mode()
         if mode is not None and not os.access(self.path, os.W_OK):  # Renaming would ignore this.
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), self.path)
+        self._make_folder()
         target = os.path.realpath(self.path)
         temporary = os.path.join(os.path.dirname(target), f".varpath-{os.urandom(8).hex()}.tmp")
         try:
@@ -96,6 +98,7 @@ class LocalFile:
         """Add a line under a lock. If that fails, take back what was written of it."""
         if self._wrote_to_stream(line):
             return
+        self._make_folder()
         with open(self.path, "a+b", buffering=0) as stream, _locked(stream) as is_locked:
             stream.seek(0)
             check_start(stream.read(PEEK))
@@ -110,6 +113,9 @@ class LocalFile:
                     with contextlib.suppress(OSError):
                         stream.truncate(end)
                 raise
+
+    def _make_folder(self) -> None:
+        os.makedirs(os.path.dirname(self.path) or ".", exist_ok=True)
 
     def _mode(self) -> int | None:
         try:
@@ -290,8 +296,6 @@ def _locate(file: File, options: StorageOptions, *, writing: bool) -> LocalFile 
         ) from error
     if not isinstance(system, fsspec.get_filesystem_class("file")):
         return RemoteFile(system, path)
-    if writing and system.auto_mkdir:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
     return LocalFile(path)
 
 

@@ -111,7 +111,7 @@ class _Indices:
 
 def _select_units(chosen: _Indices, axes: AxesLike, scope: Scope) -> Selection:
     """Select units along axes."""
-    states = OptimizerStates(scope.indexed)
+    states, scope = OptimizerStates(scope.indexed), scope.for_all_leaves()
     found, faults = find_axes(states, axes, lambda keys: (evaluate(key, scope) for key in keys))
     faults += check_indices(scope.indexed, found, chosen.array)
     refuse("cannot select these units", faults, AXIS_FIXES)

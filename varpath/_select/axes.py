@@ -14,6 +14,7 @@ from varpath._core.compare import Fault, Fixes, most_common, refuse
 from varpath._core.errors import VarpathError, at, brief
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, is_traced, shape_of
+from varpath._core.public import PublicClass
 from varpath._core.types import Array, Shape, Tree
 from varpath._select.resolve import resolve_each
 from varpath._select.runs import Frame, Run
@@ -29,7 +30,7 @@ AXIS_FIXES: Fixes = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Axis:
+class Axis(metaclass=PublicClass):
     """An axis of length `outer` × units × `inner`, in which a unit has several positions.
 
     Args:

@@ -39,6 +39,11 @@ class Scope:
     found: dict["Matcher", bool] = dataclasses.field(default_factory=dict)
     look_inside: tuple[int, ...] = ()  # Hidden leaves that count as matching if a part would.
     keeps_unchosen_layers: bool = False  # Whether `along` treats a known mask as a traced one.
+    undecided: np.ndarray | None = None  # The leaves that earlier operands of & or | leave open.
+
+    def for_all_leaves(self) -> "Scope":
+        """Return the scope for an inner selector whose answer for one leaf affects others."""
+        return dataclasses.replace(self, undecided=None)
 
     def nothing(self) -> np.ndarray:
         """Return a false mark for each leaf."""
@@ -165,10 +170,14 @@ class Floating(Matcher):
 
 
 class Predicate(Matcher):
-    """A `(path, leaf) -> bool` function."""
+    """A `(path, leaf) -> bool` function. It is asked only where its answer matters."""
 
-    def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
-        return np.array([self._ask(*pair) for pair in indexed.by_path().items()], bool)
+    def select(self, scope: Scope) -> Selection:
+        marks = scope.nothing()
+        for i, (path, leaf) in enumerate(scope.indexed.by_path().items()):
+            if scope.undecided is None or scope.undecided[i]:
+                marks[i] = self._ask(path, leaf)
+        return Selection(marks)
 
     def _ask(self, path: str, leaf: Leaf) -> bool:
         try:

@@ -186,6 +186,12 @@ class Selection:
         """The positions of the marked leaves, in order."""
         return self.marks.nonzero()[0].tolist()
 
+    def whole_marks(self) -> np.ndarray:
+        """Mark the leaves that are selected whole."""
+        marks = self.marks.copy()
+        marks[list(self.parts)] = False
+        return marks
+
     def whole(self, paths: Sequence[str], fix: str) -> "Selection":
         """Return the selection, unless it has only part of some leaf."""
         if self.parts:
@@ -210,9 +216,7 @@ class Selection:
         return indexed.rebuild_with(sorted(position[path] for path in values), new_leaf, is_same)
 
     def __invert__(self) -> "Selection":
-        marks = ~self.marks
-        marks[list(self.parts)] = True
-        return Selection(marks, {i: ~part for i, part in self.parts.items()})
+        return Selection(~self.whole_marks(), {i: ~part for i, part in self.parts.items()})
 
     def __and__(self, other: "Selection") -> "Selection":
         marks = self.marks & other.marks

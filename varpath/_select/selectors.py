@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias, get_args
 
 from varpath._core.errors import VarpathError, brief
+from varpath._core.public import PublicClass
 from varpath._core.types import Leaf
 from varpath._select.matchers import (
     Everything,
@@ -54,7 +55,7 @@ class _NotAFilter:
         )
 
 
-class Selector(_NotAFilter):
+class Selector(_NotAFilter, metaclass=PublicClass):
     """A selector that can be combined with `&`, `|` and `~`.
 
     Args:
@@ -180,7 +181,13 @@ def _chain(join: Callable[..., Any], left: object, right: object) -> Selector:
 def _combine(join: Callable[..., Selection], operands: list[Selector], scope: Scope) -> Selection:
     if not operands:
         return Selection(scope.nothing())
-    return functools.reduce(join, (evaluate(operand, scope) for operand in operands))
+    result = evaluate(operands[0], scope)
+    for operand in operands[1:]:
+        undecided = result.marks if join is operator.and_ else ~result.whole_marks()
+        if scope.undecided is not None:
+            undecided = undecided & scope.undecided
+        result = join(result, evaluate(operand, dataclasses.replace(scope, undecided=undecided)))
+    return result
 
 
 def as_typed(value: object) -> str:

@@ -208,7 +208,7 @@ def with_slots(where: SelectorLike, /, *, optimizers: Optimizers = None) -> Sele
 
 
 def _select_with_slots(inner: Selector, optimizers: Optimizers, scope: Scope) -> Selection:
-    selection = evaluate(inner, scope)
+    selection = evaluate(inner, scope.for_all_leaves())
     states = OptimizerStates(scope.indexed, optimizers)
     changes = {i: selection.parts.get(i) for i in selection.positions}
     marks, parts, in_part = scope.nothing(), {}, {}

@@ -26,6 +26,7 @@ from varpath._core.leaves import (
     spec_of,
 )
 from varpath._core.placement import put, sharding_of
+from varpath._core.public import PublicClass
 from varpath._core.sharing import SharedNodes, share
 from varpath._core.spelling import is_under
 from varpath._core.types import Array, Leaf, Tree
@@ -40,7 +41,7 @@ Shardings = tuple[Sharding | None, ...] | None
 
 
 @jax.tree_util.register_static
-class FlatView:
+class FlatView(metaclass=PublicClass):
     """A map between a tree's selected floating and complex leaves and one vector.
 
     The leaves lie in JAX's order, row-major. A view holds no weights. It is hashable by
@@ -331,7 +332,7 @@ def _batched(sharding: Sharding | None, vector: Array) -> Sharding | None:
     return sharding
 
 
-class Restructure:
+class Restructure(metaclass=PublicClass):
     """The function from a vector back to a tree that `destructure` returns.
 
     It holds the leaves that are not in the vector, and not those that are. It is a pytree,
