@@ -229,3 +229,14 @@ def test_each_function_keeps_its_order_of_groups():
     tree = {f"l{i}": 1.0 for i in (1, 2, 10)}
     assert list(vp.group_norms(tree, 1)) == list(vp.group_stats(tree, 1)) == ["/l1", "/l10", "/l2"]
     assert vp.summarize(tree, depth=1).split()[5::5][:3] == ["/l1", "/l2", "/l10"]
+
+
+def test_many_groups_share_their_compiled_code():
+    rng = np.random.default_rng(0)
+    tree = {f"{i:03}": {"w": rng.normal(size=(3, 2)).astype("f"), "n": i} for i in range(400)}
+    groups = {key: vp.exact(f"/{key}") & vp.along([1], {"w": 1}) for key in tree}
+    with zoo.compilations() as compiled:
+        stats = vp.group_stats(tree, groups, "max", keep={"w": 0})
+    assert len(compiled) <= 2
+    for key, layer in tree.items():
+        np.testing.assert_array_equal(stats[key]["max"], layer["w"][:, 1])

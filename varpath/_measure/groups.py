@@ -1,6 +1,7 @@
-"""Checking what is to be measured, and measuring every group in one compiled call."""
+"""Checking what is to be measured, and measuring every group in compiled code."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -29,6 +30,8 @@ from varpath._select.states import OptimizerStates
 # Leaves up to this many elements are joined and reduced together, which compiles five times
 # as fast. Larger ones run faster when reduced where they lie.
 JOIN_UP_TO = 2048
+# Compile time grows faster than the number of groups in a program.
+GROUPS_AT_ONCE = 128
 
 
 class Measure(NamedTuple):
@@ -76,14 +79,35 @@ def measure_groups(
         if message := why_mixed_with_slots(indexed, groups.members, kept):
             warn(message)
     groups = groups.without_aliases(indexed)
-    members = groups.members
-    used = members[0] if len(members) == 1 else tuple(groups.positions)
+    used = groups.members[0] if len(groups.members) == 1 else tuple(groups.positions)
     columns = [_arguments(indexed.at(used), indexed, used)]
     if other is not None:
         columns.append(_arguments([other[i] for i in used], indexed, used))
     join_up_to = JOIN_UP_TO if all(map(_on_one_device, columns)) else -1
-    plan = _CompileKey(used, members, tuple((kept or {}).items()), batch_dims, join_up_to)
-    results: list[Tree | None] = _run(columns, groups.parts, measure, plan)
+    plan = _CompileKey(used, groups.members, tuple((kept or {}).items()), batch_dims, join_up_to)
+    run = _run if len(groups.members) <= GROUPS_AT_ONCE else _run_in_batches
+    results: list[Tree | None] = run(columns, groups.parts, measure, plan)
+    return results
+
+
+def _run_in_batches(
+    columns: list[list[Leaf]], parts: Sequence[dict[int, Part]], measure: Measure, plan: _CompileKey
+) -> list[Tree | None]:
+    """Measure some groups at a time. Each call numbers its leaves from 0, so like calls match."""
+    place, kept = {i: place for place, i in enumerate(plan.used)}, dict(plan.kept)
+    results: list[Tree | None] = []
+    for start in range(0, len(plan.members), GROUPS_AT_ONCE):
+        batch = slice(start, start + GROUPS_AT_ONCE)
+        used = dict.fromkeys(itertools.chain.from_iterable(plan.members[batch]))
+        number = {i: n for n, i in enumerate(used)}
+        own_plan = plan._replace(
+            used=range(len(used)),
+            members=tuple(tuple(number[i] for i in group) for group in plan.members[batch]),
+            kept=tuple((number[i], kept[i]) for i in used if i in kept),
+        )
+        own_columns = [[column[place[i]] for i in used] for column in columns]
+        own_parts = [{number[i]: own[i] for i in own if i in number} for own in parts[batch]]
+        results += _run(own_columns, own_parts, measure, own_plan)
     return results
 
 

@@ -49,9 +49,9 @@ class Operand(NamedTuple):
         """Return one tree's values, widened. Those that do not count are 0, even if NaN."""
         arrays = [_widened(leaves[tree], self.dtype) for leaves in self.leaves]
         if len(arrays) > 1:
-            batch = arrays[0].shape[: self.batch_dims]
-            rows = [x.reshape(*batch, math.prod(x.shape[self.batch_dims :])) for x in arrays]
-            return jax.lax.concatenate(rows, self.batch_dims)
+            apart = self.batch_dims + (self.kept is not None)
+            rows = [x.reshape(*x.shape[:apart], math.prod(x.shape[apart:])) for x in arrays]
+            return jax.lax.concatenate(rows, apart)
         return self.masked(arrays[0], 0)
 
     def masked(self, values: jax.Array, other: float) -> jax.Array:
@@ -84,22 +84,24 @@ def operands_of(members: Sequence[Member], batch_dims: int, join_up_to: int) -> 
     is_wide = any(jnp.finfo(x.dtype).bits == 64 for member in members for x in member.leaves)
     dtype = np.dtype(np.float64 if is_wide else np.float32)
     operands: list[Operand] = []
-    small: dict[object, list[tuple[jax.Array, ...]]] = {}
+    small: dict[tuple[object, Run | None], list[tuple[jax.Array, ...]]] = {}
     for leaves, part, kept in members:
         shape = leaves[0].shape
         is_sharded = any(is_explicit(sharding_of(x)) for x in leaves)
-        if math.prod(shape[batch_dims:]) <= join_up_to and not (part or kept or is_sharded):
-            small.setdefault(tuple(map(kind_of, leaves)), []).append(leaves)
+        if math.prod(shape[batch_dims:]) <= join_up_to and not (part or kept[1:] or is_sharded):
+            by_row = Run(batch_dims, kept[0].units) if kept else None
+            if kept:
+                leaves = tuple(kept[0].rows(x, batch_dims) for x in leaves)
+            small.setdefault((tuple(map(kind_of, leaves)), by_row), []).append(leaves)
             continue
         mask = part.mask(len(shape)) if part else None
         for number, run in enumerate(kept or [None]):
             own = _without_diagonal(mask, len(shape), kept[:number], run) if run else mask
             operands.append(Operand([leaves], own, run, batch_dims, dtype))
-    for same_kind in small.values():
-        for start in range(0, len(same_kind), MAX_JOINED):
-            operands.append(
-                Operand(same_kind[start : start + MAX_JOINED], None, None, batch_dims, dtype)
-            )
+    for (_, by_row), alike in small.items():
+        for start in range(0, len(alike), MAX_JOINED):
+            joined = alike[start : start + MAX_JOINED]
+            operands.append(Operand(joined, None, by_row, batch_dims, dtype))
     return operands
 
 

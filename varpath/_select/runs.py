@@ -74,6 +74,12 @@ class Run(NamedTuple):
             blocks = inside.reshape(*batch, count * outer, inside.shape[-1] // outer)
         return blocks.reshape(*batch, self.outer, self.units, self.inner)
 
+    def rows(self, leaf: Array, batch_dims: int) -> Array:
+        """Rearrange a leaf as `(*batch, units, weights)`, with a row for each unit."""
+        blocks = self.by_unit(jnp.moveaxis(leaf, self.axis, -1))
+        rows = jnp.moveaxis(blocks, -2, batch_dims)
+        return rows.reshape(*rows.shape[: batch_dims + 1], math.prod(rows.shape[batch_dims + 1 :]))
+
     def positions(self) -> np.ndarray:
         """Return the units' positions, in the shape `(outer, units, inner)`."""
         return np.asarray(self.by_unit(np.arange(self.length)))
