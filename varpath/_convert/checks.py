@@ -139,7 +139,7 @@ class LoadCheck:
             if fault.kind != "missing":
                 self.faults.append(fault)
             elif pairs:
-                self.faults.append(self._missing(pairs, "missing"))
+                self.faults.append(self._missing(pairs, "missing")._replace(fix=fault.fix))
             else:
                 self.faults.append(
                     fault._replace(detail=f"{fault.detail}, but no rule has it as a target")

@@ -26,6 +26,7 @@ class Fault(NamedTuple):
     kind: FaultKind
     path: str
     detail: str
+    fix: str | None = None  # Replaces the advice for its kind, where that would not work.
 
 
 def compare_paths(
@@ -83,7 +84,7 @@ def refuse(
     spare = [*unused, *(fault.path for fault in faults if fault.kind == "extra")]
     lines: list[str] = []
     # A leaf that differs in both shape and dtype has one line.
-    for (path, detail), kind in {fault[1:]: fault.kind for fault in faults}.items():
+    for (path, detail), kind in {(f.path, f.detail): f.kind for f in faults}.items():
         if kind == "missing":
             close = nearest(path, spare, floor=0) if len(lines) < MAX_LISTED else []
             hint = f"; the nearest unused path is {close[0]}" if any(close) else ""
@@ -92,8 +93,9 @@ def refuse(
             lines.append(f"{at(path)}: extra, found {detail}")
         else:
             lines.append(f"{at(path)}: {detail}")
-    kinds = {fault.kind for fault in faults}
+    kinds = {fault.kind for fault in faults if fault.fix is None}
     advice = [fix for kind, fix in (fixes or {}).items() if kind in kinds]
+    advice += dict.fromkeys(fault.fix for fault in faults if fault.fix)
     if "" in spare:
         title += ": it is a single leaf, not a tree. The faults"
     raise error(listing(title, lines, *advice))

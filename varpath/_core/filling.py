@@ -46,6 +46,7 @@ OPTION_FIXES: dict[FaultKind, str] = {
     "extra": "To ignore what the template has no place for, pass allow_extra=True.",
     "dtype": "To convert to the template's dtypes, pass cast=True.",
 }
+NO_VALUE_TO_KEEP = "An abstract leaf has no value to keep, so the source must have one for it."
 
 
 class Options(NamedTuple):
@@ -162,9 +163,9 @@ def _check_absent(missing: Fault, leaf: Leaf, found: Leaves, options: Options) -
     if role is Role.HIDDEN:
         is_wanted = not options.allow_missing or any(is_under(other, path) for other in found)
         return [hidden_fault(path, leaf)] if is_wanted else []
-    if not options.allow_missing:
-        return [missing]
-    return [unfilled(path)] if is_abstract(leaf) else []
+    if not is_abstract(leaf):
+        return [] if options.allow_missing else [missing]
+    return [unfilled(path) if options.allow_missing else missing._replace(fix=NO_VALUE_TO_KEEP)]
 
 
 def _check_present(path: str, leaf: Leaf, value: Leaf, options: Options) -> list[Fault]:

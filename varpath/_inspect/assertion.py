@@ -79,7 +79,7 @@ def assert_close(
         )
 
     comparable = [path for path in pairs.left if path not in unlike]
-    for kind, path, detail in pairs.value_faults(comparable, tolerance_for):
+    for kind, path, detail, _ in pairs.value_faults(comparable, tolerance_for):
         sides = f"{describe(pairs.left[path])} differs from {describe(pairs.right[path])}"
         faults.append(Fault(kind, path, detail or sides))
     faults.sort(key=lambda fault: natural_order(fault.path))

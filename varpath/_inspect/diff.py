@@ -98,7 +98,7 @@ def diff(
     faults += pairs.value_faults(comparable, lambda x, y: Tolerance(rtol, atol, equal_nan=True))
 
     rows = []
-    for kind, path, detail in sorted(faults, key=lambda fault: natural_order(fault.path)):
+    for kind, path, detail, _ in sorted(faults, key=lambda fault: natural_order(fault.path)):
         how = f"value, {detail}".rstrip(", ") if kind == "value" else kind
         rows.append((at(path), _side(pairs.left, path), _side(pairs.right, path), how))
     fields = {k: tuple(f.path for f in faults if f.kind == k) for k in get_args(FaultKind)}
