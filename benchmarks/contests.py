@@ -333,3 +333,27 @@ class Lists:
 def load_to_device(tree):
     ours, peer, *_ = load(tree)
     return Contest(ours, lambda: jax.device_put(peer()))
+
+
+def stats_by_group(tree, keep=False):
+    """Measure each top-level sub-tree, or with `keep` each row of all the leaves together."""
+
+    def by_hand(leaves):
+        def over(f, reduce):
+            return [reduce(f(x).reshape(len(x), -1), 1 if keep else None) for x in leaves]
+
+        return {
+            "norm": jnp.sqrt(sum(over(jnp.square, jnp.sum))),
+            "max_abs": functools.reduce(jnp.maximum, over(jnp.abs, jnp.max)),
+        }
+
+    stats = ["norm", "max_abs"]
+    if keep:
+        peer = jax.jit(lambda tree: {"": by_hand(jax.tree.leaves(tree))})
+        return Contest(lambda: vp.group_stats(tree, 0, stats, keep={None: 0}), lambda: peer(tree))
+    peer = jax.jit(lambda tree: {f"/{k}": by_hand(jax.tree.leaves(x)) for k, x in tree.items()})
+    return Contest(lambda: vp.group_stats(tree, 1, stats), lambda: peer(tree))
+
+
+def stats_by_unit(tree):
+    return stats_by_group(tree, keep=True)

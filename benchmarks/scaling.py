@@ -37,6 +37,17 @@ def _with_adam(tree):
     return {"params": tree, "opt_state": {"mu": tree, "nu": tree}}
 
 
+def _plan_by_name(tree):
+    leaves = dict(vp.flatten_with_paths(tree))
+    conversion = vp.Conversion([(path[1:].replace("/", "."), path) for path in leaves])
+    return partial(conversion.plan, tree, vp.to_dict(tree, sep="."))
+
+
+def _along_by_name(tree):
+    axes = {path: 0 for path, _ in vp.flatten_with_paths(tree, where="norm_.|attention")}
+    return partial(vp.mask, tree, vp.along([0], axes))
+
+
 # Each takes its input, and returns the call to measure. Those in brackets are not varpath.
 STRUCTURE_JOBS = {
     "(`jax.tree.flatten`)": lambda tree: partial(jax.tree.flatten, tree),
@@ -46,6 +57,8 @@ STRUCTURE_JOBS = {
     "`with_slots`": lambda tree: partial(vp.mask, _with_adam(tree), vp.with_slots("/params/.*/up")),
     "`assign`": lambda tree: partial(vp.assign, tree, {"kernel": 1}, default=0),
     "`layer_numbers`": lambda tree: partial(vp.layer_numbers, tree, BLOCKS),
+    "`plan`, a rule for each leaf": _plan_by_name,
+    "`along`, a pattern for each leaf": _along_by_name,
     "`stack`": lambda tree: partial(vp.stack, jax.device_get(tree), BLOCKS, "blocks"),
 }
 ARRAY_JOBS = {

@@ -78,6 +78,8 @@ OTHERS = [
         ]
         for how in (first, warm)
     ),
+    row("`group_stats`", "1,000 groups", first, c.stats_by_group, "leaf by leaf", 1),
+    row("`group_stats(keep=)`", "1,200 leaves", first, c.stats_by_unit, "leaf by leaf", 1),
     row("`to_json`", "200 Python floats", warm, c.dump, BOBBIN),
     row("`from_json`", "200 Python floats", warm, c.load, BOBBIN),
     row("`to_json`", "200 JAX scalars", warm, c.dump, BOBBIN),

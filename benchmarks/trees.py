@@ -39,6 +39,10 @@ def transformer(blocks, width):
     return filled(shapes(blocks, width))
 
 
+def layers(count):
+    return filled({f"layer_{i}": {"bias": (8,), "kernel": (8, 8)} for i in range(count)})
+
+
 def train_state():
     """Return 21 blocks with Adam's moments, after a step: 1,010 leaves."""
     state = TrainState.create(apply_fn=None, params=transformer(21, 8), tx=optax.adam(0.1))
@@ -73,5 +77,7 @@ TREES = {
     "unlike shapes": lambda: filled({f"w_{i}": (2 + i // 16, 2 + i % 16) for i in range(256)}),
     "200 Python floats": python_scalars,
     "200 JAX scalars": lambda: jax.device_put(jax.tree.map(np.float32, python_scalars())),
+    "1,000 groups": lambda: layers(1000),
+    "1,200 leaves": lambda: layers(600),
     "64 nets": lambda: filled({"bias": (10,), "kernel": (784, 10)}),
 }
