@@ -34,8 +34,7 @@ class Net(nnx.Module):
 tx = optax.adam(0.01)
 
 
-def new_state(key):
-    model = Net(nnx.Rngs(key))
+def new_state(model):
     return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
 
 
@@ -50,8 +49,8 @@ def recycle(state, dormant, key):
     first, second = dormant
     incoming = vp.along(first, {"first": -1}) | vp.along(second, {"second": -1})
     outgoing = vp.along(first, {"second/kernel": 0}) | vp.along(second, {"head/kernel": 0})
-    state = vp.reset(state, vp.with_slots(incoming), new_state(key))
-    return vp.tree_map(jnp.zeros_like, state, where=vp.with_slots(outgoing))
+    fresh = vp.tree_map(jnp.zeros_like, Net(nnx.Rngs(key)), where=outgoing)
+    return vp.reset(state, vp.with_slots(incoming | outgoing), new_state(fresh))
 
 
 @jax.jit
@@ -80,7 +79,7 @@ def learn_task(state, key, recycles):
 # Each seed runs twice, on the same tasks and batches: first without recycling, then with it.
 keys = jax.vmap(jax.random.key)(np.tile(np.arange(SEEDS), 2))
 recycles = np.repeat([False, True], SEEDS)
-state, history = jax.vmap(new_state)(keys), []
+state, history = jax.vmap(lambda key: new_state(Net(nnx.Rngs(key))))(keys), []
 for task in trange(TASKS, desc="tasks"):
     task_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, task)
     state, measures = learn_task(state, task_keys, recycles)

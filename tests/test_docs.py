@@ -75,3 +75,19 @@ def test_page(page, monkeypatch):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\(([\w./-]+)(?:#[\w-]*)?\)", page.read_text(encoding="utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_guides_run_on_four_devices():
+    pages = " or ".join(["recipes", "inside", "measuring", "surgery"])
+    flags = "--xla_force_host_platform_device_count=4"
+    arguments = [
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        f"{__file__}::test_page",
+        "-k",
+        pages,
+    ]
+    assert "4 passed" in zoo.python(*arguments, cwd=zoo.ROOT, XLA_FLAGS=flags, JAX_PLATFORMS="cpu")
