@@ -25,6 +25,7 @@ from varpath._select.axes import (
 )
 from varpath._select.matchers import Regex, Scope
 from varpath._select.patterns import Pattern, numbered, numbers_in
+from varpath._select.runs import by_axis
 from varpath._select.selection import Part, Selection
 from varpath._select.selectors import Selector, build, evaluate
 from varpath._select.states import OptimizerStates
@@ -123,10 +124,13 @@ def _select_units(chosen: _Indices, axes: AxesLike, scope: Scope) -> Selection:
 
     # Runs that are laid out alike share their flags, so that equal parts are seen to be equal.
     spread = functools.cache(lambda run: run.spread(flags, False))
-    parts = {
-        i: Part({(run.axis,): spread(run._replace(axis=0)) for run in runs})
-        for i, runs in found.runs.items()
-    }
+    line = functools.cache(lambda runs: functools.reduce(operator.or_, map(spread, runs)))
+    parts = {}
+    for i, runs in found.runs.items():
+        lines = {}
+        for axis, own in by_axis(runs).items():
+            lines[(axis,)] = line(tuple(run._replace(axis=0) for run in own))
+        parts[i] = Part(lines)
     return Selection(marks, parts)
 
 

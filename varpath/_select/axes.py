@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -25,18 +26,21 @@ from varpath._select.states import OptimizerStates, parent_of
 
 AXIS_FIXES: Fixes = {
     "value": "Name each axis that counts these units, and no other. Where a unit spans several "
-    "positions, use Axis(axis, outer=..., inner=...)."
+    "positions, use Axis(axis, outer=..., inner=...). Where the units are only part of an axis, "
+    "use Axis(axis, start=..., stop=...)."
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Axis(metaclass=PublicClass):
-    """An axis of length `outer` × units × `inner`, in which a unit has several positions.
+    """Where some units lie along an axis: in a run of length `outer` × units × `inner`.
 
     Args:
         axis: Which axis; negative counts from the end.
-        outer: How many times the run of units repeats, as channels do after a flatten.
+        outer: How many times the units repeat, as channels do after a flatten.
         inner: How many neighbouring positions each unit has, as a head does in a fused kernel.
+        start: Where the run starts, as after a concatenation; negative counts from the end.
+        stop: Where it stops; by default at the end. The rest of the axis stays as it is.
 
     Raises:
         VarpathError: If one is not an int, or `outer` or `inner` is below 1.
@@ -44,19 +48,32 @@ class Axis(metaclass=PublicClass):
     Examples:
         >>> vp.take({"heads": np.arange(6)}, [2, 0], {"heads": vp.Axis(0, inner=2)})
         {'heads': array([4, 5, 0, 1])}
+        >>> vp.take({"joined": np.arange(6)}, [0], {"joined": vp.Axis(0, start=2, stop=5)})
+        {'joined': array([0, 1, 2, 5])}
     """
 
     axis: int
     _: dataclasses.KW_ONLY
     outer: int = 1
     inner: int = 1
+    start: int = 0
+    stop: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
-            if not _is_int(value) or (name != "axis" and value < 1):
-                kind = "an int" if name == "axis" else "an int of 1 or more"
+            if name == "stop" and value is None:
+                continue
+            is_count = name in ("outer", "inner")
+            if not _is_int(value) or (is_count and value < 1):
+                kind = "an int of 1 or more" if is_count else "an int"
                 raise VarpathError(f"an Axis takes {kind} as `{name}`, not {brief(value)}.")
             object.__setattr__(self, name, int(value))
+
+    def __repr__(self) -> str:
+        text = f"axis={self.axis}, outer={self.outer}, inner={self.inner}"
+        if (self.start, self.stop) != (0, None):
+            text += f", start={self.start}, stop={self.stop}"
+        return f"Axis({text})"
 
 
 AxisLike: TypeAlias = int | Axis | Sequence[int | Axis]
@@ -229,18 +246,33 @@ def resolve_axes(indexed: IndexedTree[Tree], named: LeafAxes) -> tuple[UnitAxes,
 def _runs_in(shape: Shape, axes: Iterable[Axis]) -> list[Run]:
     """Return a leaf's runs, in order and with none twice."""
     runs = sorted({_run_of(axis, shape) for axis in axes})
-    if len({run.axis for run in runs}) < len(runs):
-        raise AxisError("has an axis that is named in two different ways")
+    for run, following in itertools.pairwise(sorted(runs, key=_start_of)):
+        if (
+            run.axis == following.axis
+            and run.length - run.frames[0].after > _start_of(following)[1]
+        ):
+            raise AxisError(f"has its axis {run.axis} named in two different ways, which overlap")
     return runs
+
+
+def _start_of(run: Run) -> tuple[int, int]:
+    return run.axis, run.frames[0].before
 
 
 def _run_of(axis: Axis, shape: Shape) -> Run:
     if not -len(shape) <= axis.axis < len(shape):
         raise AxisError(f"has no axis {axis.axis}")
-    units, rest = divmod(shape[axis.axis], axis.outer * axis.inner)
+    length = shape[axis.axis]
+    ends = (axis.start, length if axis.stop is None else axis.stop)
+    start, stop = (end + length if end < 0 else end for end in ends)
+    if not (0 <= start < stop <= length or start == stop == length == 0):
+        raise AxisError(f"has no run from {ends[0]} to {ends[1]} on axis {axis.axis}")
+    units, rest = divmod(stop - start, axis.outer * axis.inner)
     if rest:
         raise AxisError(f"does not divide into the units of {axis}")
-    return Run(axis.axis % len(shape), units, axis.inner, (Frame(axis.outer),))
+    return Run(
+        axis.axis % len(shape), units, axis.inner, (Frame(axis.outer, start, length - stop),)
+    )
 
 
 def run_fault(indexed: IndexedTree[Tree], position: int, run: Run, problem: str) -> Fault:

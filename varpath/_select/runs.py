@@ -89,6 +89,14 @@ class Run(NamedTuple):
         return np.asarray(self.spread(np.arange(self.units), -1))
 
 
+def by_axis(runs: Iterable[Run]) -> dict[int, list[Run]]:
+    """Group a leaf's runs by their axis."""
+    grouped: dict[int, list[Run]] = {}
+    for run in runs:
+        grouped.setdefault(run.axis, []).append(run)
+    return grouped
+
+
 def cut_positions(cuts: Iterable[tuple[Run, np.ndarray]]) -> np.ndarray:
     """Return an axis's positions in their new order, given the units to keep of some of its runs.
 

@@ -23,7 +23,7 @@ from varpath._select.axes import (
     run_fault,
 )
 from varpath._select.resolve import resolve_each
-from varpath._select.runs import cut_positions
+from varpath._select.runs import by_axis, cut_positions
 from varpath._select.slots import REINITIALISE_OPTIMIZER
 from varpath._select.states import Optimizers, OptimizerStates
 
@@ -69,8 +69,9 @@ def take(tree: T, /, indices: Array, axes: AxesLike, *, optimizers: Optimizers =
 
     def cut(i: int) -> Leaf:
         leaf = indexed.leaves[i]
-        for run in found.runs[i]:
-            leaf = take_along(leaf, cut_positions([(run, kept)]), run.axis, sharding_of(leaf))
+        for axis, runs in by_axis(found.runs[i]).items():
+            positions = cut_positions((run, kept) for run in runs)
+            leaf = take_along(leaf, positions, axis, sharding_of(leaf))
         return leaf
 
     return indexed.rebuild_with(found.runs, cut, lambda i, j: found.runs[i] == found.runs[j])
@@ -83,9 +84,9 @@ def _check_shards(indexed: IndexedTree[Tree], found: UnitAxes, kept: np.ndarray)
         sharding = sharding_of(leaf)
         if sharding is None or not found.units:
             continue
-        for run in runs:
-            shards = run.length // sharding.shard_shape(leaf.shape)[run.axis]
-            if len(cut_positions([(run, kept)])) % shards:
+        for axis, own in by_axis(runs).items():
+            shards = leaf.shape[axis] // sharding.shard_shape(leaf.shape)[axis]
+            if len(cut_positions((run, kept) for run in own)) % shards:
                 problem = "and those kept do not divide evenly among its shards"
-                faults.append(run_fault(indexed, i, run, problem))
+                faults.append(run_fault(indexed, i, own[0], problem))
     return faults

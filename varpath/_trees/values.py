@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from varpath._core.compare import Fault, refuse
 from varpath._core.errors import MismatchError, VarpathError, at, brief, listing
 from varpath._core.index import IndexedTree, index_tree
-from varpath._core.leaves import shape_of
+from varpath._core.leaves import is_python_number, shape_of
 from varpath._core.nodes import is_box
 from varpath._core.placement import why_unplaceable, with_weak_type
 from varpath._core.sharing import same_value
@@ -21,6 +22,7 @@ from varpath._select.axes import AxesLike, checked_axes
 from varpath._select.matchers import variables_of
 from varpath._select.patterns import Pattern, numbered
 from varpath._select.resolve import first_match, resolve, whole_leaves
+from varpath._select.runs import by_axis
 from varpath._select.selection import expand_to_leaf
 from varpath._select.selectors import SelectorLike
 
@@ -165,18 +167,29 @@ def layer_numbers(tree: Tree, /, axes: AxesLike | Pattern, *, default: object = 
         resolve(numbered(axes), indexed)  # For its error.
         numbers = numbered_leaves(indexed.index, axes)
     else:
-        numbers = _stacked_numbers(indexed, axes)
+        numbers = _stacked_numbers(indexed, axes, default)
     values = [numbers.get(i, default) for i in range(len(indexed.leaves))]
     _refuse_uncovered(indexed, values, "layer")
     return _in_place_of_boxes(indexed, values)
 
 
-def _stacked_numbers(indexed: IndexedTree[Tree], axes: AxesLike) -> dict[int, jax.Array]:
+def _stacked_numbers(
+    indexed: IndexedTree[Tree], axes: AxesLike, default: Any
+) -> dict[int, jax.Array]:
     numbers, faults = {}, []
-    for i, (run, *others) in checked_axes(indexed, axes).runs.items():
-        if others:
-            faults.append(Fault("value", indexed.index.paths[i], "is named along several axes"))
-        line = expand_to_leaf(run.unit_numbers(), (run.axis,), indexed.leaves[i].ndim)
+    for i, runs in checked_axes(indexed, axes).runs.items():
+        path = indexed.index.paths[i]
+        if len(by_axis(runs)) > 1:
+            faults.append(Fault("value", path, "is named along several axes"))
+            continue
+        line = np.max([run.unit_numbers() for run in runs], axis=0)
+        if (line < 0).any():
+            if not is_python_number(default):
+                fix = "Pass a number as default=, for the positions outside the run."
+                faults.append(Fault("value", path, "has positions in no layer", fix))
+                continue
+            line = np.where(line < 0, default, line)
+        line = expand_to_leaf(line, (runs[0].axis,), indexed.leaves[i].ndim)
         # Weakly typed, as an int is, so that `update * 0.9 ** numbers` keeps its dtype.
         numbers[i] = with_weak_type(jnp.asarray(line))
     refuse("a leaf has one axis of layers", faults)
