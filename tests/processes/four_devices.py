@@ -183,6 +183,22 @@ def nnx_templates():
         check({"a": model.kernel[...]})
 
 
+def each_layer_its_own_units():
+    keep = np.random.default_rng(0).permuted(np.tile(np.arange(8), (8, 1)), axis=1)[:, :4]
+    flags = (keep[:, :, None] == np.arange(8)).any(1)
+    axes = {None: 1}
+    taken = {key: np.take_along_axis(x, keep, 1) for key, x in host.items()}
+    check(vp.take(tree, keep, axes, batch_dims=1), taken)
+    assert not vp.diff(jax.jit(lambda t: vp.take(t, keep, axes, batch_dims=1))(tree), taken)
+
+    def clear(tree, flags):
+        return vp.tree_map(jnp.zeros_like, tree, where=vp.along(flags, axes, batch_dims=1))
+
+    cleared = {key: np.where(flags, 0, x) for key, x in host.items()}
+    check(clear(tree, flags), cleared)
+    assert not vp.diff(jax.jit(clear)(tree, jax.device_put(flags, tree["a"].sharding)), cleared)
+
+
 def no_host_copy_stays():
     model = {"w": jax.device_put(np.ones((1024, 1024), "float32"), tree["a"].sharding)}
     tracemalloc.start()
@@ -193,6 +209,7 @@ def no_host_copy_stays():
 
 
 everything()
+each_layer_its_own_units()
 no_host_copy_stays()
 large_leaves()
 every_bit()
@@ -202,6 +219,7 @@ if explicit:
 with jax.set_mesh(mesh):
     everything()
     every_bit()
+    each_layer_its_own_units()
     nnx_templates()
     slope = jax.grad(lambda t: vp.l2_norm(t, squared=True) / 2)(tree)
     check(slope)

@@ -1,6 +1,7 @@
 """Where a leaf lives, and how a value is put in the same place."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -21,7 +22,7 @@ from varpath._core.leaves import (
     kind_of,
     spec_of,
 )
-from varpath._core.types import Array, ArrayIndex, DType, Leaf, Shape
+from varpath._core.types import Array, DType, Leaf, Shape
 
 ALIGNMENT = 64  # JAX adopts a CPU buffer that starts on such a boundary, and copies any other.
 LARGE_BYTES = 2**16
@@ -258,23 +259,43 @@ def rearranged(
         return put(in_jax(*map(in_device_memory, leaves)), sharding)
 
 
-def take_along(
-    leaf: Leaf, positions: int | np.ndarray, axis: int, sharding: Sharding | None
-) -> Leaf:
-    """Take some positions along an axis of any kind of array. A single int removes the axis."""
-    shape = (*leaf.shape[:axis], *np.shape(positions), *leaf.shape[axis + 1 :])
-    index: ArrayIndex = (*[slice(None)] * axis, positions)
+def take_along(leaf: Leaf, positions: int | Array, axis: int, sharding: Sharding | None) -> Leaf:
+    """Take some positions along an axis of any kind of array. A single int removes the axis.
 
-    def gather(array: jax.Array) -> jax.Array:
-        # A gather along a sharded axis adds up the shards' results, which turns -0.0 into 0.0.
-        own = sharding_of(array)
-        if isinstance(own, NamedSharding):
-            entries = [*own.spec, *[None] * (array.ndim - len(own.spec))]
-            if entries[axis] is not None:
-                entries[axis] = None
-                array = put(array, own.update(spec=PartitionSpec(*entries)))
-            if np.ndim(positions) and is_explicit(own):  # JAX must be told the result's sharding.
-                return array.at[index].get(out_sharding=own.update(spec=PartitionSpec(*entries)))
-        return array[index]
+    The leading axes of `positions` are the leaf's, and each index of them has its own positions.
+    """
+    shape = (*leaf.shape[:axis], *np.shape(positions)[-1:], *leaf.shape[axis + 1 :])
+    in_numpy = functools.partial(_take_in_numpy, shape, positions, axis)
+    in_jax = functools.partial(_take_in_jax, sharding, positions, axis)
+    return rearranged([leaf], shape, sharding, in_numpy, in_jax)
 
-    return rearranged([leaf], shape, sharding, lambda array: array.take(positions, axis), gather)
+
+def _take_in_numpy(shape: Shape, positions: Array, axis: int, array: np.ndarray) -> np.ndarray:
+    batch = np.shape(positions)[:-1]
+    result = aligned_empty(shape, array.dtype)
+    for index in np.ndindex(batch):
+        own = positions[index] if batch else positions
+        # The positions have been checked. In its default mode, NumPy would make a second copy.
+        np.take(array[index], own, axis - len(batch), result[(*index, ...)], mode="clip")
+    return result
+
+
+def _take_in_jax(sharding: Sharding | None, positions: Array, axis: int, array: Array) -> Array:
+    batch = np.shape(positions)[:-1]
+    # A gather along a sharded axis adds up the shards' results, which turns -0.0 into 0.0.
+    own = sharding_of(array) or sharding
+    if isinstance(own, NamedSharding):
+        entries = [None if a < len(batch) or a == axis else x for a, x in enumerate(own.spec)]
+        array = put(array, NamedSharding(own.mesh, PartitionSpec(*entries)))
+    if not np.ndim(positions):
+        return array[(*[slice(None)] * axis, positions)]
+    array = jnp.moveaxis(array, axis, len(batch)) if batch else array
+    leading = np.indices((*batch, 1), sparse=True)[:-1] if batch else [slice(None)] * axis
+    if isinstance(own, NamedSharding) and is_explicit(
+        own
+    ):  # JAX must be told the result's sharding.
+        result = own.update(spec=jax.typeof(array).sharding.spec)
+        taken = array.at[(*leading, positions)].get(out_sharding=result)
+    else:
+        taken = array[(*leading, positions)]
+    return jnp.moveaxis(taken, len(batch), axis) if batch else taken

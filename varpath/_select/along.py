@@ -3,26 +3,20 @@
 import functools
 import operator
 import re
-from collections.abc import Hashable
 
-import numpy as np
-
-from varpath._core.compare import Fault, refuse
+from varpath._core.compare import Fault, check_batch_dims, refuse
 from varpath._core.errors import MismatchError, VarpathError
 from varpath._core.index import Index
-from varpath._core.leaves import describe, is_traced
+from varpath._core.leaves import is_traced
 from varpath._core.types import Array
 from varpath._select.axes import (
     AXIS_FIXES,
-    MASK_OR_INDICES,
     AxesLike,
     Axis,
-    check_indices,
     find_axes,
-    looks_like_a_mask,
     parse_axes,
-    parse_indices,
 )
+from varpath._select.indices import Indices
 from varpath._select.matchers import Regex, Scope
 from varpath._select.patterns import Pattern, numbered, numbers_in
 from varpath._select.runs import by_axis
@@ -31,7 +25,7 @@ from varpath._select.selectors import Selector, build, evaluate
 from varpath._select.states import OptimizerStates
 
 
-def along(indices: Array, axes: AxesLike | Pattern) -> Selector:
+def along(indices: Array, axes: AxesLike | Pattern, *, batch_dims: int = 0) -> Selector:
     r"""Select some layers or units, inside the leaves that hold them.
 
     Args:
@@ -39,6 +33,8 @@ def along(indices: Array, axes: AxesLike | Pattern) -> Selector:
         axes: `{where: axis}`, as in `take`. A leaf named along two axes has both its rows and
             its columns selected. For layers that are not stacked, a regex with one group of
             digits, such as `r"block_(\d+)"`.
+        batch_dims: How many leading axes of the named leaves count layers or members. `indices`
+            then has those axes too, and gives each its own units.
 
     Raises:
         VarpathError: If ints are traced, or an argument is of the wrong kind.
@@ -52,69 +48,26 @@ def along(indices: Array, axes: AxesLike | Pattern) -> Selector:
                [1., 1.],
                [0., 0.]], dtype=float32)
     """
-    chosen = _Indices(indices, repr(axes))
+    check_batch_dims(batch_dims)
+    chosen = Indices(indices, batch_dims, repr(axes))
     if isinstance(axes, str | re.Pattern):
+        if batch_dims:
+            raise VarpathError("batch_dims is for stacked leaves, so axes must be {where: axis}.")
         return build(functools.partial(_select_layers, chosen, numbered(axes)), along, chosen, axes)
     parsed = parse_axes(axes)
     typed = {}
     for where, entry in parsed.items():
         plain = tuple(axis.axis if axis == Axis(axis.axis) else axis for axis in entry)
         typed[where] = plain if len(plain) > 1 else plain[0]
-    return build(functools.partial(_select_units, chosen, parsed), along, chosen, typed)
+    keywords = {"batch_dims": batch_dims} if batch_dims else {}
+    return build(functools.partial(_select_units, chosen, parsed), along, chosen, typed, **keywords)
 
 
-class _Indices:
-    """The user's indices, which compare and hash by value unless they are traced."""
-
-    def __init__(self, indices: Array, place: str) -> None:
-        self.given_as_tuple = isinstance(indices, tuple | range)
-        self.array = parse_indices(indices)
-        if is_traced(self.array) and (self.array.dtype != bool or self.array.ndim != 1):
-            raise VarpathError(
-                f"along(..., {place}) was given traced {describe(self.array)}. Traced indices "
-                "cannot be checked, so pass one bool for each unit: "
-                "jnp.zeros(units, bool).at[indices].set(True)."
-            )
-
-    def typed(self) -> object:
-        """Return indices that mean the same, as plain values where those keep the dtype."""
-        if is_traced(self.array) or not self.array.size:
-            return self.array
-        return tuple(self.array.tolist()) if self.given_as_tuple else self.array.tolist()
-
-    def flags(self, units: int) -> Array:
-        """Return one bool for each unit."""
-        if self.array.dtype == bool:
-            return self.array
-        if not self.given_as_tuple and looks_like_a_mask(self.array, units):
-            raise MismatchError(MASK_OR_INDICES)
-        return np.isin(np.arange(units), self.array)
-
-    def _key(self) -> Hashable:
-        if is_traced(self.array):
-            return id(self.array)
-        return self.array.shape, self.array.dtype, self.array.tobytes()
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Indices) and self._key() == other._key()
-
-    def __hash__(self) -> int:
-        return hash(self._key())
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return operator.getitem, ([self.typed()], 0)  # A pickle holds the plain indices.
-
-    def __repr__(self) -> str:
-        if is_traced(self.array) or self.array.size > 16:
-            return f"<{describe(self.array)}>"
-        return repr(self.array.tolist())
-
-
-def _select_units(chosen: _Indices, axes: AxesLike, scope: Scope) -> Selection:
+def _select_units(chosen: Indices, axes: AxesLike, scope: Scope) -> Selection:
     """Select units along axes."""
     states, scope = OptimizerStates(scope.indexed), scope.for_all_leaves()
     found, faults = find_axes(states, axes, lambda keys: (evaluate(key, scope) for key in keys))
-    faults += check_indices(scope.indexed, found, chosen.array)
+    faults += chosen.faults(scope.indexed, found)
     refuse("cannot select these units", faults, AXIS_FIXES)
     marks = scope.nothing()
     marks[list(found.runs)] = True
@@ -129,12 +82,14 @@ def _select_units(chosen: _Indices, axes: AxesLike, scope: Scope) -> Selection:
     for i, runs in found.runs.items():
         lines = {}
         for axis, own in by_axis(runs).items():
-            lines[(axis,)] = line(tuple(run._replace(axis=0) for run in own))
+            lines[(*range(chosen.batch_dims), axis)] = line(
+                tuple(run._replace(axis=0) for run in own)
+            )
         parts[i] = Part(lines)
     return Selection(marks, parts)
 
 
-def _select_layers(chosen: _Indices, pattern: Pattern, scope: Scope) -> Selection:
+def _select_layers(chosen: Indices, pattern: Pattern, scope: Scope) -> Selection:
     """Select the layers whose number is in their path."""
     Regex(pattern).select(scope)  # So that a miss is reported.
     layer_of = numbered_leaves(scope.indexed.index, pattern)
@@ -153,7 +108,7 @@ def _select_layers(chosen: _Indices, pattern: Pattern, scope: Scope) -> Selectio
 
 
 def _check_layers(
-    chosen: _Indices, pattern: Pattern, index: Index, layer_of: dict[int, int]
+    chosen: Indices, pattern: Pattern, index: Index, layer_of: dict[int, int]
 ) -> None:
     indices, present = chosen.array, set(layer_of.values())
     if indices.dtype == bool:

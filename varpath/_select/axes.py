@@ -1,4 +1,4 @@
-"""Axes that count units: naming them, checking them, and checking indices into them."""
+"""Axes that count units: naming them, finding them in a tree, and checking them."""
 
 import dataclasses
 import functools
@@ -8,15 +8,14 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import jax.numpy as jnp
 import numpy as np
 
 from varpath._core.compare import Fault, Fixes, most_common, refuse
 from varpath._core.errors import VarpathError, at, brief
 from varpath._core.index import IndexedTree
-from varpath._core.leaves import describe, is_traced, shape_of
+from varpath._core.leaves import describe, shape_of
 from varpath._core.public import PublicClass
-from varpath._core.types import Array, Shape, Tree
+from varpath._core.types import Shape, Tree
 from varpath._select.resolve import resolve_each
 from varpath._select.runs import Frame, Run
 from varpath._select.selection import Selection
@@ -280,47 +279,3 @@ def run_fault(indexed: IndexedTree[Tree], position: int, run: Run, problem: str)
     shape = indexed.leaves[position].shape
     detail = f"axis {run.axis} of {shape} has {run.units} units, {problem}"
     return Fault("value", indexed.index.paths[position], detail)
-
-
-def parse_indices(indices: Array) -> Array:
-    """Return indices as an array. Concrete ones are copied, and must be ints or bools."""
-    if isinstance(indices, tuple) and len(indices) == 1 and shape_of(indices[0]):
-        raise VarpathError(
-            "indices is a tuple of one array, as jnp.where(mask) returns. Pass the mask itself."
-        )
-    if is_traced(indices):
-        return indices
-    if isinstance(indices, list | tuple) and any(map(is_traced, indices)):
-        return jnp.stack(indices)
-    chosen = np.array(indices)
-    if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "iub"):
-        raise VarpathError(f"indices is a sequence of ints or bools, not {describe(indices)}.")
-    return chosen if chosen.dtype == bool else chosen.astype(np.int64)
-
-
-def check_indices(indexed: IndexedTree[Tree], found: UnitAxes, indices: Array) -> list[Fault]:
-    """Report, for each axis, a mask of the wrong length or an index out of range."""
-    if indices.dtype == bool:
-        if len(indices) == found.units:
-            return []
-        problem = f"but the mask has {len(indices)}"
-    else:
-        outside = indices[(indices < 0) | (indices >= found.units)]
-        if not outside.size:
-            return []
-        problem = f"so index {outside[0]} is out of range; they run from 0 to {found.units - 1}"
-    return [run_fault(indexed, i, run, problem) for i, runs in found.runs.items() for run in runs]
-
-
-def looks_like_a_mask(indices: object, units: int) -> bool:
-    """Tell whether ints are a 0 or a 1 for each unit. A tuple says that they are not."""
-    values = np.asarray(indices)
-    if isinstance(indices, tuple | range) or values.dtype == bool:
-        return False
-    return len(values) == units > 2 and bool(np.isin(values, (0, 1)).all())
-
-
-MASK_OR_INDICES = (
-    "the indices are a 0 or a 1 for each unit, so they name units 0 and 1 only. For a mask, "
-    "pass bools, as with .astype(bool); for indices, pass a tuple."
-)

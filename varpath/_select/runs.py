@@ -1,7 +1,7 @@
 """Where the units lie along one axis of a leaf, and how to spread, reduce and cut along it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -97,11 +97,24 @@ def by_axis(runs: Iterable[Run]) -> dict[int, list[Run]]:
     return grouped
 
 
-def cut_positions(cuts: Iterable[tuple[Run, np.ndarray]]) -> np.ndarray:
+def cut_positions(cuts: Sequence[tuple[Run, np.ndarray]]) -> np.ndarray:
     """Return an axis's positions in their new order, given the units to keep of some of its runs.
 
-    Runs may lie side by side, or inside one another's units.
+    Runs may lie side by side, or inside one another's units. If the units to keep have leading
+    axes, for a choice in each layer, so has the result.
     """
+    batch = max((kept.shape[:-1] for _, kept in cuts), key=len)
+    if not math.prod(batch):  # There are no layers, so only the length matters.
+        length = len(_cut_line([(run, np.zeros(kept.shape[-1], int)) for run, kept in cuts]))
+        return np.zeros((*batch, length), int)
+    lines = [
+        _cut_line([(run, kept[index[: kept.ndim - 1]]) for run, kept in cuts])
+        for index in np.ndindex(batch)
+    ]
+    return np.reshape(lines, (*batch, len(lines[0])))
+
+
+def _cut_line(cuts: Sequence[tuple[Run, np.ndarray]]) -> np.ndarray:
     # A run that lies inside another's units has the smaller `inner`. Cutting the outer run first
     # moves the inner run's blocks whole, so they can still be found by their first position.
     ordered = sorted(cuts, key=lambda cut: -cut[0].inner)

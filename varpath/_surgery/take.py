@@ -1,34 +1,41 @@
 """Removing units: cutting the same indices out of several leaves and their optimizer slots."""
 
 import functools
+import math
 
 import jax
 import numpy as np
 
-from varpath._core.compare import Fault, refuse
-from varpath._core.errors import VarpathError, warn
+from varpath._core.compare import Fault, check_batch_dims, refuse
+from varpath._core.errors import MismatchError, VarpathError, first_few, warn
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import is_traced
 from varpath._core.placement import sharding_of, take_along
 from varpath._core.types import Array, Leaf, T, Tree
 from varpath._select.axes import (
     AXIS_FIXES,
-    MASK_OR_INDICES,
     AxesLike,
-    UnitAxes,
-    check_indices,
+    LeafRuns,
     find_axes,
-    looks_like_a_mask,
-    parse_indices,
-    run_fault,
 )
+from varpath._select.indices import MASK_OR_INDICES, Indices
 from varpath._select.resolve import resolve_each
-from varpath._select.runs import by_axis, cut_positions
+from varpath._select.runs import Run, cut_positions
 from varpath._select.slots import REINITIALISE_OPTIMIZER
 from varpath._select.states import Optimizers, OptimizerStates
 
+_TITLE = "cannot take these units"
 
-def take(tree: T, /, indices: Array, axes: AxesLike, *, optimizers: Optimizers = None) -> T:
+
+def take(
+    tree: T,
+    /,
+    indices: Array,
+    axes: AxesLike,
+    *,
+    optimizers: Optimizers = None,
+    batch_dims: int = 0,
+) -> T:
     """Keep some units along the named axes of the selected leaves.
 
     The optax slots of a parameter are cut with it, whether or not they are selected.
@@ -40,6 +47,8 @@ def take(tree: T, /, indices: Array, axes: AxesLike, *, optimizers: Optimizers =
         axes: `{where: axis}`. A leaf may be cut along several axes; all must have as many
             units. An axis is an int or an `Axis`.
         optimizers: As in `with_slots`.
+        batch_dims: How many leading axes of the named leaves count layers or members. `indices`
+            then has those axes too, and gives each its own units. Each must keep equally many.
 
     Raises:
         NoMatchError: If part of a selector matches nothing.
@@ -57,36 +66,65 @@ def take(tree: T, /, indices: Array, axes: AxesLike, *, optimizers: Optimizers =
             "the indices are traced, so they cannot be checked. Take outside jit, or keep the "
             "shapes and change the units in place with along()."
         )
-    chosen = parse_indices(indices)
+    check_batch_dims(batch_dims)
     indexed = index_tree(tree)
     select = functools.partial(resolve_each, indexed=indexed)
     found, faults = find_axes(OptimizerStates(indexed, optimizers), axes, select, with_slots=True)
-    kept = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
-    faults += check_indices(indexed, found, chosen) or _check_shards(indexed, found, kept)
-    refuse("cannot take these units", faults, {"shape": REINITIALISE_OPTIMIZER, **AXIS_FIXES})
-    if looks_like_a_mask(indices, found.units):
+    chosen = Indices(indices, batch_dims, first_few([indexed.index.paths[i] for i in found.runs]))
+    faults += chosen.faults(indexed, found, equally_many=True)
+    refuse(_TITLE, faults, {"shape": REINITIALISE_OPTIMIZER, **AXIS_FIXES})
+    if chosen.looks_like_a_mask(found.units):
+        if batch_dims:
+            raise MismatchError(MASK_OR_INDICES)
         warn(MASK_OR_INDICES)
 
-    def cut(i: int) -> Leaf:
-        leaf = indexed.leaves[i]
-        for axis, runs in by_axis(found.runs[i]).items():
-            positions = cut_positions((run, kept) for run in runs)
-            leaf = take_along(leaf, positions, axis, sharding_of(leaf))
-        return leaf
-
-    return indexed.rebuild_with(found.runs, cut, lambda i, j: found.runs[i] == found.runs[j])
+    cuts = _cuts_by_leaf([(found.runs, chosen.kept())])
+    refuse(_TITLE, _check_shards(indexed, cuts))
+    return indexed.rebuild_with(
+        cuts, lambda i: cut_leaf(indexed.leaves[i], cuts[i]), lambda i, j: cuts[i] is cuts[j]
+    )
 
 
-def _check_shards(indexed: IndexedTree[Tree], found: UnitAxes, kept: np.ndarray) -> list[Fault]:
+def cut_leaf(leaf: Leaf, cuts: dict[int, np.ndarray]) -> Leaf:
+    for axis in sorted(cuts, reverse=True):
+        leaf = take_along(leaf, cuts[axis], axis, sharding_of(leaf))
+    return leaf
+
+
+def _cuts_by_leaf(choices: list[tuple[LeafRuns, np.ndarray]]) -> dict[int, dict[int, np.ndarray]]:
+    """Return the positions that each leaf keeps, by axis. Leaves that are cut alike share them."""
+    named: dict[int, dict[int, list[tuple[Run, int]]]] = {}
+    for number, (leaf_runs, _) in enumerate(choices):
+        for i, runs in leaf_runs.items():
+            for run in runs:
+                named.setdefault(i, {}).setdefault(run.axis, []).append((run, number))
+
+    @functools.cache
+    def positions(runs: tuple[tuple[Run, int], ...]) -> np.ndarray:
+        return cut_positions([(run, choices[number][1]) for run, number in runs])
+
+    @functools.cache
+    def cuts(*axes: tuple[tuple[Run, int], ...]) -> dict[int, np.ndarray]:
+        return {runs[0][0].axis: positions(runs) for runs in axes}
+
+    return {i: cuts(*map(tuple, named[i].values())) for i in sorted(named)}
+
+
+def _check_shards(
+    indexed: IndexedTree[Tree], cuts: dict[int, dict[int, np.ndarray]]
+) -> list[Fault]:
     faults = []
-    for i, runs in found.runs.items():
+    for i, own in cuts.items():
         leaf = indexed.leaves[i]
         sharding = sharding_of(leaf)
-        if sharding is None or not found.units:
+        if sharding is None or not math.prod(leaf.shape):
             continue
-        for axis, own in by_axis(runs).items():
+        for axis, positions in own.items():
             shards = leaf.shape[axis] // sharding.shard_shape(leaf.shape)[axis]
-            if len(cut_positions((run, kept) for run in own)) % shards:
-                problem = "and those kept do not divide evenly among its shards"
-                faults.append(run_fault(indexed, i, own[0], problem))
+            if positions.shape[-1] % shards:
+                detail = (
+                    f"the {positions.shape[-1]} positions kept on axis {axis} of {leaf.shape} do "
+                    f"not divide evenly among its {shards} shards"
+                )
+                faults.append(Fault("value", indexed.index.paths[i], detail))
     return faults

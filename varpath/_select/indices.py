@@ -1,0 +1,159 @@
+"""The units that a user chooses, as ints or bools, for a whole leaf or for each layer in it."""
+
+import operator
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from varpath._core.compare import Fault
+from varpath._core.errors import MismatchError, VarpathError
+from varpath._core.index import IndexedTree
+from varpath._core.leaves import describe, is_traced, shape_of
+from varpath._core.types import Array, Tree
+from varpath._select.axes import UnitAxes, run_fault
+
+MASK_OR_INDICES = (
+    "the indices are a 0 or a 1 for each unit, so they name units 0 and 1 only. For a mask, "
+    "pass bools, as with .astype(bool); for indices, pass a tuple."
+)
+_SAME_BATCH = "With batch_dims, name only leaves whose leading axes count the layers or members."
+
+
+class Indices:
+    """Checked indices, which compare and hash by value unless they are traced.
+
+    `place` says in messages what they are for. A `batch_dims` of `None` is read from their rank.
+    """
+
+    def __init__(self, indices: Array, batch_dims: int | None, place: str) -> None:
+        self.given_as_tuple = isinstance(indices, tuple | range)
+        is_one_array = isinstance(indices, tuple) and len(indices) == 1 and shape_of(indices[0])
+        if is_one_array and not batch_dims:
+            raise VarpathError(
+                "indices is a tuple of one array, as jnp.where(mask) returns. Pass the mask itself."
+            )
+        self.array = _as_array(indices, place)
+        if is_traced(self.array) and (self.array.dtype != bool or not self.array.ndim):
+            raise VarpathError(
+                f"along(..., {place}) was given traced {describe(self.array)}. Traced indices "
+                "cannot be checked, so pass one bool for each unit: "
+                "jnp.zeros(units, bool).at[indices].set(True)."
+            )
+        self.batch_dims: int = self.array.ndim - 1
+        if batch_dims is not None and batch_dims != self.batch_dims:
+            raise VarpathError(
+                f"the indices for {place} are {describe(self.array)}, but batch_dims={batch_dims} "
+                f"takes {batch_dims + 1}-dimensional ones. {self._advice_on_rank()}"
+            )
+
+    def _advice_on_rank(self) -> str:
+        if not self.batch_dims:
+            return "To choose the same units in every layer, leave batch_dims out."
+        return f"To give each layer or member its own units, pass batch_dims={self.batch_dims}."
+
+    def typed(self) -> object:
+        """Return indices that mean the same, as plain values where those keep the dtype."""
+        if is_traced(self.array) or not self.array.size:
+            return self.array
+        return tuple(self.array.tolist()) if self.given_as_tuple else self.array.tolist()
+
+    def looks_like_a_mask(self, units: int) -> bool:
+        """Tell whether ints are a 0 or a 1 for each unit. A tuple says that they are not."""
+        if self.given_as_tuple or self.array.dtype == bool:
+            return False
+        return self.array.shape[-1] == units > 2 and bool(np.isin(self.array, (0, 1)).all())
+
+    def flags(self, units: int) -> Array:
+        """Return one bool for each unit, on the last axis."""
+        if self.array.dtype == bool:
+            return self.array
+        if self.looks_like_a_mask(units):
+            raise MismatchError(MASK_OR_INDICES)
+        flags = np.zeros((*self.array.shape[:-1], units), bool)
+        np.put_along_axis(flags, self.array, True, -1)
+        return flags
+
+    def kept(self) -> np.ndarray:
+        """Return the units' numbers, on the last axis. Each layer must have equally many."""
+        chosen = np.asarray(self.array)
+        if chosen.dtype != bool:
+            return chosen
+        return chosen.nonzero()[-1].reshape(*chosen.shape[:-1], chosen.sum(-1).max(initial=0))
+
+    def faults(
+        self, indexed: IndexedTree[Tree], found: UnitAxes, *, equally_many: bool = False
+    ) -> list[Fault]:
+        """Report the leaves that these indices do not fit."""
+        batch = self.array.shape[:-1]
+        faults = []
+        for i, runs in found.runs.items():
+            path, shape = indexed.index.paths[i], shape_of(indexed.leaves[i])
+            if shape[: len(batch)] != batch:
+                detail = f"expected the indices' leading axes {batch}, found {shape}"
+                faults.append(Fault("value", path, detail, _SAME_BATCH))
+            elif runs[0].axis < len(batch):
+                detail = f"axis {runs[0].axis} is one of the batch_dims={len(batch)} leading axes"
+                faults.append(Fault("value", path, detail))
+        problem = self._problem(found.units)
+        if equally_many and not problem:
+            problem = self._unequal_counts()
+        for i, runs in found.runs.items() if problem else ():
+            faults += [run_fault(indexed, i, run, problem) for run in runs]
+        return faults
+
+    def _problem(self, units: int) -> str:
+        if self.array.dtype == bool:
+            length = self.array.shape[-1]
+            return "" if length == units else f"but the mask has {length}"
+        outside = self.array[(self.array < 0) | (self.array >= units)]
+        if not outside.size:
+            return ""
+        return f"so index {outside[0]} is out of range; they run from 0 to {units - 1}"
+
+    def _unequal_counts(self) -> str:
+        counts = np.unique(self.array.sum(-1))
+        if self.array.dtype != bool or len(counts) < 2:
+            return ""
+        return (
+            f"and its layers would keep from {counts[0]} to {counts[-1]} of them, but each must "
+            "keep equally many; take the first of argsort(-scores) for each"
+        )
+
+    def _key(self) -> Hashable:
+        if is_traced(self.array):
+            return id(self.array)
+        return self.array.shape, self.array.dtype, self.array.tobytes()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Indices) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return operator.getitem, ([self.typed()], 0)  # A pickle holds the plain indices.
+
+    def __repr__(self) -> str:
+        if is_traced(self.array) or self.array.size > 16:
+            return f"<{describe(self.array)}>"
+        return repr(self.array.tolist())
+
+
+def _as_array(indices: Array, place: str) -> Array:
+    """Return indices as an array. Concrete ones are copied, and must be ints or bools."""
+    if is_traced(indices):
+        return indices
+    if isinstance(indices, list | tuple) and any(map(is_traced, jax.tree.leaves(indices))):
+        return jnp.array(indices)
+    try:
+        chosen = np.array(indices)
+    except ValueError:
+        raise MismatchError(
+            f"the indices for {place} have rows of unequal lengths. In take(), each layer must "
+            "keep equally many units. In along(), pass one bool for each layer and unit."
+        ) from None
+    if not chosen.ndim or (chosen.size and chosen.dtype.kind not in "iub"):
+        raise VarpathError(f"indices is a sequence of ints or bools, not {describe(indices)}.")
+    return chosen if chosen.dtype == bool else chosen.astype(np.int64)
