@@ -220,7 +220,8 @@ with jax.set_mesh(mesh):
     everything()
     every_bit()
     each_layer_its_own_units()
-    nnx_templates()
+    if not explicit:  # The oldest Flax cannot build this model on an explicit mesh.
+        nnx_templates()
     slope = jax.grad(lambda t: vp.l2_norm(t, squared=True) / 2)(tree)
     check(slope)
     if explicit:  # Here a trace sees shardings, so they survive even when only it sees the tree.

@@ -299,3 +299,10 @@ def _take_in_jax(sharding: Sharding | None, positions: Array, axis: int, array: 
     else:
         taken = array[(*leading, positions)]
     return jnp.moveaxis(taken, len(batch), axis) if batch else taken
+
+
+def choose_by(mask: Array, chosen: Array, other: Array, like: jax.Array) -> jax.Array:
+    """Call `jnp.where`. On an explicit mesh, a mask of `like`'s shape needs its sharding too."""
+    if mask.shape == like.shape:
+        mask = put(jnp.asarray(mask), sharding_of(like))
+    return jnp.where(mask, chosen, other)

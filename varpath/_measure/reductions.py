@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from varpath._core.leaves import kind_of
-from varpath._core.placement import is_explicit, sharding_of, unshard
+from varpath._core.placement import choose_by, is_explicit, sharding_of, unshard
 from varpath._core.types import Array, DType
 from varpath._select.runs import Run
 from varpath._select.selection import Part, expand_to_leaf
@@ -58,7 +58,7 @@ class Operand(NamedTuple):
         """Put `other` at the elements that do not count."""
         if self.mask is None:
             return values
-        return jnp.where(self.mask, values, jnp.asarray(other, values.dtype))
+        return choose_by(self.mask, values, jnp.asarray(other, values.dtype), like=values)
 
     def reduce(self, values: jax.Array, how: Reduction) -> Array:
         """Reduce the elements that count, to the batch axes and one value for each unit."""

@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from varpath._core.cache import same_structure
@@ -25,6 +24,7 @@ from varpath._core.leaves import (
 )
 from varpath._core.placement import (
     allow_non_finite,
+    choose_by,
     in_device_memory,
     place_like,
     private_copy,
@@ -165,7 +165,7 @@ def same_part(a: Part | None, b: Part | None) -> bool:
 def _choose(part: Part, new: Array, old: Array) -> jax.Array:
     new, old = in_device_memory(new), in_device_memory(old)
     new = put(new, sharding_of(old))
-    return jnp.where(part.mask(old.ndim), new, old)
+    return choose_by(part.mask(old.ndim), new, old, like=old)
 
 
 def expand_to_leaf(values: Array, axes: Axes, ndim: int) -> Array:
