@@ -357,3 +357,51 @@ def stats_by_group(tree, keep=False):
 
 def stats_by_unit(tree):
     return stats_by_group(tree, keep=True)
+
+
+def masks_for_each_layer(tree):
+    """Clear other units in each layer of a stack, by a traced mask."""
+    mask = jax.device_put(np.random.default_rng(0).random(tree["bias"].shape) < 0.25)
+
+    def ours(tree, mask):
+        units = vp.along(mask, {"bias|up": -1, "down": 1}, batch_dims=1)
+        return vp.tree_map(jnp.zeros_like, tree, where=units)
+
+    def by_hand(tree, mask):
+        masks = {"bias": mask, "up": mask[:, None, :], "down": mask[:, :, None]}
+        return {name: jnp.where(masks[name], 0, leaf) for name, leaf in tree.items()}
+
+    return _in_jit(lambda both: ours(*both), lambda both: by_hand(*both), (tree, mask))
+
+
+def take_new_shapes(params):
+    """Cut the inner channels of every block, with Adam's moments, to widths not seen before."""
+    state = {"params": params, "opt_state": {"mu": params, "nu": params}}
+    host = jax.device_get(state)
+    inner = {"conv1": 3, "scale": 0, "bias": 0, "conv2": 2}
+    widths = {name: len(block["bias"]) for name, block in params.items()}
+    rounds = itertools.count(1), itertools.count(1)
+
+    def choice(side):
+        rng = np.random.default_rng(next(rounds[side]))
+        return {
+            name: rng.permutation(width)[: rng.integers(width // 2, width)]
+            for name, width in widths.items()
+        }
+
+    def ours():
+        cut = state
+        for name, kept in choice(0).items():
+            cut = vp.take(cut, kept, {f"/params/{name}/{leaf}": a for leaf, a in inner.items()})
+        return cut
+
+    def in_numpy():
+        kept = choice(1)
+
+        def cut(path, leaf):
+            name, key = (entry.key for entry in path[-2:])
+            return leaf.take(kept[name], inner[key])
+
+        return jax.tree.map_with_path(cut, host)
+
+    return Contest(ours, in_numpy)

@@ -1,5 +1,7 @@
 """The trees that are measured."""
 
+import itertools
+
 import flax.core
 import jax
 import numpy as np
@@ -43,6 +45,17 @@ def layers(count):
     return filled({f"layer_{i}": {"bias": (8,), "kernel": (8, 8)} for i in range(count)})
 
 
+def resnet_blocks():
+    """Return the eight blocks of a ResNet-18: 11M floats."""
+    blocks = {}
+    for i, (before, width) in enumerate(
+        itertools.pairwise(np.repeat([64, 64, 128, 256, 512], 2)[1:])
+    ):
+        convolutions = {"conv1": (3, 3, before, width), "conv2": (3, 3, width, width)}
+        blocks[f"block_{i}"] = convolutions | {"scale": (width,), "bias": (width,)}
+    return filled(blocks)
+
+
 def train_state():
     """Return 21 blocks with Adam's moments, after a step: 1,010 leaves."""
     state = TrainState.create(apply_fn=None, params=transformer(21, 8), tx=optax.adam(0.1))
@@ -79,5 +92,7 @@ TREES = {
     "200 JAX scalars": lambda: jax.device_put(jax.tree.map(np.float32, python_scalars())),
     "1,000 groups": lambda: layers(1000),
     "1,200 leaves": lambda: layers(600),
+    "96 layers": lambda: filled({"bias": (96, 512), "up": (96, 128, 512), "down": (96, 512, 128)}),
+    "ResNet-18": resnet_blocks,
     "64 nets": lambda: filled({"bias": (10,), "kernel": (784, 10)}),
 }

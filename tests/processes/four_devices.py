@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import large
 import numpy as np
 import pytest
+import zoo
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -188,7 +189,10 @@ def each_layer_its_own_units():
     flags = (keep[:, :, None] == np.arange(8)).any(1)
     axes = {None: 1}
     taken = {key: np.take_along_axis(x, keep, 1) for key, x in host.items()}
-    check(vp.take(tree, keep, axes, batch_dims=1), taken)
+    with zoo.compilations() as compiled:
+        result = vp.take(tree, keep, axes, batch_dims=1)
+    assert len(compiled) <= 1
+    check(result, taken)
     assert not vp.diff(jax.jit(lambda t: vp.take(t, keep, axes, batch_dims=1))(tree), taken)
 
     def clear(tree, flags):

@@ -154,3 +154,21 @@ def test_ints_that_look_like_a_mask_warn():
 def test_narrow_indices_reach_into_a_long_axis(dtype):
     cut = vp.take([jnp.arange(600)], np.array([127, 0], dtype), {None: vp.Axis(0, inner=2)})
     assert cut[0].tolist() == [254, 255, 0, 1]
+
+
+def test_new_shapes_compile_nothing_on_a_cpu_and_one_program_elsewhere():
+    state = zoo.train_state(width=29)
+    with zoo.compilations() as compiled:
+        cut = vp.take(state, range(23), {"body": -1, "head/kernel": 0})
+    assert len(compiled) == (jax.default_backend() != "cpu")
+    kernel = state.params["body"]["kernel"]
+    zoo.assert_same(cut.params["body"]["kernel"], kernel[:, :23])
+    assert cut.params["body"]["kernel"].committed == kernel.committed
+
+
+def test_keys_and_weak_types_share_one_program():
+    tree = [jax.random.split(jax.random.key(0), 7), jnp.full(7, 2.0), jnp.full((7, 7), 3)]
+    with zoo.compilations() as compiled:
+        cut = vp.take(tree, [5, 1], {None: 0})
+    assert len(compiled) == 1
+    zoo.assert_same(cut, [leaf[np.array([5, 1])] for leaf in tree])

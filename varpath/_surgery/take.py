@@ -10,8 +10,8 @@ from varpath._core.compare import Fault, check_batch_dims, refuse
 from varpath._core.errors import MismatchError, VarpathError, first_few, warn
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import is_traced
-from varpath._core.placement import sharding_of, take_along
-from varpath._core.types import Array, Leaf, T, Tree
+from varpath._core.placement import sharding_of
+from varpath._core.types import Array, T, Tree
 from varpath._select.axes import (
     AXIS_FIXES,
     AxesLike,
@@ -23,6 +23,7 @@ from varpath._select.resolve import resolve_each
 from varpath._select.runs import Run, cut_positions
 from varpath._select.slots import REINITIALISE_OPTIMIZER
 from varpath._select.states import Optimizers, OptimizerStates
+from varpath._surgery.cutting import Cuts, cut_leaves
 
 _TITLE = "cannot take these units"
 
@@ -80,18 +81,13 @@ def take(
 
     cuts = _cuts_by_leaf([(found.runs, chosen.kept())])
     refuse(_TITLE, _check_shards(indexed, cuts))
-    return indexed.rebuild_with(
-        cuts, lambda i: cut_leaf(indexed.leaves[i], cuts[i]), lambda i, j: cuts[i] is cuts[j]
-    )
+    aliases = indexed.aliases()
+    distinct = {i: own for i, own in cuts.items() if cuts.get(aliases.get(i, -1)) is not own}
+    leaves = cut_leaves(indexed.leaves, distinct)
+    return indexed.rebuild_with(cuts, leaves.__getitem__, lambda i, j: cuts[i] is cuts[j])
 
 
-def cut_leaf(leaf: Leaf, cuts: dict[int, np.ndarray]) -> Leaf:
-    for axis in sorted(cuts, reverse=True):
-        leaf = take_along(leaf, cuts[axis], axis, sharding_of(leaf))
-    return leaf
-
-
-def _cuts_by_leaf(choices: list[tuple[LeafRuns, np.ndarray]]) -> dict[int, dict[int, np.ndarray]]:
+def _cuts_by_leaf(choices: list[tuple[LeafRuns, np.ndarray]]) -> dict[int, Cuts]:
     """Return the positions that each leaf keeps, by axis. Leaves that are cut alike share them."""
     named: dict[int, dict[int, list[tuple[Run, int]]]] = {}
     for number, (leaf_runs, _) in enumerate(choices):
@@ -104,15 +100,13 @@ def _cuts_by_leaf(choices: list[tuple[LeafRuns, np.ndarray]]) -> dict[int, dict[
         return cut_positions([(run, choices[number][1]) for run, number in runs])
 
     @functools.cache
-    def cuts(*axes: tuple[tuple[Run, int], ...]) -> dict[int, np.ndarray]:
+    def cuts(*axes: tuple[tuple[Run, int], ...]) -> Cuts:
         return {runs[0][0].axis: positions(runs) for runs in axes}
 
     return {i: cuts(*map(tuple, named[i].values())) for i in sorted(named)}
 
 
-def _check_shards(
-    indexed: IndexedTree[Tree], cuts: dict[int, dict[int, np.ndarray]]
-) -> list[Fault]:
+def _check_shards(indexed: IndexedTree[Tree], cuts: dict[int, Cuts]) -> list[Fault]:
     faults = []
     for i, own in cuts.items():
         leaf = indexed.leaves[i]
