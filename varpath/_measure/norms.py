@@ -88,6 +88,7 @@ def group_norms(
     squared: bool = False,
     batch_dims: int = 0,
     keep: AxesLike | None = None,
+    where: SelectorLike = None,
 ) -> dict[str, jax.Array]:
     r"""Return the L2 norm of each group of leaves, as `l2_norm` would.
 
@@ -100,6 +101,7 @@ def group_norms(
         batch_dims: How many leading axes, shared by the leaves of a group, to keep.
         keep: `{where: axis}`, for one norm for each unit. A group that it does not name stays
             a scalar.
+        where: The leaves, or parts of leaves, that count in any group; all by default.
 
     Raises:
         NoMatchError: If part of a selector matches nothing.
@@ -112,7 +114,7 @@ def group_norms(
         {'/block_0': 2.0, '/block_1': 3.0}
     """
     indexed = index_tree(tree)
-    found = find_groups(groups, indexed, fixed_shape=bool(batch_dims or keep))
+    found = find_groups(groups, indexed, fixed_shape=bool(batch_dims or keep), where=where)
     kept = kept_axes(indexed, keep)
     norms = measure_groups(Measure(_norm, bool(squared)), indexed, found, kept, batch_dims)
     return by_name(found, groups, norms, lambda number: _zero(indexed, found.members[number]))
@@ -131,7 +133,14 @@ def _zero(indexed: IndexedTree[Tree], positions: Sequence[int]) -> jax.Array:
 
 
 def group_cosines(
-    a: Tree, b: Tree, /, groups: GroupsLike, *, keep: AxesLike | None = None
+    a: Tree,
+    b: Tree,
+    /,
+    groups: GroupsLike,
+    *,
+    keep: AxesLike | None = None,
+    where: SelectorLike = None,
+    batch_dims: int = 0,
 ) -> dict[str, jax.Array]:
     """Return the cosine between two trees' floating and complex leaves, for each group.
 
@@ -142,6 +151,8 @@ def group_cosines(
         b: Another, in containers of any type. Leaves are matched by path.
         groups: As in `group_norms`.
         keep: As in `group_norms`.
+        where: As in `group_norms`.
+        batch_dims: As in `group_norms`.
 
     Raises:
         NoMatchError: If part of a selector matches nothing.
@@ -154,10 +165,12 @@ def group_cosines(
         -1.0
     """
     indexed = index_tree(a)
-    found = find_groups(groups, indexed, strict=True, fixed_shape=bool(keep))
+    found = find_groups(
+        groups, indexed, strict=True, fixed_shape=bool(batch_dims or keep), where=where
+    )
     other = _counterparts(indexed, found, index_tree(b))
     kept = kept_axes(indexed, keep)
-    results = measure_groups(Measure(_cosine), indexed, found, kept, other=other)
+    results = measure_groups(Measure(_cosine), indexed, found, kept, batch_dims, other)
 
     def empty(number: int) -> jax.Array:
         refuse_non_floating(indexed, found, number)

@@ -71,12 +71,11 @@ class Operand(NamedTuple):
         return over_axes(self.kept.by_unit(unshard(line, self.batch_dims)), (-3, -1))
 
     def broadcast(self, reduced: jax.Array, values: jax.Array) -> jax.Array:
-        """Make a result of `reduce`, with no batch axes, broadcast against the values."""
-        if self.kept is None:
-            return reduced
-        return jnp.asarray(
-            expand_to_leaf(self.kept.spread(reduced), (self.kept.axis,), values.ndim)
-        )
+        """Make a result of `reduce` broadcast against the values."""
+        axes = tuple(range(self.batch_dims))
+        if self.kept is not None:
+            reduced, axes = jnp.asarray(self.kept.spread(reduced)), (*axes, self.kept.axis)
+        return jnp.asarray(expand_to_leaf(reduced, axes, values.ndim))
 
 
 def operands_of(members: Sequence[Member], batch_dims: int, join_up_to: int) -> list[Operand]:

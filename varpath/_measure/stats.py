@@ -1,6 +1,7 @@
 """Statistics of groups of leaves."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -23,6 +24,7 @@ from varpath._measure.reductions import (
 from varpath._select.axes import AxesLike
 from varpath._select.resolve import Groups, GroupsLike, find_groups
 from varpath._select.selection import Part
+from varpath._select.selectors import SelectorLike
 
 STATS = ("norm", "rms", "max_abs", "nonfinite", "mean", "std", "min", "max", "zeros")
 
@@ -34,6 +36,8 @@ def group_stats(
     stats: Sequence[str] = ("norm", "rms", "max_abs", "nonfinite"),
     *,
     keep: AxesLike | None = None,
+    where: SelectorLike = None,
+    batch_dims: int = 0,
 ) -> dict[str, dict[str, jax.Array]]:
     """Return statistics of each group's floating and complex elements, taken together.
 
@@ -46,6 +50,8 @@ def group_stats(
         stats: Any of `norm`, `rms`, `max_abs`, `mean`, `std`, `min` and `max`; and the counts
             `nonfinite` and `zeros`, which are int32, or float32 for 2**31 elements or more.
         keep: As in `group_norms`.
+        where: As in `group_norms`.
+        batch_dims: As in `group_norms`.
 
     Raises:
         NoMatchError: If part of a selector matches nothing.
@@ -60,10 +66,13 @@ def group_stats(
     """
     names = _checked(stats)
     indexed = index_tree(tree)
-    found = find_groups(groups, indexed, strict=True, fixed_shape=bool(keep))
+    found = find_groups(
+        groups, indexed, strict=True, fixed_shape=bool(batch_dims or keep), where=where
+    )
     if {"min", "max"} & {*names}:
         _refuse_complex(indexed, found)
-    results = measure_groups(Measure(_compute, names), indexed, found, kept_axes(indexed, keep))
+    kept = kept_axes(indexed, keep)
+    results = measure_groups(Measure(_compute, names), indexed, found, kept, batch_dims)
 
     def empty(number: int) -> tuple[jax.Array, ...]:
         refuse_non_floating(indexed, found, number)
@@ -110,7 +119,8 @@ class _Statistics:
     def __init__(self, operands: list[Operand]) -> None:
         self.operands = operands
         self.dtype = operands[0].dtype
-        self.total = sum(leaves[0].size for operand in operands for leaves in operand.leaves)
+        shapes = [x.shape[operand.batch_dims :] for operand in operands for (x,) in operand.leaves]
+        self.total = sum(map(math.prod, shapes))  # For each index of the batch axes.
 
     @functools.cached_property
     def _squares(self) -> jax.Array:

@@ -183,6 +183,20 @@ class Groups(NamedTuple):
         """The positions of the leaves that are in any group, in order."""
         return sorted(set().union(*self.members))
 
+    def within(self, selection: Selection) -> "Groups":
+        """Keep only what is selected of each group."""
+        members, every_parts = [], []
+        for number, positions in enumerate(self.members):
+            kept = tuple(i for i in positions if selection.marks[i])
+            own = self.parts[number] if self.parts else {}
+            parts = {i: own[i] for i in kept if i in own}
+            for i in selection.parts.keys() & kept:
+                part = selection.parts[i]
+                parts[i] = parts[i].joined(part, needs_all=True) if i in parts else part
+            members.append(kept)
+            every_parts.append(parts)
+        return Groups(self.names, tuple(members), every_parts if any(every_parts) else ())
+
     def without_aliases(self, indexed: IndexedTree[Tree]) -> "Groups":
         """Keep one path of each shared NNX variable in a group, with all that is selected of it."""
         aliases = indexed.aliases()
@@ -210,12 +224,20 @@ def find_groups(
     *,
     strict: bool = False,
     fixed_shape: bool = False,
+    where: SelectorLike = None,
 ) -> Groups:
-    """Evaluate any form of `groups`.
+    """Evaluate any form of `groups`, and keep what `where` selects of each.
 
     With `fixed_shape`, a group that is empty only because `along` chooses none of some numbered
     layers keeps those layers, with no element selected, as it does when the mask is traced.
     """
+    if where is not None:
+        scope = Scope(indexed, keeps_unchosen_layers=True)  # So that every mask gives one result.
+        (selection,) = _select([as_selector(where)], scope)
+        _report_misses([scope], strict=True)
+        return find_groups(groups, indexed, strict=strict, fixed_shape=fixed_shape).within(
+            selection
+        )
     if isinstance(groups, Mapping):
         wheres = list(groups.values())
         selections = resolve_each(wheres, indexed, strict=strict)
