@@ -68,6 +68,7 @@ COMPUTING = {
     "group_norms": lambda t: vp.group_norms(t, {"all": None, "rows": ROWS}),
     "group_stats": lambda t: vp.group_stats(t, {"all": None, "rows": ROWS}, STATS),
     "l2_norm": lambda t: (vp.l2_norm(t), vp.l2_norm(t, keep={"b|w": 0})),
+    "unit_matrix": lambda t: vp.unit_matrix(t, {"b|w": 0}),
 }
 # These read no values, so a trace changes nothing for them.
 STRUCTURAL = {
@@ -204,6 +205,10 @@ HONOURED = {
     "tree_map_with_path": (
         lambda w: vp.tree_map_with_path(lambda _, x: 0 * x, TREE, where=w),
         CLEARED,
+    ),
+    "unit_matrix": (
+        lambda w: vp.unit_matrix(TREE, {"w": 0}, where=w),
+        np.float32([[0, 0], [3, 4], [0, 0]]),
     ),
     "with_slots": (lambda w: vp.size(TREE, where=vp.with_slots(w)), 2),
 }

@@ -20,6 +20,7 @@ from varpath._inspect.summary import size, summarize
 from varpath._json.columns import read_columns
 from varpath._json.documents import from_json, read_json, to_json, write_json
 from varpath._json.logs import append_jsonl, read_jsonl
+from varpath._measure.matrix import unit_matrix
 from varpath._measure.norms import group_cosines, group_norms, l2_norm
 from varpath._measure.stats import group_stats
 from varpath._select.along import along
@@ -91,6 +92,7 @@ __all__ = [
     "transfer",
     "tree_map",
     "tree_map_with_path",
+    "unit_matrix",
     "unstack",
     "update",
     "var_util",

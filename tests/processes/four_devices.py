@@ -195,6 +195,11 @@ def each_layer_its_own_units():
     check(result, taken)
     assert not vp.diff(jax.jit(lambda t: vp.take(t, keep, axes, batch_dims=1))(tree), taken)
 
+    stacked = np.stack(list(host.values()), -1)
+    np.testing.assert_array_equal(vp.unit_matrix(tree, axes, batch_dims=1), stacked)
+    stats = vp.group_stats(tree, 0, "std", batch_dims=1, where="a|c|d")[""]
+    np.testing.assert_allclose(stats["std"], stacked[..., [0, 2, 3]].std((1, 2)), rtol=1e-5)
+
     def clear(tree, flags):
         return vp.tree_map(jnp.zeros_like, tree, where=vp.along(flags, axes, batch_dims=1))
 

@@ -39,6 +39,7 @@ class Measure(NamedTuple):
 
     function: Callable[..., Tree]
     setting: Hashable = None
+    may_join: bool = True  # Joining small leaves changes the order of the operands.
 
 
 class _CompileKey(NamedTuple):
@@ -79,11 +80,12 @@ def measure_groups(
         if message := why_mixed_with_slots(indexed, groups.members, kept):
             warn(message)
     groups = groups.without_aliases(indexed)
-    used = groups.members[0] if len(groups.members) == 1 else tuple(groups.positions)
+    is_one_range = len(groups.members) == 1 and isinstance(groups.members[0], range)
+    used = groups.members[0] if is_one_range else tuple(groups.positions)
     columns = [_arguments(indexed.at(used), indexed, used)]
     if other is not None:
         columns.append(_arguments([other[i] for i in used], indexed, used))
-    join_up_to = JOIN_UP_TO if all(map(_on_one_device, columns)) else -1
+    join_up_to = JOIN_UP_TO if measure.may_join and all(map(_on_one_device, columns)) else -1
     plan = _CompileKey(used, groups.members, tuple((kept or {}).items()), batch_dims, join_up_to)
     run = _run if len(groups.members) <= GROUPS_AT_ONCE else _run_in_batches
     results: list[Tree | None] = run(columns, groups.parts, measure, plan)

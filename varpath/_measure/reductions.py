@@ -72,7 +72,7 @@ class Operand(NamedTuple):
 
     def broadcast(self, reduced: jax.Array, values: jax.Array) -> jax.Array:
         """Make a result of `reduce` broadcast against the values."""
-        axes = tuple(range(self.batch_dims))
+        axes, reduced = tuple(range(self.batch_dims)), unshard(reduced)
         if self.kept is not None:
             reduced, axes = jnp.asarray(self.kept.spread(reduced)), (*axes, self.kept.axis)
         return jnp.asarray(expand_to_leaf(reduced, axes, values.ndim))

@@ -1,0 +1,80 @@
+"""A matrix with a row of weights for each unit."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from varpath._core.compare import Fault, refuse
+from varpath._core.errors import MismatchError
+from varpath._core.index import IndexedTree, index_tree
+from varpath._core.leaves import FLOATING, describe, kind_of
+from varpath._core.placement import unshard
+from varpath._core.types import Tree
+from varpath._measure.groups import Measure, kept_axes, measure_groups, why_mixed_with_slots
+from varpath._measure.reductions import Operand
+from varpath._select.axes import AxesLike, LeafRuns
+from varpath._select.resolve import Groups, find_groups
+from varpath._select.selectors import SelectorLike
+
+
+def unit_matrix(
+    tree: Tree, /, axes: AxesLike, *, where: SelectorLike = None, batch_dims: int = 0
+) -> jax.Array:
+    """Return each unit's weights as a row, in the shape `(*batch, units, weights)`.
+
+    The leaves are taken in the order of their paths, so two trees with the same paths give the
+    same order of columns. The dtype is at least float32. Where a unit's row in a leaf meets its
+    own column, that weight appears once, and the second place holds 0.
+
+    Args:
+        tree: Any pytree, such as parameters or gradients.
+        axes: `{where: axis}`, as in `take`.
+        where: Which of those leaves to use; all by default. Unselected parts of a leaf are 0.
+        batch_dims: How many leading axes of the leaves count layers or members.
+
+    Raises:
+        NoMatchError: If part of a selector matches nothing.
+        MismatchError: If the axes do not fit, or no leaf is left. Also if a leaf is not floating,
+            or optimizer state would be mixed with weights.
+
+    Examples:
+        >>> layer = {"bias": jnp.array([1.0, 2.0]), "kernel": jnp.array([[3.0, 4.0], [5.0, 6.0]])}
+        >>> vp.unit_matrix(layer, {"bias|kernel": -1})
+        Array([[1., 3., 5.],
+               [2., 4., 6.]], dtype=float32)
+    """
+    indexed = index_tree(tree)
+    kept = kept_axes(indexed, axes) or {}
+    group = find_groups(0, indexed, where=where)
+    paths = indexed.index.paths
+    used = sorted(kept.keys() & group.positions, key=paths.__getitem__)
+    _check_leaves(indexed, used, kept)
+    group = Groups([""], (tuple(used),), group.parts)
+    (matrix,) = measure_groups(Measure(_rows, may_join=False), indexed, group, kept, batch_dims)
+    return jnp.asarray(matrix)
+
+
+def _check_leaves(indexed: IndexedTree[Tree], used: list[int], kept: LeafRuns) -> None:
+    if not used:
+        raise MismatchError(
+            "`axes` and `where` have no leaf in common, so the rows would be empty."
+        )
+    faults = [
+        Fault("dtype", path, f"is {describe(leaf)}")
+        for path, leaf in indexed.by_path(used).items()
+        if kind_of(leaf) not in FLOATING
+    ]
+    fix = "Convert them with astype(), or leave them out with where=floating."
+    refuse("a unit's weights are floating or complex, but these are not", faults, {"dtype": fix})
+    if message := why_mixed_with_slots(indexed, [used], kept):
+        raise MismatchError(message)
+
+
+def _rows(operands: list[Operand], _: None) -> jax.Array:
+    blocks = [
+        operand.kept.rows(unshard(operand.values()), operand.batch_dims)
+        for operand in operands
+        if operand.kept
+    ]
+    dtype = np.result_type(*(block.dtype for block in blocks))  # Some may be complex.
+    return jnp.concatenate([block.astype(dtype) for block in blocks], -1)
