@@ -1,0 +1,1 @@
+"""Finding the units of a model from its own function."""

@@ -1,0 +1,291 @@
+"""Symbolic dimensions: which positions of an array's axis can be reordered together.
+
+A dimension is an atom, a sum or a product. The positions of a free atom can be put in any order.
+A sum lays its parts side by side, as a concatenation does, and a product nests its two parts, as a
+reshape does. So an order for each atom gives an order for every dimension.
+
+Dimensions that must have the same order are joined by union-find. An atom becomes a sum or a
+product when an operation needs it to. Every operation here succeeds: where two structures cannot
+be reconciled, their atoms are fixed, which means that they keep their order.
+"""
+
+import bisect
+import enum
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+
+from varpath._select.runs import Frame, Run
+from varpath._trace.reasons import REGROUPED, SINGLE_POSITIONS, Reason, Site
+
+
+class Form(enum.IntEnum):
+    """How a dimension is made up. Of two that are joined, the later form is kept."""
+
+    ATOM = enum.auto()
+    SUM = enum.auto()
+    PRODUCT = enum.auto()
+
+
+class Dim:
+    """A symbolic dimension. Only the root of those that are joined has the current structure."""
+
+    __slots__ = ("form", "parent", "parts", "reason", "size")
+
+    def __init__(self, size: int, reason: Reason | None = None) -> None:
+        self.size = size
+        self.reason = reason  # Why it is fixed. All its parts are then fixed too.
+        self.form = Form.ATOM
+        self.parts: Sequence[Dim] = ()
+        self.parent: Dim | None = None
+
+    def root(self) -> "Dim":
+        """Return the dimension that stands for all those joined to this one."""
+        root = self
+        while root.parent is not None:
+            root = root.parent
+        dim = self
+        while dim.parent is not None:
+            dim.parent, dim = root, dim.parent
+        return root
+
+    def flattened(self, form: Form) -> list["Dim"]:
+        """Return the terms of nested sums, or the factors of nested products, in order."""
+        found, pending = [], [self]
+        while pending:
+            dim = pending.pop().root()
+            if dim.form is form:
+                pending += reversed(dim.parts)
+            else:
+                found.append(dim)
+        return found
+
+    def walk(self) -> Iterator["Dim"]:
+        """Yield this dimension and all that it is made of."""
+        pending = [self]
+        while pending:
+            dim = pending.pop().root()
+            yield dim
+            pending += reversed(dim.parts)
+
+    def runs(self, axis: int) -> Iterator[tuple["Dim", Run]]:
+        """Yield each atom with its positions, from left to right."""
+        pending: list[tuple[Dim, int, tuple[Frame, ...]]] = [(self, 1, (Frame(),))]
+        while pending:
+            dim, inner, frames = pending.pop()
+            dim = dim.root()
+            if dim.form is Form.ATOM:
+                yield dim, Run(axis, dim.size, inner, frames)
+            elif dim.form is Form.PRODUCT:
+                first, second = dim.parts
+                repeated = frames[0]._replace(outer=frames[0].outer * first.size)
+                pending.append((second, inner, (repeated, *frames[1:])))
+                pending.append((first, inner * second.size, frames))
+            else:
+                after = 0
+                for term in reversed(dim.flattened(Form.SUM)):
+                    before = dim.size - after - term.size
+                    pending.append((term, inner, _placed(frames, before * inner, after * inner)))
+                    after += term.size
+
+
+def _placed(frames: tuple[Frame, ...], before: int, after: int) -> tuple[Frame, ...]:
+    """Return the frames of a piece of a block, given what lies before and after it there."""
+    innermost = frames[0]
+    if innermost.outer > 1:
+        return (Frame(1, before, after), *frames)
+    return (Frame(1, innermost.before + before, innermost.after + after), *frames[1:])
+
+
+def concatenation(terms: Sequence[Dim]) -> Dim:
+    """Lay dimensions side by side."""
+    if len(terms) == 1:
+        return terms[0]
+    dim = Dim(sum(term.size for term in terms))
+    dim.form, dim.parts = Form.SUM, terms
+    return dim
+
+
+def product(outer: Dim, inner: Dim) -> Dim:
+    """Nest two dimensions."""
+    if 1 in (outer.size, inner.size):
+        return inner if outer.size == 1 else outer
+    dim = Dim(outer.size * inner.size)
+    dim.form, dim.parts = Form.PRODUCT, (outer, inner)
+    return dim
+
+
+def fix(dim: Dim, reason: Reason) -> None:
+    """Keep the order of a dimension. Parts that are fixed already keep their reason."""
+    pending = [dim]
+    while pending:
+        dim = pending.pop().root()
+        if dim.reason is None:
+            dim.reason = reason
+            pending += dim.parts
+
+
+class Algebra:
+    """The operations that may refine or fix a dimension. They give `site` in their reasons."""
+
+    def __init__(self) -> None:
+        self.site: Site | None = None
+        self.scrambled: list[Dim] = []  # Those whose positions a reshape has mixed up.
+
+    def atom(self, size: int, reason: Reason | None = None) -> Dim:
+        """Make a new dimension."""
+        if size == 1 and reason is None:
+            reason = Reason(SINGLE_POSITIONS, self.site)
+        return Dim(size, reason)
+
+    def unify(self, a: Dim, b: Dim) -> None:
+        """Give two dimensions of one size the same order."""
+        pending = [(a, b)]
+        while pending:
+            a, b = pending.pop()
+            a, b = a.root(), b.root()
+            if a is b:
+                continue
+            if a.form > b.form:
+                a, b = b, a
+            if a.form is not Form.ATOM:
+                pending += self._matching_parts(a, b)
+            if reason := b.reason or a.reason:
+                if reason.site is None:
+                    reason = reason._replace(site=self.site)
+                fix(a, reason)
+                fix(b, reason)
+                b.reason = reason
+            a.parent = b
+
+    def _matching_parts(self, a: Dim, b: Dim) -> Iterable[tuple[Dim, Dim]]:
+        """Cut two structures into pieces that correspond."""
+        if a.form is Form.SUM and (a.reason or b.reason):
+            return []
+        if b.form is Form.PRODUCT:
+            outer, inner = b.parts
+            if a.form is Form.PRODUCT or _rows(a, inner.size):
+                return zip(self.factor(a, outer.size), b.parts, strict=True)
+        ours, theirs = a.flattened(Form.SUM), b.flattened(Form.SUM)
+        ends = sorted({*_ends(ours), *_ends(theirs)})
+        # As in `h[1:] - h[:-1]`. Refining would go on until each position stood alone.
+        if _cut_terms(ours, ends) & set(theirs) or _cut_terms(theirs, ends) & set(ours):
+            fix(a, Reason(REGROUPED, self.site))
+            return []
+        sizes = [stop - start for start, stop in itertools.pairwise([0, *ends])]
+        return zip(self.split(a, sizes), self.split(b, sizes), strict=True)
+
+    def split(self, dim: Dim, sizes: Sequence[int]) -> Sequence[Dim]:
+        """Return consecutive pieces of a dimension. No size may be 0."""
+        dim = dim.root()
+        if len(sizes) == 1:
+            return [dim]
+        if dim.reason:
+            return [Dim(size, dim.reason) for size in sizes]
+        if dim.form is Form.ATOM:
+            return self._refine(dim, Form.SUM, sizes)
+        if dim.form is Form.SUM:
+            return self._split_sum(dim, sizes)
+        step = math.gcd(*sizes)
+        count = next(n for n in _outer_sizes(dim) if step % (dim.size // n) == 0)
+        outer, inner = self.factor(dim, count)
+        if outer.root().form is Form.PRODUCT:  # A cut goes through the middle of a block.
+            fix(outer, Reason(REGROUPED, self.site))
+        pieces = self.split(outer, [size // inner.size for size in sizes])
+        return [product(piece, inner) for piece in pieces]
+
+    def _split_sum(self, dim: Dim, sizes: Sequence[int]) -> list[Dim]:
+        dim.parts = dim.flattened(Form.SUM)
+        ends = list(itertools.accumulate(sizes))
+        groups: list[list[Dim]] = [[] for _ in sizes]
+        start = 0
+        for term in dim.parts:
+            stop = start + term.size
+            first, last = bisect.bisect_right(ends, start), bisect.bisect_left(ends, stop)
+            edges = [start, *ends[first:last], stop]
+            pieces = self.split(term, [b - a for a, b in itertools.pairwise(edges)])
+            for number, piece in enumerate(pieces, first):
+                groups[number].append(piece)
+            start = stop
+        return list(map(concatenation, groups))
+
+    def factor(self, dim: Dim, count: int) -> Sequence[Dim]:
+        """Return the outer and the inner dimension of a reshape into `count` rows."""
+        dim = dim.root()
+        width = dim.size // count
+        if 1 in (count, width):
+            return (Dim(1), dim) if count == 1 else (dim, Dim(1))
+        if dim.form is Form.ATOM:
+            return self._refine(dim, Form.PRODUCT, (count, width))
+        if dim.form is Form.SUM:
+            return self._factor_sum(dim, count)
+        outer, inner = dim.parts
+        if outer.size % count == 0:
+            first, second = self.factor(outer, count)
+            return first, product(second, inner)
+        if count % outer.size == 0:
+            first, second = self.factor(inner, count // outer.size)
+            return product(outer, first), second
+        outer, inner = self.factor(dim, next(n for n in _outer_sizes(dim) if n % count == 0))
+        first, second = self._scramble(outer, count)
+        return first, product(second, inner)
+
+    def _factor_sum(self, dim: Dim, count: int) -> Sequence[Dim]:
+        width = dim.size // count
+        blocks = _rows(dim, width)
+        if not blocks:
+            return self._scramble(dim, count)
+        factors = [self.factor(block, block.size // width) for block in blocks]
+        for _, inner in factors:
+            self.unify(factors[0][1], inner)
+        return concatenation([outer for outer, _ in factors]), factors[0][1]
+
+    def _refine(self, atom: Dim, form: Form, sizes: Sequence[int]) -> Sequence[Dim]:
+        atom.form, atom.parts = form, [self.atom(size, atom.reason) for size in sizes]
+        return atom.parts
+
+    def _scramble(self, dim: Dim, count: int) -> Sequence[Dim]:
+        """Reshape a dimension against its structure, which fixes it and the results."""
+        reason = dim.root().reason or Reason(REGROUPED, self.site)
+        fix(dim, reason)
+        factors = [Dim(count, reason), Dim(dim.size // count, reason)]
+        self.scrambled += [dim, *factors]
+        return factors
+
+
+def _ends(terms: Sequence[Dim]) -> Iterator[int]:
+    return itertools.accumulate(term.size for term in terms)
+
+
+def _cut_terms(terms: Sequence[Dim], ends: list[int]) -> set[Dim]:
+    """Return the terms of a sum that have one of these ends inside them."""
+    return {
+        term
+        for term, stop in zip(terms, _ends(terms), strict=True)
+        if ends[bisect.bisect_right(ends, stop - term.size)] < stop
+    }
+
+
+def _outer_sizes(dim: Dim) -> Iterator[int]:
+    """Yield the sizes of a product's first factor, of its first two, and so on."""
+    return itertools.accumulate((part.size for part in dim.flattened(Form.PRODUCT)), operator.mul)
+
+
+def _rows(dim: Dim, width: int) -> list[Dim]:
+    """Group a sum's terms into blocks of whole rows. Return none if a term straddles two rows."""
+    blocks: list[Dim] = []
+    row: list[Dim] = []
+    filled = 0
+    for term in dim.flattened(Form.SUM):
+        if not row and term.size % width == 0:
+            blocks.append(term)
+            continue
+        row.append(term)
+        filled += term.size
+        if filled > width:
+            return []
+        if filled == width:
+            blocks.append(concatenation(row))
+            row, filled = [], 0
+    return blocks
