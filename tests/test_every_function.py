@@ -38,6 +38,10 @@ def logged(tree, read):
     return read(file)
 
 
+def summed(tree):
+    return vp.find_units(lambda tree: tree["w"].sum(), tree)
+
+
 def through_a_view(tree):
     view = vp.FlatView(tree)
     return view.unflatten(view.flatten(tree))
@@ -75,6 +79,9 @@ STRUCTURAL = {
     "Conversion.plan": lambda t: SAME.plan(t, t).loaded,
     "FlatView.indices FlatView.locate": lambda t: vp.FlatView(t).locate(
         vp.FlatView(t).indices(ROWS)[0]
+    ),
+    "UnitTable.find Units.rebase find_units": lambda t: (
+        summed(t).find("w", 0).rebase("", "/a").paths
     ),
     "assign": lambda t: vp.assign(t, {"w": 1}, default=0),
     "join_path split_path": lambda t: vp.split_path(vp.join_path(*t)),
@@ -218,6 +225,7 @@ REFUSED = {
     "Conversion.load": (lambda w: SAME.load(TREE, TREE, where=w), "reset"),
     "FlatView": (lambda w: vp.FlatView(TREE, w), "view.indices"),
     "along": (lambda w: vp.mask(TREE, vp.along([0], {w: 0})), "&"),
+    "UnitTable.find": (lambda w: summed(TREE).find(w, 0), "leaves alone"),
     "assign": (lambda w: vp.assign(TREE, {w: 1}), "layer_numbers"),
     "destructure": (lambda w: vp.destructure(TREE, w), "view.indices"),
     "flatten_with_paths": (lambda w: vp.flatten_with_paths(TREE, where=w), "take"),

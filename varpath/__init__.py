@@ -27,8 +27,11 @@ from varpath._select.along import along
 from varpath._select.axes import Axis
 from varpath._select.selectors import Selector, SelectorLike, exact, floating, optional
 from varpath._select.slots import with_slots
+from varpath._select.unit_table import UnitTable
+from varpath._select.units import Units
 from varpath._surgery.resets import reinit, reset
 from varpath._surgery.take import take
+from varpath._trace.find import find_units
 from varpath._trees.maps import tree_map, tree_map_with_path
 from varpath._trees.partitions import combine, partition, select
 from varpath._trees.paths import flatten_with_paths, get, path_tree, to_dict, update
@@ -49,6 +52,8 @@ __all__ = [
     "Rule",
     "Selector",
     "SelectorLike",
+    "UnitTable",
+    "Units",
     "VarpathError",
     "VarpathWarning",
     "__version__",
@@ -60,6 +65,7 @@ __all__ = [
     "destructure",
     "diff",
     "exact",
+    "find_units",
     "flatten_with_paths",
     "floating",
     "from_json",

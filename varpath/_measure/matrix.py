@@ -28,7 +28,7 @@ def unit_matrix(
 
     Args:
         tree: Any pytree, such as parameters or gradients.
-        axes: `{where: axis}`, as in `take`.
+        axes: A `Units`, or `{where: axis}` as in `take`.
         where: Which of those leaves to use; all by default. Unselected parts of a leaf are 0.
         batch_dims: How many leading axes of the leaves count layers or members.
 

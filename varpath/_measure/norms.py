@@ -49,8 +49,8 @@ def l2_norm(
         where: The leaves, or parts of leaves, to cover; all by default.
         squared: Return the sum of squares.
         batch_dims: How many leading axes, shared by the leaves, to keep.
-        keep: `{where: axis}`, for one norm for each unit, on the last axis. Only the leaves
-            that it names are then covered.
+        keep: A `Units` or `{where: axis}`, for one norm for each unit, on the last axis. Only
+            the leaves that it names are then covered.
 
     Raises:
         NoMatchError: If part of `where` matches nothing.
@@ -99,8 +99,8 @@ def group_norms(
             matches. The last two are named by path, and leave out groups with no floats.
         squared: Return the sums of squares.
         batch_dims: How many leading axes, shared by the leaves of a group, to keep.
-        keep: `{where: axis}`, for one norm for each unit. A group that it does not name stays
-            a scalar.
+        keep: A `Units` or `{where: axis}`, for one norm for each unit. A group that it does not
+            name stays a scalar.
         where: The leaves, or parts of leaves, that count in any group; all by default.
 
     Raises:

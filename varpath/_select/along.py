@@ -3,6 +3,7 @@
 import functools
 import operator
 import re
+from collections.abc import Mapping
 
 from varpath._core.compare import Fault, check_batch_dims, refuse
 from varpath._core.errors import MismatchError, VarpathError
@@ -21,18 +22,26 @@ from varpath._select.matchers import Regex, Scope
 from varpath._select.patterns import Pattern, numbered, numbers_in
 from varpath._select.runs import by_axis
 from varpath._select.selection import Part, Selection
-from varpath._select.selectors import Selector, build, evaluate
+from varpath._select.selectors import Selector, as_selector, build, evaluate
 from varpath._select.states import OptimizerStates
+from varpath._select.unit_table import UnitTable, chosen_sets
+from varpath._select.units import Units, check_use
 
 
-def along(indices: Array, axes: AxesLike | Pattern, *, batch_dims: int = 0) -> Selector:
+def along(
+    indices: Array | Mapping[str, Array],
+    axes: AxesLike | UnitTable | Pattern,
+    *,
+    batch_dims: int = 0,
+) -> Selector:
     r"""Select some layers or units, inside the leaves that hold them.
 
     Args:
-        indices: Ints from 0, or one bool for each unit. Bools may be traced.
-        axes: `{where: axis}`, as in `take`. A leaf named along two axes has both its rows and
-            its columns selected. For layers that are not stacked, a regex with one group of
-            digits, such as `r"block_(\d+)"`.
+        indices: Ints from 0, or one bool for each unit. Bools may be traced. With a table,
+            `{name: indices}`.
+        axes: `{where: axis}`, a `Units` or a `UnitTable`, as in `take`. A leaf named along two
+            axes has both its rows and its columns selected. For layers that are not stacked, a
+            regex with one group of digits, such as `r"block_(\d+)"`.
         batch_dims: How many leading axes of the named leaves count layers or members. `indices`
             then has those axes too, and gives each its own units.
 
@@ -49,6 +58,13 @@ def along(indices: Array, axes: AxesLike | Pattern, *, batch_dims: int = 0) -> S
                [0., 0.]], dtype=float32)
     """
     check_batch_dims(batch_dims)
+    if isinstance(axes, UnitTable):
+        pairs = chosen_sets(indices, axes, batch_dims)
+        return as_selector(
+            [_along_set(Indices(own, None, units.name), units) for own, units in pairs]
+        )
+    if isinstance(axes, Units):
+        return _along_set(Indices(indices, batch_dims, axes.name), axes)
     chosen = Indices(indices, batch_dims, repr(axes))
     if isinstance(axes, str | re.Pattern):
         if batch_dims:
@@ -59,8 +75,17 @@ def along(indices: Array, axes: AxesLike | Pattern, *, batch_dims: int = 0) -> S
     for where, entry in parsed.items():
         plain = tuple(axis.axis if axis == Axis(axis.axis) else axis for axis in entry)
         typed[where] = plain if len(plain) > 1 else plain[0]
-    keywords = {"batch_dims": batch_dims} if batch_dims else {}
-    return build(functools.partial(_select_units, chosen, parsed), along, chosen, typed, **keywords)
+    return _along_axes(chosen, parsed, typed)
+
+
+def _along_set(chosen: Indices, units: Units) -> Selector:
+    check_use(units, chosen.batch_dims, is_cut=False)
+    return _along_axes(chosen, units, units)
+
+
+def _along_axes(chosen: Indices, axes: AxesLike, typed: object) -> Selector:
+    keywords = {"batch_dims": chosen.batch_dims} if chosen.batch_dims else {}
+    return build(functools.partial(_select_units, chosen, axes), along, chosen, typed, **keywords)
 
 
 def _select_units(chosen: Indices, axes: AxesLike, scope: Scope) -> Selection:

@@ -22,6 +22,8 @@ from varpath._select.selection import Selection
 from varpath._select.selectors import Selector, as_selector
 from varpath._select.slots import affected_slots, parameters_of, slot_shape_faults
 from varpath._select.states import OptimizerStates, parent_of
+from varpath._select.unit_table import UnitTable
+from varpath._select.units import Units, runs_in_tree
 
 AXIS_FIXES: Fixes = {
     "value": "Name each axis that counts these units, and no other. Where a unit spans several "
@@ -76,8 +78,8 @@ class Axis(metaclass=PublicClass):
 
 
 AxisLike: TypeAlias = int | Axis | Sequence[int | Axis]
-AxesLike: TypeAlias = Mapping[Any, AxisLike]  # The keys are selectors.
-LeafAxes: TypeAlias = dict[int, tuple[Axis, ...]]  # By the leaf's position.
+AxesLike: TypeAlias = Mapping[Any, AxisLike] | Units  # The keys are selectors.
+LeafAxes: TypeAlias = dict[int, tuple[Axis | Run, ...]]  # By the leaf's position.
 LeafRuns: TypeAlias = dict[int, tuple[Run, ...]]
 
 
@@ -98,8 +100,10 @@ def _is_int(value: object) -> bool:
 
 def parse_axes(axes: object) -> dict[Selector, tuple[Axis, ...]]:
     """Check `{where: axis}`, and return it with selectors and tuples of `Axis`."""
+    if isinstance(axes, UnitTable):
+        raise VarpathError("pass one set of the table: table[name] or table.find(where, axis).")
     if not (isinstance(axes, Mapping) and axes):
-        raise VarpathError(f"axes are given as {{where: axis}}, not {brief(axes)}.")
+        raise VarpathError(f"axes are given as {{where: axis}} or as Units, not {brief(axes)}.")
     parsed: dict[Selector, tuple[Axis, ...]] = {}
     for where, value in axes.items():
         items = np.ravel(np.asarray(value, object)).tolist()
@@ -119,18 +123,26 @@ def find_axes(
     select: Callable[[list[Selector]], Iterable[Selection]],
     *,
     with_slots: bool = False,
+    needs_all: bool = True,
 ) -> tuple[UnitAxes, list[Fault]]:
-    """Evaluate `{where: axis}` on a tree. Return the runs that fit, and the faults of the others.
+    """Evaluate `axes` on a tree. Return the runs that fit, and the faults of the others.
 
     `select` evaluates the keys. With `with_slots`, each optimizer slot gets its parameter's axes.
+    Without `needs_all`, the tree may lack some leaves of a `Units`.
     """
-    indexed, parsed = states.indexed, parse_axes(axes)
-    fix = "The keys of `axes` name leaves. Combine parts afterwards: along(...) & along(...)."
+    indexed = states.indexed
     named: LeafAxes = {}
-    for selection, entry in zip(select(list(parsed)), parsed.values(), strict=True):
-        for i in selection.whole(indexed.index.paths, fix).positions:
-            named[i] = named.get(i, ()) + entry
-    named = _without_settings(states, named) or named
+    if isinstance(axes, Units):
+        named.update(runs_in_tree(axes, indexed, needs_all=needs_all))
+        if not named:
+            return UnitAxes({}, axes.size), []
+    else:
+        parsed = parse_axes(axes)
+        fix = "The keys of `axes` name leaves. Combine parts afterwards: along(...) & along(...)."
+        for selection, entry in zip(select(list(parsed)), parsed.values(), strict=True):
+            for i in selection.whole(indexed.index.paths, fix).positions:
+                named[i] = named.get(i, ()) + entry
+        named = _without_settings(states, named) or named
     faults: list[Fault] = []
     if with_slots:
         named, faults = _add_slots(states, named)
@@ -139,9 +151,9 @@ def find_axes(
 
 
 def checked_axes(indexed: IndexedTree[Tree], axes: AxesLike) -> UnitAxes:
-    """Evaluate `{where: axis}` on a tree, or raise."""
+    """Evaluate `axes` on a tree, or raise. Of a `Units`, the leaves that are present count."""
     select = functools.partial(resolve_each, indexed=indexed, strict=True)
-    found, faults = find_axes(OptimizerStates(indexed), axes, select)
+    found, faults = find_axes(OptimizerStates(indexed), axes, select, needs_all=False)
     refuse("these axes do not count the same units", faults, AXIS_FIXES)
     return found
 
@@ -163,7 +175,7 @@ def _without_settings(states: OptimizerStates, named: LeafAxes) -> LeafAxes:
 
 
 def _follow_members(
-    states: OptimizerStates, changes: dict[int, set[Axis]]
+    states: OptimizerStates, changes: dict[int, set[Axis | Run]]
 ) -> tuple[LeafAxes, set[str]]:
     """Give all of a vmapped optimizer the member axes along which all its parameters change.
 
@@ -191,13 +203,17 @@ def _follow_members(
     return named, done
 
 
+def _from_zero(axis: Axis | Run, ndim: int) -> Axis | Run:
+    return dataclasses.replace(axis, axis=axis.axis % ndim) if isinstance(axis, Axis) else axis
+
+
 def _add_slots(states: OptimizerStates, named: LeafAxes) -> tuple[LeafAxes, list[Fault]]:
     """Give each slot its parameter's axes. Report and drop the slots of another shape."""
     indexed = states.indexed
     changes = {}
     for i, axes in named.items():
         ndim = max(len(shape_of(indexed.leaves[i])), 1)
-        changes[i] = {dataclasses.replace(axis, axis=axis.axis % ndim) for axis in axes}
+        changes[i] = {_from_zero(axis, ndim) for axis in axes}
     following, done = _follow_members(states, changes)
     found = affected_slots(states, changes, operator.eq, done)
     owners = {slot: owner for slot, owner in found.items() if not states.is_setting(slot)}
@@ -242,16 +258,16 @@ def resolve_axes(indexed: IndexedTree[Tree], named: LeafAxes) -> tuple[UnitAxes,
     return UnitAxes(runs, units), faults
 
 
-def _runs_in(shape: Shape, axes: Iterable[Axis]) -> list[Run]:
+def _runs_in(shape: Shape, axes: Sequence[Axis | Run]) -> list[Run]:
     """Return a leaf's runs, in order and with none twice."""
-    runs = sorted({_run_of(axis, shape) for axis in axes})
-    for run, following in itertools.pairwise(sorted(runs, key=_start_of)):
+    runs = [_run_of(axis, shape) for axis in axes if isinstance(axis, Axis)]
+    for run, following in itertools.pairwise(sorted(set(runs), key=_start_of)):
         if (
             run.axis == following.axis
             and run.length - run.frames[0].after > _start_of(following)[1]
         ):
             raise AxisError(f"has its axis {run.axis} named in two different ways, which overlap")
-    return runs
+    return sorted({*runs, *(run for run in axes if isinstance(run, Run))})
 
 
 def _start_of(run: Run) -> tuple[int, int]:

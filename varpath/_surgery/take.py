@@ -2,12 +2,13 @@
 
 import functools
 import math
+from collections.abc import Mapping
 
 import jax
 import numpy as np
 
 from varpath._core.compare import Fault, check_batch_dims, refuse
-from varpath._core.errors import MismatchError, VarpathError, first_few, warn
+from varpath._core.errors import MismatchError, VarpathError, at, first_few, warn
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import is_traced
 from varpath._core.placement import sharding_of
@@ -23,6 +24,8 @@ from varpath._select.resolve import resolve_each
 from varpath._select.runs import Run, cut_positions
 from varpath._select.slots import REINITIALISE_OPTIMIZER
 from varpath._select.states import Optimizers, OptimizerStates
+from varpath._select.unit_table import UnitTable, chosen_sets
+from varpath._select.units import Units, check_use, find_mirror, unread_arrays
 from varpath._surgery.cutting import Cuts, cut_leaves
 
 _TITLE = "cannot take these units"
@@ -31,8 +34,8 @@ _TITLE = "cannot take these units"
 def take(
     tree: T,
     /,
-    indices: Array,
-    axes: AxesLike,
+    indices: Array | Mapping[str, Array],
+    axes: AxesLike | UnitTable,
     *,
     optimizers: Optimizers = None,
     batch_dims: int = 0,
@@ -44,9 +47,10 @@ def take(
     Args:
         tree: Any pytree, concrete or abstract.
         indices: The units to keep, in their new order: ints from 0, or one bool for each unit.
-            An int may repeat.
-        axes: `{where: axis}`. A leaf may be cut along several axes; all must have as many
-            units. An axis is an int or an `Axis`.
+            An int may repeat. With a table, `{name: indices}`: all refer to the tree before the
+            call, and the rank of each gives its `batch_dims`.
+        axes: A `Units` or a `UnitTable`, from `find_units`; or `{where: axis}`, where an axis is
+            an int, an `Axis` or a tuple of those. All the named axes must have as many units.
         optimizers: As in `with_slots`.
         batch_dims: How many leading axes of the named leaves count layers or members. `indices`
             then has those axes too, and gives each its own units. Each must keep equally many.
@@ -69,22 +73,54 @@ def take(
         )
     check_batch_dims(batch_dims)
     indexed = index_tree(tree)
-    select = functools.partial(resolve_each, indexed=indexed)
-    found, faults = find_axes(OptimizerStates(indexed, optimizers), axes, select, with_slots=True)
-    chosen = Indices(indices, batch_dims, first_few([indexed.index.paths[i] for i in found.runs]))
-    faults += chosen.faults(indexed, found, equally_many=True)
-    refuse(_TITLE, faults, {"shape": REINITIALISE_OPTIMIZER, **AXIS_FIXES})
-    if chosen.looks_like_a_mask(found.units):
-        if batch_dims:
-            raise MismatchError(MASK_OR_INDICES)
-        warn(MASK_OR_INDICES)
-
-    cuts = _cuts_by_leaf([(found.runs, chosen.kept())])
+    states = OptimizerStates(indexed, optimizers)
+    if isinstance(axes, UnitTable):
+        pairs = chosen_sets(indices, axes, batch_dims)
+        choices = [_choose(states, own, units, None) for own, units in pairs]
+        sets = [units for _, units in pairs]
+    else:
+        choices = [_choose(states, indices, axes, batch_dims)]
+        sets = [axes] if isinstance(axes, Units) else []
+    cuts = _cuts_by_leaf(choices)
+    _warn_of_mirror(sets, states, cuts)
     refuse(_TITLE, _check_shards(indexed, cuts))
     aliases = indexed.aliases()
     distinct = {i: own for i, own in cuts.items() if cuts.get(aliases.get(i, -1)) is not own}
     leaves = cut_leaves(indexed.leaves, distinct)
     return indexed.rebuild_with(cuts, leaves.__getitem__, lambda i, j: cuts[i] is cuts[j])
+
+
+def _choose(
+    states: OptimizerStates, indices: Array, axes: AxesLike, batch_dims: int | None
+) -> tuple[LeafRuns, np.ndarray]:
+    """Return the runs of one set of units, with their slots, and the units to keep."""
+    indexed = states.indexed
+    select = functools.partial(resolve_each, indexed=indexed)
+    found, faults = find_axes(states, axes, select, with_slots=True)
+    chosen = Indices(indices, batch_dims, first_few([indexed.index.paths[i] for i in found.runs]))
+    if isinstance(axes, Units):
+        check_use(axes, chosen.batch_dims, is_cut=True)
+    faults += chosen.faults(indexed, found, equally_many=True)
+    refuse(_TITLE, faults, {"shape": REINITIALISE_OPTIMIZER, **AXIS_FIXES})
+    if chosen.looks_like_a_mask(found.units):
+        if batch_dims or isinstance(axes, Units):
+            raise MismatchError(MASK_OR_INDICES)
+        warn(MASK_OR_INDICES)
+    return found.runs, chosen.kept()
+
+
+def _warn_of_mirror(sets: list[Units], states: OptimizerStates, cuts: Mapping[int, Cuts]) -> None:
+    unread = unread_arrays(sets[0], states.indexed, {*cuts, *states.positions}) if sets else {}
+    for units in sets if unread else ():
+        if mirror := find_mirror(units, states.indexed, unread):
+            old, new = map(at, mirror)
+            warn(
+                f"{new} is laid out like {old}, but fn does not read it, so it is not cut. If it "
+                "is a target network or a moving average, have fn read both at once: "
+                "jax.vmap(apply, (0, None))(jax.tree.map(lambda *w: jnp.stack(w), online, target), "
+                "x). To leave it as it is, cut a tree without it."
+            )
+            return
 
 
 def _cuts_by_leaf(choices: list[tuple[LeafRuns, np.ndarray]]) -> dict[int, Cuts]:

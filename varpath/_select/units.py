@@ -1,0 +1,228 @@
+"""`Units`: one set of interchangeable units, and the places in a tree that count them."""
+
+import dataclasses
+from collections.abc import Container, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from varpath._core.compare import Fault, refuse
+from varpath._core.errors import MismatchError, NoMatchError, VarpathError, at, first_few, listing
+from varpath._core.index import IndexedTree
+from varpath._core.leaves import describe, shape_of
+from varpath._core.prefixes import PrefixChange, prefix_changes
+from varpath._core.public import PublicClass
+from varpath._core.spelling import is_under, split_path
+from varpath._core.tables import Table
+from varpath._core.types import Leaf, Shape, Tree
+from varpath._select.runs import Frame, Run
+from varpath._select.states import parent_of
+
+
+class Place(NamedTuple):
+    """A run of one leaf that counts a set's units, and how the model uses it."""
+
+    path: str
+    ndim: int
+    run: Run
+    is_incoming: bool
+    is_outgoing: bool
+
+    def fits(self, leaf: Leaf) -> bool:
+        """Tell whether a leaf has the rank and the length that this place was found in."""
+        shape = shape_of(leaf)
+        return len(shape) == self.ndim and shape[self.run.axis] == self.run.length
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Units(metaclass=PublicClass):
+    """One set of interchangeable units, with every axis that counts them. `find_units` makes it.
+
+    Pass it wherever `axes` or `keep=` is taken. It can be a static argument of `jit`.
+
+    Attributes:
+        name: Its key in the table: its first leaf and axis, and a number if those are shared.
+        size: The number of units.
+        batch_dims: How many leading axes of its leaves hold independent copies of it, as the
+            layers of a scan or the members of an ensemble do.
+    """
+
+    name: str
+    size: int
+    batch_dims: int
+    _places: tuple[Place, ...]
+    _read: frozenset[str] = dataclasses.field(compare=False)  # The paths that the function reads.
+    _is_whole: bool = True
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """The paths of its leaves, in the order of the computation, with no optimizer slots."""
+        return tuple(dict.fromkeys(place.path for place in self._places))
+
+    @property
+    def incoming(self) -> "Units":
+        """Its axes that have a use other than `outgoing`, such as its kernel's and its bias's."""
+        return self._only(place for place in self._places if place.is_incoming)
+
+    @property
+    def outgoing(self) -> "Units":
+        """Its axes that a product or a convolution sums over, such as the next kernel's."""
+        return self._only(place for place in self._places if place.is_outgoing)
+
+    def _only(self, places: Iterable[Place]) -> "Units":
+        return dataclasses.replace(self, _places=tuple(places), _is_whole=False)
+
+    def rebase(self, old: str, new: str) -> "Units":
+        """Replace the start of the paths that have it, to use the set on another tree.
+
+        Args:
+            old: The start of some of its paths, or `""` for all of them.
+            new: What to put there.
+
+        Raises:
+            NoMatchError: If `old` starts no path that the function reads.
+
+        Examples:
+            >>> variables = {"params": {"a": jnp.ones((4, 8)), "b": jnp.ones((8, 2))}}
+            >>> def apply(variables, x):
+            ...     return x @ variables["params"]["a"] @ variables["params"]["b"]
+            >>> hidden = vp.find_units(apply, variables, jnp.ones(4)).find("a", -1)
+            >>> hidden.rebase("/params", "").paths
+            ('/a', '/b')
+        """
+        for path in (old, new):
+            split_path(path)  # For its error.
+        if not any(is_under(path, old) for path in self._read):
+            raise NoMatchError(f"no path starts with {old!r}. The set has {first_few(self.paths)}.")
+        change = PrefixChange(old, new)
+        if len(set(map(change.apply, self.paths))) < len(self.paths):
+            raise MismatchError(f"rebase({old!r}, {new!r}) would give two leaves one path.")
+        places = tuple(place._replace(path=change.apply(place.path)) for place in self._places)
+        read = frozenset(map(change.apply, self._read))
+        return dataclasses.replace(self, _places=places, _read=read)
+
+    def _table(self) -> Table:
+        rows = [
+            (at(place.path), _direction(place), str(place.run.axis), _layout(place.run))
+            for place in self._places
+        ]
+        return Table(("leaf", "use", "axis", "positions"), rows)
+
+    def _title(self) -> str:
+        return f"{self.size:,} units, {self.name!r}, batch_dims={self.batch_dims}"
+
+    def __str__(self) -> str:
+        return f"{self._title()}\n{self._table().text()}"
+
+    def __repr__(self) -> str:
+        return f"{self._title()}\n{self._table().short_text()}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # As plain data, so that a pickle does not depend on the private classes.
+        places = [
+            (path, ndim, (*run[:3], list(map(tuple, run.frames))), *directions)
+            for path, ndim, run, *directions in self._places
+        ]
+        return vars(self) | {"_places": places}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        places = []
+        for path, ndim, (axis, units, inner, frames), *directions in state["_places"]:
+            run = Run(axis, units, inner, tuple(Frame(*frame) for frame in frames))
+            places.append(Place(path, ndim, run, *directions))
+        vars(self).update(state, _places=tuple(places))
+
+
+def _direction(place: Place) -> str:
+    names = ["incoming"] * place.is_incoming + ["outgoing"] * place.is_outgoing
+    return ", ".join(names)
+
+
+def _layout(run: Run) -> str:
+    """Describe a run's positions, from the units outwards."""
+    steps = [f"{run.inner} for each unit"] if run.inner > 1 else []
+    length = run.units * run.inner
+    for outer, before, after in run.frames:
+        if outer > 1:
+            steps.append(f"{outer} times")
+        stop = before + outer * length
+        length = stop + after
+        if before or after:
+            steps.append(f"{before}:{stop} of {length}")
+    return ", ".join(steps) or "all"
+
+
+def places_of(units: Units) -> tuple[Place, ...]:
+    """Return the runs of a set, with their paths."""
+    return units._places
+
+
+def check_use(units: Units, batch_dims: int, *, is_cut: bool) -> None:
+    """Refuse a choice of units for which the model would not compute the same function."""
+    if is_cut and not units._is_whole:
+        raise VarpathError(
+            "take() must cut every axis of a set, so it refuses `incoming` and `outgoing`. "
+            "Pass the set itself."
+        )
+    if batch_dims > units.batch_dims:
+        raise MismatchError(
+            f"the set {units.name!r} has batch_dims={units.batch_dims}, so a choice cannot have "
+            f"{batch_dims} leading axes: its layers or members share these units. Choose the "
+            "same units for all of them."
+        )
+
+
+def runs_in_tree(
+    units: Units, indexed: IndexedTree[Tree], *, needs_all: bool
+) -> dict[int, tuple[Run, ...]]:
+    """Return a set's runs in a tree, by the position of their leaf."""
+    position = indexed.index.position
+    missing = [path for path in units.paths if path not in position]
+    if missing and (needs_all or len(missing) == len(units.paths)):
+        title = f"the tree lacks leaves of the set {units.name!r}"
+        raise MismatchError(listing(title, missing, _advice_on_paths(units, indexed, needs_all)))
+    runs: dict[int, tuple[Run, ...]] = {}
+    faults = []
+    for place in (place for place in units._places if place.path in position):
+        i, run = position[place.path], place.run
+        runs[i] = (*runs.get(i, ()), run)
+        if not place.fits(indexed.leaves[i]):
+            expected = f"{place.ndim} axes, with {run.length} positions on axis {run.axis}"
+            detail = f"expected {expected}, found {describe(indexed.leaves[i])}"
+            faults.append(Fault("shape", place.path, detail))
+    fix = "If the model has been cut since, call find_units again, on the new one."
+    refuse(f"the set {units.name!r} was found in leaves of other shapes", faults, {"shape": fix})
+    return runs
+
+
+def _advice_on_paths(units: Units, indexed: IndexedTree[Tree], needs_all: bool) -> str:
+    leaves = indexed.by_path()
+    missing = [path for path in units.paths if path not in leaves]
+    for change in prefix_changes(missing, (path for path in leaves if path not in units._read)):
+        fits = [place.fits(leaves.get(change.apply(place.path))) for place in units._places]
+        if all(fits) if needs_all else any(fits):
+            return f"The paths miss by a prefix. Use units.rebase({change.old!r}, {change.new!r})."
+    return "Pass the tree that find_units was given, or call find_units on this one."
+
+
+def unread_arrays(
+    units: Units, indexed: IndexedTree[Tree], ignored: Container[int]
+) -> dict[str, Shape]:
+    """Return the shapes of a tree's arrays that the function of a set does not read, by path."""
+    return {
+        path: shape_of(leaf)
+        for i, (path, leaf) in enumerate(indexed.by_path().items())
+        if path not in units._read and i not in ignored and shape_of(leaf)
+    }
+
+
+def find_mirror(
+    units: Units, indexed: IndexedTree[Tree], unread: Mapping[str, Shape]
+) -> PrefixChange | None:
+    """Find a sub-tree of unread arrays that is laid out like the leaves of a set."""
+    shapes = {path: shape_of(indexed.leaves[indexed.index.position[path]]) for path in units.paths}
+    for change in prefix_changes(units.paths, unread):
+        mirrored = [path for path in units.paths if is_under(path, change.old)]
+        # One layer may look like another by chance, as a second head does.
+        is_several = len(set(map(parent_of, mirrored))) > 1 or len(mirrored) == len(shapes)
+        if is_several and all(unread.get(change.apply(p)) == shapes[p] for p in mirrored):
+            return change
+    return None

@@ -1,0 +1,91 @@
+"""Turning the dimensions of a traced tree's leaves into a table of sets."""
+
+import collections
+from collections.abc import Iterable, Mapping
+
+from varpath._core.leaves import shape_of
+from varpath._select.states import OptimizerStates
+from varpath._select.unit_table import UnitTable
+from varpath._select.units import Place, Units
+from varpath._trace.algebra import Dim
+from varpath._trace.copies import count_batch_dims
+from varpath._trace.interpreter import Interpreter
+from varpath._trace.joining import Dims
+from varpath._trace.uses import LeafAxis, Uses
+
+
+def build_table(
+    interpreter: Interpreter, states: OptimizerStates, dims_of: Mapping[int, Dims]
+) -> UnitTable:
+    """List the free atoms that are used in some leaf, and say why the other axes have none."""
+    indexed, uses = states.indexed, interpreter.uses
+    paths = indexed.index.paths
+    paths_of = {i: [paths[i]] for i in uses.read if i not in states.positions}
+    for later, first in indexed.aliases().items():
+        paths_of.get(first, []).append(paths[later])
+
+    places: dict[Dim, list[Place]] = {}
+    leading: dict[Dim, list[Dims]] = {}
+    used: set[Dim] = set()
+    for i, own_paths in paths_of.items():
+        dims = dims_of[i]
+        for axis, dim in enumerate(dims):
+            runs = list(dim.runs(axis)) if dim else []
+            incoming, outgoing = (_atoms_used(uses, (i, axis), summed) for summed in (False, True))
+            used.update(incoming, outgoing)
+            for atom, run in runs:
+                if atom.reason is None and atom.size > 1:
+                    directions = atom in incoming or atom not in outgoing, atom in outgoing
+                    own = [Place(path, len(dims), run, *directions) for path in own_paths]
+                    places.setdefault(atom, []).extend(own)
+                    leading.setdefault(atom, []).append(dims[:axis])
+    # The rows of a table of positions that a short input does not reach are free, but no units.
+    places = {atom: own for atom, own in places.items() if atom in used}
+
+    read = frozenset(path for own in paths_of.values() for path in own)
+    batch_dims = count_batch_dims(interpreter.joiner, {atom: leading[atom] for atom in places})
+    sets = [
+        Units(name, atom.size, batch_dims[atom], tuple(places[atom]), read)
+        for atom, name in zip(places, _names(places.values()), strict=True)
+    ]
+    unused = [
+        path
+        for i, (path, leaf) in enumerate(indexed.by_path().items())
+        if shape_of(leaf) and path not in read and i not in states.positions
+    ]
+    return UnitTable(sets, tuple(unused), indexed, _reasons(paths_of, dims_of))
+
+
+def _atoms_used(uses: Uses, leaf_axis: LeafAxis, summed: bool) -> set[Dim]:
+    dims = {dim.root() for dim, own in uses.by_axis.get(leaf_axis, ()) if own == summed}
+    return {part for dim in dims for part in dim.walk()}
+
+
+def _names(sets: Iterable[list[Place]]) -> list[str]:
+    """Name each set by its first leaf and axis, and number those that then have one name."""
+    plain = [f"{places[0].path}:{places[0].run.axis}" for places in sets]
+    totals, seen = collections.Counter(plain), collections.Counter[str]()
+    names = []
+    for name in plain:
+        names.append(f"{name}#{seen[name]}" if totals[name] > 1 else name)
+        seen[name] += 1
+    return names
+
+
+def _reasons(
+    paths_of: Mapping[int, list[str]], dims_of: Mapping[int, Dims]
+) -> dict[str, list[str]]:
+    """Return, for each axis of each leaf that is read, why some of it is fixed; or else ""."""
+    texts: dict[int, str] = {}  # Finding a line is slow, and many axes have one reason.
+
+    def why(dim: Dim | None) -> str:
+        fixed = [part for part in dim.walk() if part.reason] if dim else []
+        if not fixed:
+            return ""
+        reason = max(fixed, key=lambda part: part.size).reason
+        if id(reason) not in texts:
+            texts[id(reason)] = str(reason)
+        return texts[id(reason)]
+
+    reasons = {i: list(map(why, dims_of[i])) for i in paths_of}
+    return {path: reasons[i] for i, own in paths_of.items() for path in own}
