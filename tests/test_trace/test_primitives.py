@@ -1,0 +1,254 @@
+"""Every rule is run on a program that uses its primitive, and keeps the guarantee."""
+
+import jax.ad_checkpoint
+import jax.custom_batching
+import jax.numpy as jnp
+import networks
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+
+import varpath as vp
+from varpath._trace.rules import KNOWN_PARAMETERS  # No public call lists the rules.
+
+KEY = jax.random.key(0)
+ROWS = np.array([2, 0, 0, 1])
+MESHES = {kind: jax.make_mesh((1,), ("d",), (kind,)) for kind in (AxisType.Auto, AxisType.Explicit)}
+
+
+def small(h):
+    return jax.nn.sigmoid(h) * 0.8 + 0.1
+
+
+def whole(h):
+    return (3 * abs(h)).astype("int32") + 1
+
+
+def in_lax(names):
+    return [getattr(lax, name) for name in names.split() if hasattr(lax, name)]
+
+
+UNARY = in_lax(
+    "abs acos acospi asin asinh asinpi atan atanh atanpi bessel_i0e bessel_i1e cbrt ceil cos cosh "
+    "cospi digamma erf erf_inv erfc exp exp2 exp2m1 expm1 floor is_finite lgamma log log1p log2 "
+    "log2p1 logistic neg one_minus_square round rsqrt sign sin sinh sinpi sqrt square "
+    "stop_gradient tan tanh"
+)
+BINARY = in_lax(
+    "add atan2 atan2pi div eq ge gt igamma igamma_grad_a igammac le lt max min mul ne nextafter "
+    "pow rem sub"
+)
+ON_INTS = in_lax(
+    "bitwise_and bitwise_or bitwise_xor mulhi shift_left shift_right_arithmetic shift_right_logical"
+)
+
+
+def window(h, start, f):
+    return lax.reduce_window(h, start, f, (2, 1), (1, 1), "SAME")
+
+
+def noise(h):
+    """Draw in every way. The draws are multiplied by 0, so that the outputs can be compared."""
+    keys = jax.random.split(jax.random.fold_in(jax.random.key(ROWS[0]), 1), 3)
+    raw = jax.random.wrap_key_data(jax.random.key_data(jax.random.clone(keys[0])))
+    draws = [jax.random.normal(raw, h.shape), jax.random.gamma(keys[1], small(h))]
+    return [0 * x for x in (*draws, lax.rng_uniform(0.0, 1.0, h.shape))]
+
+
+def logged(h):
+    jax.debug.print("{}", h)
+    jax.debug.callback(lambda h: None, h)
+    return [h]
+
+
+@jax.custom_vjp
+def with_vjp(h):
+    return jnp.sin(h)
+
+
+with_vjp.defvjp(lambda h: (jnp.sin(h), None), lambda _, g: (g,))
+
+# Each takes (4, 6) activations, and gives arrays whose last axis still counts the six units.
+KEEPING = {
+    "unary": lambda h: [f(small(h)) for f in UNARY] + [f(small(h) / 3) for f in in_lax("tanpi")],
+    "binary": lambda h: [f(small(h), small(2 * h)) for f in BINARY],
+    "ternary": lambda h: [
+        f(small(h), small(2 * h), small(-h)) for f in in_lax("betainc clamp fma fmuladd")
+    ],
+    "special": lambda h: [
+        lax.acosh(1 + small(h)),
+        lax.zeta(2 + small(h), small(h)),
+        lax.polygamma(1.0, small(h)),
+    ],
+    "ints": lambda h: (
+        [f(whole(h), whole(2 * h)) for f in ON_INTS]
+        + [f(whole(h)) for f in in_lax("bitwise_not clz population_count")]
+    ),
+    "complex": lambda h: [lax.conj(lax.complex(h, h**3)).imag, jnp.fft.fft(h, axis=0).real],
+    "casts": lambda h: [
+        lax.reduce_precision(h, 8, 20),
+        lax.bitcast_convert_type(jnp.floor(h), "int32") % 7,
+        lax.bitcast_convert_type(jnp.floor(h), "uint8")[..., 3],
+        jnp.where(h > 0, jnp.copy(h), jnp.zeros_like(h) * jnp.zeros_like(jnp.empty(6))),
+        0 * (jnp.empty(h.shape) > 0),
+    ],
+    "placement": lambda h: [
+        jax.device_put(h),
+        *lax.optimization_barrier((h, h[0])),
+        jax.ad_checkpoint.checkpoint_name(h, "h"),
+        lax.with_sharding_constraint(h, NamedSharding(MESHES[AxisType.Auto], jax.P())),
+    ],
+    "gradient": lambda h: [jax.grad(lambda h: (h * jnp.tanh(h)).sum())(h)],
+    "reductions": lambda h: [
+        *(f(h, 0) for f in (jnp.sum, jnp.prod, jnp.max, jnp.min, jnp.argmax, jnp.argmin)),
+        *(f(h > 0, (0,)) for f in (lax.reduce_and, lax.reduce_or, lax.reduce_xor)),
+        lax.reduce(h, 0.0, lambda a, b: a + b, (0,)),
+        h - h.max(-1, keepdims=True),
+    ],
+    "collectives": lambda h: [
+        jax.vmap(lambda row, f=f: f(row, "rows"), axis_name="rows")(h)
+        for f in (lax.psum, lax.pmax, lax.pmin)
+    ],
+    "along the rows": lambda h: [
+        *(f(h, 0) for f in in_lax("cumsum cumprod cummax cummin cumlogsumexp")),
+        *lax.sort((h, -h), 0),
+        lax.top_k(h.T, 2)[0].T,
+        h[::-1] + lax.iota("float32", 4)[:, None],
+    ],
+    "windows": lambda h: [
+        *(window(h, *pair) for pair in [(0.0, lax.add), (-np.inf, lax.max), (np.inf, lax.min)]),
+        window(h, 1.0, lambda a, b: a * b),
+        lax.conv_general_dilated(
+            h[None], jnp.ones((2, 1, 6)), (1,), "SAME", None, None, ("NWC", "WIO", "NWC"), 6
+        ),
+    ],
+    "products": lambda h: [
+        h @ h.T @ h,
+        lax.ragged_dot(h, jnp.stack([h.T @ h] * 2), np.int32([1, 3])),
+    ],
+    "moves": lambda h: [
+        *jnp.split(h, 2),
+        *jnp.unstack(h),
+        jnp.concatenate([h, jnp.stack([h[0], h[1]])]),
+        jnp.tile(h, (2, 1)),
+        jnp.tile(h, (1, 2)).reshape(8, 6),
+        jnp.pad(h, [(1, 2), (0, 0)]),
+        jnp.pad(h, 1)[:, 1:-1],
+        lax.pad(h, 0.0, [(-1, 0, 1), (0, 0, 0)]),
+        lax.reshape(h.T, (2, 2, 6), (1, 0)),
+        lax.slice(jnp.stack([h, -h], -1).reshape(4, 12), (0, 1), (4, 12), (1, 2)),
+        lax.squeeze(h[None], (0,)),
+        h[:0].sum(0),
+    ],
+    "indexing": lambda h: [
+        h[ROWS],
+        jnp.take_along_axis(h, jnp.argsort(h, 0), 0),
+        jax.vmap(lambda i: lax.dynamic_slice(h, (i, 0), (2, 6)))(ROWS),
+        lax.dynamic_slice(h, (whole(h).max() % 2, 0), (2, 6)),
+        lax.dynamic_update_slice(h, -h[:1], (whole(h).max() % 2, 0)),
+        *(
+            getattr(h.at[ROWS[:2]], f)(h[2:])
+            for f in ("set", "add", "subtract", "mul", "min", "max")
+        ),
+        jax.vmap(lambda column, i: column.at[i].set(0), (1, 0), 1)(h, h.argmax(0)),
+    ],
+    "noise": noise,
+    "logging": logged,
+    "calls": lambda h: [
+        jax.jit(jax.checkpoint(with_vjp))(jax.nn.relu(h)),
+        jax.custom_batching.sequential_vmap(jnp.cos)(h),
+        lax.switch(whole(h).max() % 3, [jnp.sin, jnp.cos, jnp.zeros_like], h),
+        *lax.scan(lambda c, row: (c / 2 + row, c), jnp.zeros(6), h, reverse=True),
+        lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, s[1] * s[2], s[2]), (0, h, h[0]))[
+            1
+        ],
+    ],
+}
+PLANE = np.ones((1, 1, 2), "float32")
+# In each of these the order of the units matters.
+FIXING = {
+    **{
+        f.__name__: lambda h, f=f: f(h, 1)
+        for f in in_lax("cumsum cumprod cummax cummin cumlogsumexp sort")
+    },
+    "top_k": lambda h: lax.top_k(h, 6)[0],
+    "argmin": lambda h: h * h.argmin(1)[:, None],
+    "reduce": lambda h: h * lax.reduce(h, 0.0, lambda a, b: a / 2 + b, (1,))[:, None],
+    "rev": lambda h: h[:, ::-1],
+    "fft": lambda h: jnp.fft.fft(h).real,
+    "iota": lambda h: h + lax.broadcasted_iota("float32", h.shape, 1),
+    "window": lambda h: window(h.T, 0.0, lax.add).T,
+    "convolution": lambda h: lax.conv(h[:, None], PLANE, (1,), "SAME")[:, 0],
+    "batch groups": lambda h: (
+        lax.conv_general_dilated(
+            h.T[:, None], jnp.ones((2, 1, 1)), (1,), "SAME", batch_group_count=2
+        )
+        .reshape(6, 4)
+        .T
+    ),
+    "gather": lambda h: h[:, np.array([1, 0, 2, 3, 5, 4])],
+    "scatter": lambda h: h.at[:, ROWS[:2]].set(0),
+    "dynamic_slice": lambda h: h * lax.dynamic_slice(h, (0, whole(h).max() % 2), (4, 1)),
+    "dynamic_update_slice": lambda h: lax.dynamic_update_slice(
+        h, h[:, :0].sum(1)[:, None], (0, whole(h).max())
+    ),
+    "interior padding": lambda h: lax.pad(h, 0.0, [(0, 0, 0), (0, -5, 1)]),
+    "uneven stride": lambda h: h * lax.slice(h, (0, 0), (4, 6), (1, 4)).sum(1)[:, None],
+    "unstack": lambda h: jnp.stack(jnp.unstack(h, axis=1)[::-1], 1),
+    "scan": lambda h: lax.scan(lambda c, column: (c + column, c), jnp.zeros(4), h.T)[1].T,
+    "no rule": lambda h: jnp.linalg.qr(h.T)[0].T,
+    "callback": lambda h: jax.pure_callback(np.sort, jax.ShapeDtypeStruct(h.shape, h.dtype), h),
+}
+
+
+def around(f):
+    def fn(p, x):
+        return [y.astype("float32") @ p["down"] for y in f(x @ p["up"])]
+
+    return fn, networks.weights(up=(3, 6), down=(6, 2)), networks.inputs(4, 3)
+
+
+def resharded(h):
+    return [jax.sharding.reshard(h, NamedSharding(MESHES[AxisType.Explicit], jax.P("d")))]
+
+
+@pytest.mark.parametrize("name", KEEPING)
+def test_the_units_pass_through(name):
+    table = networks.check_guarantee(*around(KEEPING[name]))
+    assert table.find("up", 1, size=6).paths == ("/up", "/down")
+
+
+def test_the_units_pass_through_an_explicit_mesh():
+    with jax.set_mesh(MESHES[AxisType.Explicit]):
+        assert networks.check_guarantee(*around(resharded)).find("up", 1).size == 6
+
+
+@pytest.mark.parametrize("name", FIXING)
+def test_the_units_are_fixed(name):
+    assert not vp.find_units(*around(lambda h: [FIXING[name](h)]))
+
+
+def primitives_in(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation.primitive.name
+        for value in jax.tree.leaves(list(equation.params.values())):
+            if hasattr(value, "eqns"):
+                yield from primitives_in(value)
+
+
+def test_every_rule_is_covered():
+    programs = map(around, [*KEEPING.values(), resharded])
+    covered = {name for fn, *args in programs for name in primitives_in(jax.make_jaxpr(fn)(*args))}
+    in_this_jax = {getattr(lax, name).name for name in dir(lax) if name.endswith("_p")}
+    absent = (
+        "acospi asinpi atan2pi atanpi cospi exp2m1 fma fmuladd log2 log2p1 mulhi one_minus_square"
+    )
+    newer = {*absent.split(), "sinpi", "stack", "tanpi", "tile", "unstack", "empty"} - in_this_jax
+    assert set(KNOWN_PARAMETERS) - covered - newer == set()
+
+
+def test_a_parameter_that_is_not_known_fixes_the_axes(monkeypatch):
+    monkeypatch.setitem(KNOWN_PARAMETERS, "integer_pow", frozenset())
+    with pytest.raises(vp.NoMatchError, match="`integer_pow`, for which varpath has no rule"):
+        vp.find_units(*around(lambda h: [h**3])).find("up", 1)
