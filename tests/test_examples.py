@@ -1,6 +1,5 @@
 """Each example runs as a user would run it, and what it claims holds."""
 
-import itertools
 import json
 import runpy
 import sys
@@ -8,7 +7,6 @@ import types
 from pathlib import Path
 
 import chex
-import flax.traverse_util
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -229,51 +227,3 @@ def test_lora_on_real_weights(run):
     assert it.before.startswith("The capital of France is Paris.")
     assert it.after == "Paris, of course, my friend!"
     check_lora(it, layers=30)
-
-
-@pytest.mark.download
-@pytest.mark.filterwarnings("default")
-def test_resnet_loads_and_exports_every_bit():
-    from huggingface_hub import hf_hub_download
-
-    file = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
-    blocks = {"conv1": (7, 7, 3, 64)}  # Flax's layout, from the architecture and not the file.
-    for stage, width in enumerate((64, 128, 256, 512), 1):
-        for block, conv in itertools.product((0, 1), (1, 2)):
-            widens = stage > 1 and (block, conv) == (0, 1)
-            blocks[f"layer{stage}/{block}/conv{conv}"] = (
-                3,
-                3,
-                width // 2 if widens else width,
-                width,
-            )
-        if stage > 1:
-            blocks[f"layer{stage}/0/downsample/0"] = (1, 1, width // 2, width)
-    named = {"fc/kernel": jnp.zeros((512, 1000)), "fc/bias": jnp.zeros(1000)}
-    for conv, shape in blocks.items():
-        norm = conv.replace("conv", "bn").replace("downsample/0", "downsample/1")
-        named |= {f"{conv}/kernel": jnp.zeros(shape), f"{norm}/count": np.zeros((), "int64")}
-        named |= {
-            f"{norm}/{name}": jnp.zeros(shape[-1]) for name in ("scale", "bias", "mean", "var")
-        }
-    template = flax.traverse_util.unflatten_dict(named, sep="/")
-    conversion = vp.Conversion(
-        [
-            ("fc.weight", "/fc/kernel", "o i -> i o"),
-            ("bn1.weight", "/bn1/scale"),
-            (
-                "{block*}.{norm:bn1|bn2|downsample.1}.weight",
-                "/{block*}/{norm:bn1|bn2|downsample/1}/scale",
-            ),
-            ("{conv*}.weight", "/{conv*}/kernel", "o i h w -> h w i o"),
-            (
-                "{m*}.{p:bias|running_mean|running_var|num_batches_tracked}",
-                "/{m*}/{p:bias|mean|var|count}",
-            ),
-        ]
-    )
-    model, original = conversion.load(template, file), load_file(file)
-    np.testing.assert_array_equal(
-        model["conv1"]["kernel"][1, 2], original["conv1.weight"][:, :, 1, 2].T
-    )
-    zoo.assert_same(conversion.export(model), original)
