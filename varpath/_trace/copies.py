@@ -37,8 +37,8 @@ def count_batch_dims(joiner: Joiner, leading: Mapping[Dim, Sequence[Dims]]) -> d
         atoms = {part for part in counts if candidates.get(part)}
         return atoms, collections.Counter({d: n for d, n in counts.items() if d in watched})
 
-    for space in dict.fromkeys(joiner.spaces if watched else ()):
-        found = [contents(dim.root()) for dim in (*space.dims, *space.loops) if dim]
+    for space in joiner.spaces if watched else ():
+        found = [contents(dim.root()) for dim in space if dim]
         for atom in set().union(*(atoms for atoms, _ in found)):
             for number, axis in enumerate(candidates[atom]):
                 if sum(counts[axis] for _, counts in found) != 1:

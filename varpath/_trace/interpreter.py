@@ -63,9 +63,14 @@ class Interpreter:
                 return self._closed_over(atom)
             return values.get(atom) or Value((None,) * len(atom.aval.shape))  # It is empty.
 
-        for equation in _relevant(jaxpr):
+        equations, last_use = _relevant(jaxpr)
+        for equation in equations:
             joiner.site = Site(equation, caller)
             results = self._apply(equation, list(map(read, equation.invars)))
+            # If every value stayed to the end, Python's collector would take longer than the walk.
+            for variable in equation.invars:
+                if last_use[id(variable)] is equation and not isinstance(variable, Literal):
+                    values.pop(variable, None)
             for variable, value in zip(equation.outvars, results, strict=True):
                 values[variable] = value
                 joiner.note(value.dims)
@@ -176,19 +181,22 @@ class Interpreter:
         return list(map(self._any_of, zip(state, results, strict=True)))
 
 
-def _relevant(jaxpr: Any) -> list[JaxprEqn]:
-    """Leave out the slices and reshapes whose elements nothing reads.
+def _relevant(jaxpr: Any) -> tuple[list[JaxprEqn], dict[int, JaxprEqn | None]]:
+    """Return the equations that matter, and the last that reads each variable, by its id.
 
-    They join nothing, and would only cut up an axis. `make_causal_mask(x[..., 0])` reads just a
-    shape, and `jnp.pad` repeats the edge of every axis, also where it does so 0 times.
+    Slices and reshapes whose elements nothing reads are left out, since they would only cut up an
+    axis. `make_causal_mask(x[..., 0])` reads just a shape, and `jnp.pad` repeats the edge of every
+    axis, also where it does so 0 times.
     """
-    needed, kept = set(map(id, jaxpr.outvars)), []
+    last_use: dict[int, JaxprEqn | None] = dict.fromkeys(map(id, jaxpr.outvars))
+    kept = []
     for equation in reversed(jaxpr.eqns):
         is_move = equation.primitive.name in _MOVES
-        if not is_move or any(id(x) in needed and x.aval.size for x in equation.outvars):
+        if not is_move or any(id(x) in last_use and x.aval.size for x in equation.outvars):
             kept.append(equation)
-            needed.update(map(id, equation.invars))
-    return kept[::-1]
+            for variable in equation.invars:
+                last_use.setdefault(id(variable), equation)
+    return kept[::-1], last_use
 
 
 def _opened(program: AnyJaxpr) -> Any:

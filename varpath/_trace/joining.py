@@ -27,25 +27,17 @@ class UnknownFormError(Exception):
     """A primitive is used in a way that its rule does not cover."""
 
 
-class IndexSpace(NamedTuple):
-    """Dimensions that are indexed independently at some point of the computation."""
-
-    dims: Dims
-    loops: Dims  # The axes of the scans around that point.
-
-
 class Joiner(Algebra):
     """Joins dimensions, and notes which ones occur together."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.loops: Dims = ()
-        self.spaces: list[IndexSpace] = []
+        self.loops: Dims = ()  # The axes of the scans around the current operation.
+        self.spaces: set[Dims] = set()  # Each has dimensions that are indexed independently.
 
     def note(self, dims: Dims) -> None:
         """Note the dimensions of an array, or of the loops that one operation runs."""
-        if dims:
-            self.spaces.append(IndexSpace(dims, self.loops))
+        self.spaces.add(dims + self.loops)
 
     def fresh(self, shape: Shape, reason: Reason | None = None) -> Dims:
         """Make new dimensions for an array."""
