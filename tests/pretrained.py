@@ -2,9 +2,13 @@
 
 import itertools
 
+import flax.linen as nn
 import flax.traverse_util
+import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
+from jax import lax
 
 import varpath as vp
 
@@ -53,3 +57,116 @@ RESNET = vp.Conversion(
         ),
     ]
 )
+
+
+def resnet(p, x):
+    def conv(layer, norm, x, stride=1):
+        padding = [(len(layer["kernel"]) // 2,) * 2] * 2
+        layout = ("NHWC", "HWIO", "NHWC")
+        x = lax.conv_general_dilated(x, layer["kernel"], (stride,) * 2, padding, None, None, layout)
+        return (x - norm["mean"]) * lax.rsqrt(norm["var"] + 1e-5) * norm["scale"] + norm["bias"]
+
+    x = nn.max_pool(nn.relu(conv(p["conv1"], p["bn1"], x, 2)), (3, 3), (2, 2), [(1, 1)] * 2)
+    for stage, number in itertools.product("1234", "01"):
+        block = p[f"layer{stage}"][number]
+        stride = 2 if "downsample" in block else 1
+        inner = nn.relu(conv(block["conv1"], block["bn1"], x, stride))
+        if "downsample" in block:
+            x = conv(block["downsample"]["0"], block["downsample"]["1"], x, stride)
+        x = nn.relu(x + conv(block["conv2"], block["bn2"], inner))
+    return x.mean((1, 2)) @ p["fc"]["kernel"] + p["fc"]["bias"]
+
+
+def smollm_template(hidden=1536):
+    shapes = {"q": (576, 576), "k": (576, 192), "v": (576, 192), "o": (576, 576)}
+    shapes |= {"gate": (576, hidden), "up": (576, hidden), "down": (hidden, 576)}
+    shapes |= {"input": (576,), "post_attention": (576,)}
+    blocks = {name: jax.ShapeDtypeStruct((30, *shape), "float32") for name, shape in shapes.items()}
+    embed, norm = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((49152, 576), (576,)))
+    return {"embed": embed, "norm": norm, "blocks": blocks}
+
+
+SMOLLM = vp.Conversion(
+    [
+        ("model.embed_tokens.weight", "/embed"),
+        ("model.norm.weight", "/norm"),
+        ("model.layers.{layer}.{n}_layernorm.weight", "/blocks/{n:input|post_attention}"),
+        (
+            "model.layers.{layer}.self_attn.{p:q|k|v|o}_proj.weight",
+            "/blocks/{p}",
+            "o i -> layer i o",
+        ),
+        (
+            "model.layers.{layer}.mlp.{p:gate|up|down}_proj.weight",
+            "/blocks/{p}",
+            "o i -> layer i o",
+        ),
+    ]
+)
+
+
+def smollm(p, ids):
+    def norm(x, scale):
+        return x * lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-5) * scale
+
+    def rotate(x):
+        angles = jnp.arange(len(x))[:, None, None] / 1e5 ** (jnp.arange(32) / 32)
+        cos, sin, (a, b) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, -1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+
+    def block(x, w):
+        q, k, v = ((norm(x, w["input"]) @ w[name]).reshape(len(x), -1, 64) for name in "qkv")
+        mixed = jax.nn.dot_product_attention(rotate(q), rotate(k), v, is_causal=True)
+        x += mixed.reshape(len(x), -1) @ w["o"]
+        h = norm(x, w["post_attention"])
+        return x + (jax.nn.silu(h @ w["gate"]) * (h @ w["up"])) @ w["down"], None
+
+    return norm(lax.scan(block, p["embed"][ids], p["blocks"])[0], p["norm"]) @ p["embed"].T
+
+
+class GptBlock(nnx.Module):
+    def __init__(self, rngs):
+        self.ln_1, self.ln_2 = (nnx.LayerNorm(768, epsilon=1e-5, rngs=rngs) for _ in range(2))
+        self.qkv, self.out = nnx.Linear(768, 2304, rngs=rngs), nnx.Linear(768, 768, rngs=rngs)
+        self.up, self.down = nnx.Linear(768, 3072, rngs=rngs), nnx.Linear(3072, 768, rngs=rngs)
+
+    def __call__(self, x):
+        q, k, v = (
+            part.reshape(len(x), 12, 64) for part in jnp.split(self.qkv(self.ln_1(x)), 3, -1)
+        )
+        x += self.out(jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape))
+        return x + self.down(nnx.gelu(self.up(self.ln_2(x))))
+
+
+class Gpt(nnx.Module):
+    def __init__(self):
+        rngs, keys = nnx.Rngs(0), jax.random.split(jax.random.key(1), 6)
+        self.wte, self.wpe = nnx.Embed(50257, 768, rngs=rngs), nnx.Embed(1024, 768, rngs=rngs)
+        self.blocks = jax.vmap(lambda key: GptBlock(nnx.Rngs(key)))(keys)
+        self.ln_f = nnx.LayerNorm(768, epsilon=1e-5, rngs=rngs)
+
+    def features(self, ids):
+        x = self.wte(ids) + self.wpe(jnp.arange(len(ids)))
+        return self.ln_f(lax.scan(lambda x, block: (block(x), None), x, self.blocks)[0])
+
+    def __call__(self, ids):
+        return self.wte.attend(self.features(ids))
+
+
+GPT_RULES = [
+    ("transformer.{e:wte|wpe}.weight", "/{e}/embedding"),
+    ("transformer.ln_f.{p:weight|bias}", "/ln_f/{p:scale|bias}"),
+    ("transformer.h.{layer}.ln_{n}.{p:weight|bias}", "/blocks/ln_{n}/{p:scale|bias}"),
+    (
+        "transformer.h.{layer}.{m:attn.c_attn|attn.c_proj|mlp.c_fc|mlp.c_proj}.{p:weight|bias}",
+        "/blocks/{m:qkv|out|up|down}/{p:kernel|bias}",
+    ),
+    ("transformer.h.{layer}.attn.bias", None),
+]
+
+
+def tokens(repository, text):
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(download(repository, "tokenizer.json")).compile()
+    return np.array(tokenizer.encode(text).ids), tokenizer.decode

@@ -1,10 +1,16 @@
 """Real weights. `make test-pretrained` downloads them."""
 
+import jax
+import jax.numpy as jnp
+import networks
 import numpy as np
 import pretrained
 import pytest
 import zoo
-from safetensors.numpy import load_file
+from flax import nnx
+from safetensors.numpy import load_file, save_file
+
+import varpath as vp
 
 # The hub's client has warnings of its own.
 pytestmark = [pytest.mark.download, pytest.mark.filterwarnings("default")]
@@ -16,3 +22,82 @@ def test_resnet_loads_and_exports_every_bit():
     kernel = original["conv1.weight"][:, :, 1, 2].T
     np.testing.assert_array_equal(model["conv1"]["kernel"][1, 2], kernel)
     zoo.assert_same(pretrained.RESNET.export(model), original)
+
+
+TEXT = "One, two, three, four, five,"
+
+
+def load_resnet():
+    file = pretrained.download("timm/resnet18.a1_in1k")
+    model = pretrained.RESNET.load(pretrained.resnet_template(), file)
+    return pretrained.resnet, model, networks.inputs(2, 96, 96, 3)
+
+
+def load_smollm():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = pretrained.SMOLLM.load(
+        pretrained.smollm_template(), pretrained.download(name), cast=True
+    )
+    ids, decode = pretrained.tokens(name, TEXT)
+    assert decode([pretrained.smollm(model, ids)[-1].argmax()]) == " six"
+    return pretrained.smollm, model, ids
+
+
+def load_gpt():
+    name = "distilbert/distilgpt2"
+    model = vp.Conversion(pretrained.GPT_RULES).load(
+        nnx.eval_shape(pretrained.Gpt), pretrained.download(name)
+    )
+    ids, decode = pretrained.tokens(name, TEXT)
+    assert decode([model(ids)[-1].argmax()]) == " six"
+    return pretrained.Gpt.__call__, model, ids
+
+
+def assert_same_logits(label, actual, expected):
+    gap, scale = abs(actual - expected).max(), abs(expected).max()
+    print(f"\n{label}: logits of up to {scale:.3g} differ by at most {gap:.2g}")
+    assert gap < 1e-4 * scale
+
+
+@pytest.mark.parametrize(
+    ("load", "sizes", "inner"),
+    [
+        (load_resnet, sorted([64, 128, 256, 512] * 3), "layer././conv1/kernel"),
+        (load_smollm, [3, 3, 64, 576, 1536], "gate"),
+        (load_gpt, [12, 64, 64, 768, 3072], "up/kernel"),
+    ],
+)
+def test_units_of_a_real_model(load, sizes, inner):
+    with jax.default_matmul_precision("highest"):
+        fn, model, x = load()
+        table, run = vp.find_units(fn, model, x), jax.jit(fn)
+        assert sorted(units.size for units in table.values()) == sizes
+        orders = networks.shuffles(table, model, np.random.default_rng(0))
+        assert_same_logits("permuted", run(vp.take(model, orders, table), x), run(model, x))
+
+        strong, masked = {}, model
+        for path, _ in vp.flatten_with_paths(model, where=inner):
+            units = table.find(vp.exact(path), -1)
+            scores = vp.l2_norm(model, keep=units.outgoing, batch_dims=units.batch_dims)
+            strong[units.name] = scores.argsort(-1).argsort(-1) >= units.size // 4
+            weak = vp.along(~strong[units.name], units.outgoing, batch_dims=units.batch_dims)
+            masked = vp.tree_map(jnp.zeros_like, masked, where=weak)
+        cut = vp.take(model, strong, table)
+        assert vp.size(cut, where=inner) == vp.size(model, where=inner) * 3 // 4
+        assert_same_logits("cut beside masked", run(cut, x), run(masked, x))
+
+
+def test_each_layer_of_smollm_drops_its_own_units_and_the_result_loads_again(tmp_path):
+    fn, model, ids = load_smollm()
+    hidden = vp.find_units(fn, model, ids).find("down", 1)
+    keep = jnp.argsort(-vp.l2_norm(model, keep=hidden, batch_dims=1))[:, :1152]
+    assert len({frozenset(row) for row in keep.tolist()}) == 30
+    cut = vp.take(model, keep, hidden, batch_dims=1)
+    tensors = pretrained.SMOLLM.export(cut, dtype=jnp.bfloat16)
+    original = load_file(pretrained.download("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    name = "model.layers.17.mlp.up_proj.weight"
+    zoo.assert_same(tensors[name], original[name][np.asarray(keep[17])])
+    save_file(tensors, tmp_path / "model.safetensors")
+    zoo.assert_same(
+        pretrained.SMOLLM.load(pretrained.smollm_template(1152), tmp_path, cast=True), cut
+    )
