@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import varpath as vp
-from benchmarks import files, report, trees
+from benchmarks import files, report, trees, units
 from benchmarks.timing import FRESH_ROUNDS, in_fresh_process, take_turns, timed
 
 GROWTH = 12
@@ -83,7 +83,10 @@ LOG_JOBS = {
     "`read_jsonl`": lambda file: partial(vp.read_jsonl, file),
     "`read_columns`": lambda file: partial(vp.read_columns, file),
 }
-JOBS = STRUCTURE_JOBS | COPY | ARRAY_JOBS | CHECKPOINT_JOBS | LOG_JOBS
+UNROLLED_JOBS = {"`find_units`": lambda layers: units.find(units.transformer(layers)).ours}
+DENSE_JOBS = {"`find_units`, DenseNet": lambda depth: units.find(units.densenet(depth)).ours}
+HOST_JOBS = STRUCTURE_JOBS | LOG_JOBS | UNROLLED_JOBS | DENSE_JOBS
+JOBS = HOST_JOBS | COPY | ARRAY_JOBS | CHECKPOINT_JOBS
 JOBS["(by hand)"] = lambda source: files.load_checkpoint(source).peer
 COMPILED = ("`l2_norm`", "`flatten`", "`unflatten`")
 
@@ -93,6 +96,8 @@ SERIES = [
     ("elements", COPY | ARRAY_JOBS, [(12, 81), (12, 256)]),
     ("layers", CHECKPOINT_JOBS, [30, 300]),
     ("records", LOG_JOBS, [200_000, 2_000_000]),
+    ("blocks", UNROLLED_JOBS, [30, 300]),
+    ("runs", DENSE_JOBS, [50, 159]),
 ]
 
 
@@ -100,6 +105,8 @@ def _described(what, size):
     """Write an input's file here, so that a fresh process need not; a tree is made there."""
     if what == "layers":
         return files.checkpoint(size)
+    if what in ("blocks", "runs"):
+        return size
     return files.log(size) if what == "records" else list(size)
 
 
@@ -136,7 +143,7 @@ def _allocated(job, source):
 
 
 def _waits(job):
-    return job not in STRUCTURE_JOBS | LOG_JOBS
+    return job not in HOST_JOBS
 
 
 def _warm(job, sources):

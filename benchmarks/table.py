@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from benchmarks import contests as c
 from benchmarks import files as f
+from benchmarks import units
 from benchmarks.timing import first, imports, warm
 
 
@@ -83,6 +84,7 @@ OTHERS = [
     row("a mask for each layer", "96 layers", first, c.masks_for_each_layer, "`jnp.where`"),
     row("a mask for each layer", "96 layers", warm, c.masks_for_each_layer, "`jnp.where`"),
     row("`take` to new shapes", "ResNet-18", warm, c.take_new_shapes, "NumPy by hand", 0.5),
+    row("`find_units`", "unrolled SmolLM2", warm, units.find, "`jax.make_jaxpr` alone", 1 / 1.5),
     row("`to_json`", "200 Python floats", warm, c.dump, BOBBIN),
     row("`from_json`", "200 Python floats", warm, c.load, BOBBIN),
     row("`to_json`", "200 JAX scalars", warm, c.dump, BOBBIN),

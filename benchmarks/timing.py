@@ -9,9 +9,10 @@ import time
 import jax
 import numpy as np
 
-from benchmarks import files, trees
+from benchmarks import files, trees, units
 
 INPUTS = trees.TREES | {"SmolLM2": files.checkpoint, "200,000 records": files.log}
+INPUTS["unrolled SmolLM2"] = units.transformer
 FRESH_ROUNDS = 3
 
 
