@@ -44,13 +44,18 @@ def dormant_units(model, x):
     return [activity <= 0.1 * activity.mean() for activity in activities]
 
 
+# Only the logits are outputs here. Returning the activations too would fix their order.
+table = vp.find_units(lambda state, x: state[0](x)[0], new_state(Net(nnx.Rngs(0))), x)
+first, second = table.find("first", -1), table.find("second", -1)
+
+
 def recycle(state, dormant, key):
     """Give dormant units fresh incoming weights, zero outgoing ones, and no Adam moments."""
-    first, second = dormant
-    incoming = vp.along(first, {"first": -1}) | vp.along(second, {"second": -1})
-    outgoing = vp.along(first, {"second/kernel": 0}) | vp.along(second, {"head/kernel": 0})
-    fresh = vp.tree_map(jnp.zeros_like, Net(nnx.Rngs(key)), where=outgoing)
-    return vp.reset(state, vp.with_slots(incoming | outgoing), new_state(fresh))
+    incoming = vp.along(dormant[0], first.incoming) | vp.along(dormant[1], second.incoming)
+    outgoing = vp.along(dormant[0], first.outgoing) | vp.along(dormant[1], second.outgoing)
+    (model,) = vp.tree_map(jnp.zeros_like, (Net(nnx.Rngs(key)),), where=outgoing)
+    fresh = new_state(model)
+    return vp.reset(state, vp.with_slots(incoming | outgoing), fresh)
 
 
 @jax.jit

@@ -1,7 +1,8 @@
-"""Train a wide network, keep its strongest units, and train on with the cut optimizer state."""
+"""Prune a residual network: find its units, score them, cut with Adam's moments, and train on."""
 
 import statistics
 import timeit
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -14,54 +15,78 @@ from tqdm import trange
 
 import varpath as vp
 
-WIDE, NARROW = 1024, 64
+WIDE, NARROW, STEPS = 48, 12, 150
 data = load_digits()
-x, x_test, y, y_test = train_test_split(jnp.asarray(data.data / 16), data.target, random_state=0)
+images = jnp.asarray(data.images[..., None] / 16)
+x, x_test, y, y_test = map(jnp.asarray, train_test_split(images, data.target, random_state=0))
 
 
-class Classifier(nn.Module):
+class ResNet(nn.Module):
     width: int
 
     @nn.compact
-    def __call__(self, x):
-        return nn.Dense(10, name="out")(nn.relu(nn.Dense(self.width, name="hidden")(x)))
+    def __call__(self, x, training=False):
+        def layer(x, strides=1):
+            x = nn.Conv(self.width, (3, 3), strides, use_bias=False)(x)
+            return nn.BatchNorm(not training, momentum=0.9)(x)
+
+        x = nn.relu(layer(x, strides=2))
+        for _ in range(2):
+            x = nn.relu(x + layer(nn.relu(layer(x))))
+        return nn.Dense(10)(x.reshape(len(x), -1))
+
+
+class TrainState(train_state.TrainState):
+    batch_stats: Any
+
+
+def predict(state, x, **options):
+    return state.apply_fn({"params": state.params, "batch_stats": state.batch_stats}, x, **options)
 
 
 @jax.jit
 def train_step(state):
-    def loss(params):
-        return optax.softmax_cross_entropy_with_integer_labels(state.apply_fn(params, x), y).mean()
+    batch = jax.random.randint(jax.random.key(state.step), (64,), 0, len(x))
 
-    return state.apply_gradients(grads=jax.grad(loss)(state.params))
+    def loss(params):
+        model = state.replace(params=params)
+        logits, changed = predict(model, x[batch], training=True, mutable="batch_stats")
+        return optax.softmax_cross_entropy_with_integer_labels(logits, y[batch]).mean(), changed
+
+    grads, changed = jax.grad(loss, has_aux=True)(state.params)
+    return state.apply_gradients(grads=grads, **changed)
 
 
 @jax.jit
 def accuracy(state):
-    return jnp.mean(state.apply_fn(state.params, x_test).argmax(-1) == y_test)
+    return jnp.mean(predict(state, x_test).argmax(-1) == y_test)
 
 
 def train(state):
-    for _ in trange(300, desc="training"):
+    for _ in trange(STEPS, desc="training"):
         state = jax.block_until_ready(train_step(state))
     return state
 
 
 def milliseconds(function, state):
     jax.block_until_ready(function(state))  # Compile first.
-    times = timeit.repeat(lambda: jax.block_until_ready(function(state)), number=1, repeat=50)
+    times = timeit.repeat(lambda: jax.block_until_ready(function(state)), number=1, repeat=20)
     return 1000 * statistics.median(times)
 
 
-model = Classifier(WIDE)
-params = model.init(jax.random.key(0), x)
-large = train(
-    train_state.TrainState.create(apply_fn=model.apply, params=params, tx=optax.adam(0.01))
-)
+model = ResNet(WIDE)
+variables = jax.jit(model.init)(jax.random.key(0), x[:1])
+large = train(TrainState.create(apply_fn=model.apply, tx=optax.adam(3e-3), **variables))
 
-norms = vp.l2_norm(large.params, keep={"out/kernel": 0})  # One for each hidden unit.
-keep = jnp.argsort(norms, descending=True)[:NARROW]
-cut = vp.take(large, keep, {"hidden": -1, "out/kernel": 0})  # Adam's moments too.
-cut = cut.replace(apply_fn=Classifier(NARROW).apply)  # The module must be told its new width.
+# There are three sets: the residual stream, and the inner channels of each block.
+table = vp.find_units(predict, large, x[:1])
+print(table)
+keep = {}
+for name, units in table.items():
+    scores = vp.l2_norm(large, keep=units.outgoing)  # How much the next layers read each channel.
+    keep[name] = jnp.argsort(scores, descending=True)[:NARROW]
+cut = vp.take(large, keep, table)  # The batch statistics and Adam's moments too.
+cut = cut.replace(apply_fn=ResNet(NARROW).apply)  # The module must be told its new width.
 small = train(cut)
 
 print(f"\n{'network':18}{'weights':>8}{'accuracy':>10}{'train step':>13}{'inference':>13}")

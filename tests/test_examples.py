@@ -50,7 +50,7 @@ def test_empty_axes_are_no_picture(run):
 def test_every_example_has_a_test():
     files, index = [*zoo.ROOT.glob("examples/*.py")], (zoo.ROOT / "examples/README.md").read_text()
     assert all(f"test_{file.stem}" in globals() and file.name in index for file in files)
-    assert len(files) <= 10
+    assert len(files) <= 11
 
 
 def test_quickstart(run, capsys):
@@ -201,13 +201,22 @@ def test_mode_connectivity(run):
 
 def test_remove_units(run, capsys):
     it = run("remove_units")
-    large, cut = (state.opt_state[0].nu["params"] for state in (it.large, it.cut))
-    zoo.assert_same(cut["hidden"]["kernel"], large["hidden"]["kernel"][:, it.keep])
-    norms = np.linalg.norm(it.large.params["params"]["out"]["kernel"], axis=1)
-    assert set(it.keep.tolist()) == set(np.argsort(norms)[-64:].tolist())
-    assert it.small.step == 600
+    stream, inner, _ = (np.asarray(kept) for kept in it.keep.values())
+    large, cut = (state.opt_state[0].nu["Conv_1"]["kernel"] for state in (it.large, it.cut))
+    zoo.assert_same(cut, large[:, :, stream][..., inner])
+    norms = (np.float64(it.large.params["Conv_2"]["kernel"]) ** 2).sum((0, 1, 3))
+    assert set(inner.tolist()) == set(np.argsort(norms)[-12:].tolist())
+    assert it.small.step == 300
     assert it.accuracy(it.small) > 0.95
     assert capsys.readouterr().out.count(" ms") == 6
+
+
+def test_align_units(run):
+    it = run("align_units")
+    before, after = it.curves.values()
+    assert after[-1] == pytest.approx(before[-1], rel=1e-2)  # It is still the same function.
+    assert max(after) < max(before) / 3
+    assert has_picture("align_units")
 
 
 @pytest.mark.download
