@@ -12,6 +12,7 @@ nav:
       - Paths and selectors: selectors.md
       - Training recipes: recipes.md
       - Inside a leaf: inside-a-leaf.md
+      - Finding and removing units: units.md
       - Measuring: measuring.md
       - Surgery: surgery.md
       - Conversion: conversion.md
