@@ -11,22 +11,11 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from varpath._core.errors import FormatError, VarpathError, brief
+from varpath._core.files import if_supported
 from varpath._json.format import PEEK, check_start, fresh_line
 from varpath._json.parse import check_size
 
 READ_BYTES = 2**20
-
-# How a file system says that it does not do something at all, as some network ones do.
-_UNSUPPORTED = {
-    errno.ENOSYS,
-    errno.ENOTSUP,
-    errno.EOPNOTSUPP,
-    errno.EINVAL,
-    errno.ENOLCK,
-    errno.EPERM,
-    errno.EACCES,
-    524,  # ENOTSUPP, which is internal to Linux, but leaks from Lustre and NFS.
-}
 
 FileSystem = Any  # fsspec.AbstractFileSystem, which has no annotations.
 
@@ -81,11 +70,11 @@ class LocalFile:
         try:
             with open(temporary, "xb") as stream:
                 if mode is not None:
-                    with _if_supported():
+                    with if_supported():
                         os.chmod(temporary, stat.S_IMODE(mode))
                 stream.write(data)
                 stream.flush()
-                with _if_supported():
+                with if_supported():
                     os.fsync(stream.fileno())
             os.replace(temporary, target)
         except OSError as error:
@@ -150,15 +139,6 @@ def _descriptor(path: str) -> int | None:
 
 
 @contextlib.contextmanager
-def _if_supported() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            raise
-
-
-@contextlib.contextmanager
 def _locked(stream: IO[bytes], *, exclusive: bool = True) -> Iterator[bool]:
     """Keep appenders out, where the file system can; yield whether it could."""
     if sys.platform == "win32":
@@ -167,7 +147,7 @@ def _locked(stream: IO[bytes], *, exclusive: bool = True) -> Iterator[bool]:
     import fcntl  # Not on Windows.
 
     is_locked = False
-    with _if_supported():
+    with if_supported():
         fcntl.flock(stream, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
         is_locked = True
     try:
