@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,7 +28,7 @@ def test_the_message_shows_a_stacked_leafs_layer(monkeypatch):
         vp.assert_close(actual, expected)
     assert isinstance(caught.value, vp.MismatchError)
     assert str(caught.value).splitlines()[1:] == [
-        "  /blocks: by up to 3: 2 of 48 differ, most at [9, 3]: 4.0 vs 1.0",
+        "  /blocks: by up to 3: 2 of 48 differ, most at [9, 3]: 4.0 vs 1.0, first at [2, 0]: 1.5 vs 1.0",
         "  /gone: missing, expected 1",
         "  /name: 'b' differs from 'a'",
         "  /shape: expected float32 (2,), found float32 (3,)",
@@ -81,7 +83,8 @@ def test_the_count_agrees_with_numpy(pair, rtol, atol):
 def test_diff_counts_what_is_not_finite_apart():
     text = str(vp.diff(np.array([3, np.nan, 0]), np.ones(3)))
     assert text.endswith(
-        "value, by up to 2 and 1 not finite: 3 of 3 differ, most at [1]: nan vs 1.0"
+        "value, by up to 2 and 1 not finite: 3 of 3 differ, most at [1]: nan vs 1.0, "
+        "first at [0]: 3.0 vs 1.0"
     )
     assert str(vp.diff(np.nan, 1.0)).endswith("value, 1 not finite: nan vs 1.0")
 
@@ -107,3 +110,20 @@ def test_keys_are_compared_in_part():
 def test_an_assertion_that_could_not_fail_is_refused(call, message):
     with pytest.raises(vp.VarpathError, match=message):
         call()
+
+
+def test_the_first_difference_is_given_beside_the_worst():
+    actual = np.zeros((12, 10_000))  # More than one chunk.
+    actual[2, 7], actual[5, 0], actual[11, 3] = 0.5, 1, 9
+    report = "3 of 120,000 differ, most at [11, 3]: 9.0 vs 0.0, first at [2, 7]: 0.5 vs 0.0"
+    with pytest.raises(AssertionError, match=re.escape(report)):
+        vp.assert_close(actual, 0 * actual)
+    assert report in str(vp.diff(actual, 0 * actual))
+
+
+def test_layers_are_printed_in_the_order_of_their_numbers():
+    a, b = ({"h.10": x, "h.2": x} for x in (1, 2))
+    with pytest.raises(AssertionError, match="(?s)h.2.*h.10"):
+        vp.assert_close(a, b)
+    assert re.search("(?s)h.2.*h.10", str(vp.diff(a, b)))
+    assert vp.diff(a, b).value == ("/h.10", "/h.2")

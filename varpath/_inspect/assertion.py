@@ -47,7 +47,7 @@ def assert_close(
 
     Raises:
         MismatchError: Which is also an `AssertionError`. For each leaf it says how many elements
-            differ, and gives the worst one's index and both its values.
+            differ, and gives the index and both values of the worst one and of the first.
         NoMatchError: If `where` selects nothing, so that nothing would be asserted.
 
     Examples:

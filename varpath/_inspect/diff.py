@@ -86,9 +86,10 @@ def diff(
         MismatchError: If a value cannot be read here, as under `jit`.
 
     Examples:
-        >>> vp.diff({"b": jnp.zeros(2), "w": jnp.ones(3)}, {"b": jnp.ones(2), "w": jnp.ones(4)})
+        >>> a = {"b": jnp.zeros(2), "w": jnp.ones(3)}
+        >>> vp.diff(a, {"b": jnp.array([1.0, 0.0]), "w": jnp.ones(4)})
         path  a             b             difference
-        /b    float32 (2,)  float32 (2,)  value, by up to 1: 2 of 2 differ, most at [0]: 0.0 vs 1.0
+        /b    float32 (2,)  float32 (2,)  value, by up to 1: 1 of 2 differ, most at [0]: 0.0 vs 1.0
         /w    float32 (3,)  float32 (4,)  shape
     """
     pairs = align_selected(a, b, where)

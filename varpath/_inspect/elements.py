@@ -29,10 +29,13 @@ class _Differences:
     non_finite: int = 0  # Those of them that have no finite distance.
     largest_gap: float = -1
     largest_at: int = 0
+    first_at: int = 0
     first_non_finite_at: int = 0
 
     def add(self, positions: np.ndarray, gaps: np.ndarray) -> None:
         finite = np.isfinite(gaps)
+        if not self.count and len(positions):
+            self.first_at = int(positions[0])
         if not self.non_finite and not finite.all():
             self.first_non_finite_at = int(positions[~finite][0])
         self.count += len(gaps)
@@ -109,8 +112,15 @@ def _report(x: np.ndarray, y: np.ndarray, found: _Differences, total: int) -> st
     if found.non_finite:
         sizes.append(f"{found.non_finite:,} not finite")
     worst = found.first_non_finite_at if found.non_finite else found.largest_at
-    index = tuple(map(int, np.unravel_index(worst, x.shape)))
-    values = f"{x[index]!s} vs {y[index]!s}"
+
+    def element(position: int) -> str:
+        index = tuple(map(int, np.unravel_index(position, x.shape)))
+        values = f"{x[index]!s} vs {y[index]!s}"
+        return f"{list(index)}: {values}" if index else values
+
+    values = element(worst)
     if x.ndim:
-        values = f"{found.count:,} of {total:,} differ, most at {list(index)}: {values}"
+        values = f"{found.count:,} of {total:,} differ, most at {values}"
+    if found.count > 1:
+        values += f", first at {element(found.first_at)}"
     return f"{' and '.join(sizes)}: {values}"
