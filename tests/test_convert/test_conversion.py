@@ -432,6 +432,7 @@ def test_an_abstract_nnx_model_runs_after_a_load():
 @pytest.mark.parametrize("strip", [2, 10**9])
 def test_transposing_in_strips(monkeypatch, strip):
     monkeypatch.setattr(copying, "STRIP", strip)
+    monkeypatch.setattr(copying, "STRIP_FROM_BYTES", 0)
     check(GPT_RULES, GPT, STACKED)
 
 

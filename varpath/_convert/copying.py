@@ -16,6 +16,9 @@ from varpath._core.types import Array, DType, Leaf, Shape, T
 
 CAST_CHUNK = 2**18  # Elements converted at a time, since the check widens them to 64 bits.
 STRIP = 128  # Columns transposed at a time.
+# Strips keep what is being read in the processor's cache, and are 2 to 3 times as fast for large
+# kernels. A smaller tensor nearly fits in the cache as it is, and there they can cost time.
+STRIP_FROM_BYTES = 2**22
 
 Window = tuple[tuple[int, int], ...]  # A start and a stop along each dimension.
 
@@ -86,10 +89,12 @@ def _overlap(block: Sequence[Positions], window: Window) -> list[range]:
 
 def _assign(array: np.ndarray, block: Sequence[Positions], values: np.ndarray) -> None:
     is_transposed = values.ndim > 1 and values.strides[-1] != values.itemsize
-    if not (is_transposed and all(isinstance(positions, range) for positions in block)):
+    is_large = values.nbytes >= STRIP_FROM_BYTES
+    if not (
+        is_transposed and is_large and all(isinstance(positions, range) for positions in block)
+    ):
         array[as_index(block)] = values
         return
-    # A strip at a time, so that what is being read stays in the cache: up to twice as fast.
     view = array[as_index(block)]
     for start in range(0, values.shape[-1], STRIP):
         view[..., start : start + STRIP] = values[..., start : start + STRIP]
