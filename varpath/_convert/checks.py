@@ -1,12 +1,13 @@
 """Everything that can be known to be wrong with a load before a value is read."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from varpath._convert.pairing import BlockPair, Pairing, Rules, coverage
 from varpath._convert.rule import ParsedRule
+from varpath._convert.sources import Source
 from varpath._core.compare import Fault, FaultKind, Fixes, refuse
 from varpath._core.errors import MAX_LISTED, MismatchError, NoMatchError, first_few, nearest
 from varpath._core.filling import OPTION_FIXES, Options, check, is_sharding, sharding_fault
@@ -77,10 +78,11 @@ class LoadCheck:
     rules: Rules
     indexed: IndexedTree[Tree]
     expected: Leaves  # The selected leaves.
-    specs: Mapping[str, Spec | None]
+    source: Source
     options: Options
 
     def __post_init__(self) -> None:
+        self.specs = self.source.specs
         shardings = [path for path, leaf in self.expected.items() if is_sharding(leaf)]
         refuse(TITLE, [sharding_fault(path) for path in shardings if self.rules.for_leaf(path)])
         self.pairs: dict[str, list[BlockPair]] = {}  # For each leaf that will be filled.
@@ -103,7 +105,7 @@ class LoadCheck:
         firsts: dict[tuple[str, str], Fault] = {}
         for fault in self.faults:
             firsts.setdefault((fault.kind, fault.path), fault)
-        self.faults = list(firsts.values())
+        self.faults = [f._replace(path=self.source.spelled(f.path)) for f in firsts.values()]
 
     def tensors_needed(self) -> list[str]:
         """Return the names of the tensors that the load would read."""

@@ -1,20 +1,22 @@
 """Loading and exporting checkpoints with one reversible list of rules."""
 
+import contextlib
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from jax.typing import DTypeLike
 
 from varpath._convert.checks import FIXES, TITLE, LoadCheck, refuse_all
-from varpath._convert.exporting import check_export, export_values
+from varpath._convert.copying import with_progress
+from varpath._convert.exporting import check_export, export_spec, export_values, first_pair
 from varpath._convert.loading import load_values
 from varpath._convert.pairing import Rules
 from varpath._convert.rule import Rule
-from varpath._convert.sources import open_source
+from varpath._convert.sources import Source, open_source
 from varpath._convert.transfer import LOAD_THEN_RESET, unfilled_abstract_leaves
 from varpath._core.errors import MismatchError, VarpathError, at, brief, first_few
 from varpath._core.filling import Options, copy_to_aliases, index_template
@@ -61,6 +63,8 @@ class Conversion(metaclass=PublicClass):
 
     Args:
         rules: `Rule`s. A tuple stands for `Rule(*tuple)`.
+        optional_prefix: A start that only some files give their names, such as `"transformer."`,
+            or several. Names in the file and in the rules are compared without it.
 
     Raises:
         VarpathError: If a rule is malformed, or could not be reversed.
@@ -70,14 +74,18 @@ class Conversion(metaclass=PublicClass):
         Conversion([Rule('h.{layer}.weight', '/blocks/kernel', 'o i -> layer i o')])
     """
 
-    def __init__(self, rules: Iterable[Rule | Sequence[Any]]) -> None:
+    def __init__(
+        self, rules: Iterable[Rule | Sequence[Any]], *, optional_prefix: str | Sequence[str] = ()
+    ) -> None:
         listed = list(rules) if isinstance(rules, Iterable) else [rules]
         if not listed:
             raise VarpathError("a Conversion needs at least one rule.")
         self._given = [_as_rule(rule) for rule in listed]
-        self._rules = Rules([rule._parsed for rule in self._given])
+        prefixes = _checked_prefixes(optional_prefix)
+        parsed = [rule._parse(prefixes) if prefixes else rule._parsed for rule in self._given]
+        self._rules = Rules(parsed, prefixes)
         # A flat dict is both a mapping of names and a tree. The rules show which is meant.
-        sources = [name.text for rule in self._rules.rules for name in rule.sources]
+        sources = [name.prefix + name.text for rule in parsed for name in rule.sources]
         self._takes_paths = all(text.startswith("/") for text in sources)
 
     def load(
@@ -120,8 +128,8 @@ class Conversion(metaclass=PublicClass):
         indexed = index_template(template)
         expected = indexed.by_path(whole_leaves(where, indexed, LOAD_THEN_RESET, strict=True))
         options = Options(cast, allow_missing, allow_extra)
-        with open_source(source, prefer_paths=self._takes_paths) as opened:
-            checked = LoadCheck(self._rules, indexed, expected, opened.specs, options)
+        with self._open(source) as opened:
+            checked = LoadCheck(self._rules, indexed, expected, opened, options)
             refuse_all(
                 TITLE,
                 checked.rule_faults,
@@ -171,7 +179,13 @@ class Conversion(metaclass=PublicClass):
         indexed = index_tree(tree)
         fix = "Export whole leaves, and pick tensors from the result by name."
         chosen = indexed.by_path(whole_leaves(where, indexed, fix, strict=True))
-        return export_values(check_export(self._rules, indexed, chosen), chosen, wanted, progress)
+        tensors = check_export(self._rules, indexed, chosen)
+        dtypes = {
+            name: export_spec(by_rule, chosen, wanted).dtype for name, by_rule in tensors.items()
+        }
+        names = with_progress(list(tensors), "exporting", progress)
+        values = export_values(tensors, chosen, dtypes, names)
+        return {first_pair(tensors[name]).spelling: value for name, value in values.items()}
 
     def plan(self, template: Tree, source: Tree, /) -> Plan:
         """Say what `load` would do, reading no values.
@@ -200,18 +214,35 @@ class Conversion(metaclass=PublicClass):
         """
         indexed = index_template(template)
         leaves = indexed.by_path()
-        with open_source(source, prefer_paths=self._takes_paths) as opened:
-            checked = LoadCheck(self._rules, indexed, leaves, opened.specs, Options(cast=True))
+        with self._open(source) as opened:
+            checked = LoadCheck(self._rules, indexed, leaves, opened, Options(cast=True))
         fatal = [fault for fault in checked.faults if fault.kind not in ("missing", "extra")]
         refuse_all(TITLE, checked.rule_faults, fatal, FIXES)
         opened.check_readable(checked.tensors_needed())
         return _plan(checked)
 
+    @contextlib.contextmanager
+    def _open(self, source: Tree) -> Iterator[Source]:
+        with open_source(source, prefer_paths=self._takes_paths) as opened:
+            yield opened.without(self._rules.optional_prefixes)
+
     def __repr__(self) -> str:
-        return f"Conversion({self._given})"
+        prefixes = self._rules.optional_prefixes
+        option = f", optional_prefix={prefixes}" if prefixes else ""
+        return f"Conversion({self._given}{option})"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Conversion, (self._given,)
+        prefixes = self._rules.optional_prefixes
+        return functools.partial(Conversion, optional_prefix=prefixes), (self._given,)
+
+
+def _checked_prefixes(given: object) -> tuple[str, ...]:
+    prefixes = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not all(isinstance(prefix, str) and prefix and "{" not in prefix for prefix in prefixes):
+        raise VarpathError(
+            f"optional_prefix is literal text such as 'module.', or several, not {brief(given)}."
+        )
+    return prefixes
 
 
 def _as_rule(rule: object) -> Rule:
@@ -229,7 +260,9 @@ def _plan(checked: LoadCheck) -> Plan:
     arrays = {path: leaf for path, leaf in checked.expected.items() if spec_of(leaf)}
 
     def tensors(names: Sequence[str]) -> str:
-        shown = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+        shown = checked.source.spelled(names[0])
+        if len(names) > 1:
+            shown += f" and {len(names) - 1} more"
         return f"{shown}: {checked.specs[names[0]]}"
 
     rows = []
@@ -243,6 +276,5 @@ def _plan(checked: LoadCheck) -> Plan:
         ]
     loaded = tuple(path for path in arrays if path in pairs)
     kept = tuple(path for path in arrays if path not in pairs)
-    return Plan(
-        loaded, kept, tuple(checked.unused), Table(("path", "leaf", "action", "tensors"), rows)
-    )
+    unused = tuple(sorted(map(checked.source.spelled, checked.unused)))
+    return Plan(loaded, kept, unused, Table(("path", "leaf", "action", "tensors"), rows))

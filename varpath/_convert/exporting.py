@@ -1,24 +1,33 @@
 """Writing a tree's leaves back as a checkpoint's tensors."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
 from varpath._convert.checks import numeric_shapes, refuse_all, unused_rules
-from varpath._convert.copying import Assembly, cast, converted, with_progress
+from varpath._convert.copying import Assembly, cast, converted
 from varpath._convert.pairing import BlockPair, Pairing, Rules, coverage
 from varpath._convert.rule import ParsedRule
 from varpath._core.casting import LossyError
 from varpath._core.compare import Fault, Fixes, refuse
 from varpath._core.errors import MismatchError, first_few
 from varpath._core.index import IndexedTree
-from varpath._core.leaves import describe, dtype_kind, dtype_of, is_array, refuse_hidden, spec_of
+from varpath._core.leaves import (
+    Spec,
+    describe,
+    dtype_kind,
+    dtype_of,
+    is_array,
+    refuse_hidden,
+    spec_of,
+)
 from varpath._core.placement import to_host, why_unreadable
 from varpath._core.spelling import natural_order
 from varpath._core.types import DType, Leaves, Tree
 
-Tensors = dict[str, dict[ParsedRule, list[BlockPair]]]  # Each rule of a tie makes the tensor once.
+Makers = dict[ParsedRule, list[BlockPair]]  # Each rule of a tie makes the tensor once.
+Tensors = dict[str, Makers]
 
 _FIXES: Fixes = {"extra": "Add rules for these leaves, or leave them out with where=..."}
 
@@ -52,9 +61,7 @@ def check_export(rules: Rules, indexed: IndexedTree[Tree], chosen: Leaves) -> Te
     return {name: tensors[name] for name in sorted(tensors, key=natural_order)}
 
 
-def _why_not(
-    name: str, by_rule: dict[ParsedRule, list[BlockPair]], rules: Rules, leaves: Leaves
-) -> str | None:
+def _why_not(name: str, by_rule: Makers, rules: Rules, leaves: Leaves) -> str | None:
     """Say why a tensor cannot be made, or would not load back into the same leaves."""
     pairs = [pair for own in by_rule.values() for pair in own]
     paths = first_few(list(dict.fromkeys(pair.leaf.name for pair in pairs)))
@@ -73,10 +80,23 @@ def _why_not(
     return None
 
 
+def first_pair(by_rule: Makers) -> BlockPair:
+    """Return a pair that has a tensor's name and shape."""
+    return next(iter(by_rule.values()))[0]
+
+
+def export_spec(by_rule: Makers, leaves: Leaves, floating: DType) -> Spec:
+    """Return a tensor's shape and dtype, given the dtype for floating ones, if there is one."""
+    pair = first_pair(by_rule)
+    dtype = dtype_of(leaves[pair.leaf.name])
+    is_own = floating is None or dtype_kind(dtype) != "float"
+    return Spec(pair.tensor.shape, dtype if is_own else floating)
+
+
 def export_values(
-    tensors: Tensors, leaves: Leaves, dtype: DType, progress: bool
+    tensors: Tensors, leaves: Leaves, dtypes: Mapping[str, DType], names: Iterable[str]
 ) -> dict[str, np.ndarray]:
-    """Make each tensor."""
+    """Make each tensor. `names` goes through them, and may show progress as it does."""
     # A leaf is fetched from its device once, however many layers are cut from it.
     uses = collections.Counter(
         pair.leaf.name
@@ -93,18 +113,16 @@ def export_values(
         return fetched[path] if uses[path] else fetched.pop(path)
 
     exported, faults = {}, []
-    for name in with_progress(list(tensors), "exporting", progress):
+    for name in names:
         try:
-            exported[name] = _make_tensor(tensors[name], fetch, dtype)
+            exported[name] = _make_tensor(tensors[name], fetch, dtypes[name])
         except LossyError as error:
             faults.append(Fault("value", name, str(error)))
     refuse("the tree's values cannot be exported", faults)
     return exported
 
 
-def _make_tensor(
-    by_rule: dict[ParsedRule, list[BlockPair]], fetch: Callable[[str], np.ndarray], dtype: DType
-) -> np.ndarray:
+def _make_tensor(by_rule: Makers, fetch: Callable[[str], np.ndarray], dtype: DType) -> np.ndarray:
     (first, tensor), *others = [
         (pairs, _assemble(pairs, fetch, dtype)) for pairs in by_rule.values()
     ]
@@ -126,6 +144,4 @@ def _assemble(
         assembly.write(array, pair.leaf, pair.tensor, pair.lengths)
     tensor: np.ndarray = assembly.finish()
     functions = pairs[0].rule.functions
-    if dtype is None or dtype_kind(tensor.dtype) != "float":
-        dtype = tensor.dtype
     return converted(tensor, dtype, functions[1] if functions else None)

@@ -11,7 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from varpath._convert.layouts import AxisGroups, LayoutError, Positions, as_index, block_of, shifted
-from varpath._convert.rule import Cut, Link, Name, ParsedRule, Values, combinations
+from varpath._convert.rule import (
+    Cut,
+    Link,
+    Name,
+    ParsedRule,
+    Values,
+    combinations,
+    without_prefixes,
+)
 from varpath._core.compare import Fault
 from varpath._core.types import Shape
 
@@ -32,6 +40,7 @@ class BlockPair(NamedTuple):
     tensor: Block
     leaf: Block
     lengths: Mapping[str, int]  # Of the axes that are not placeholders.
+    spelling: str  # The tensor's name as the rule spells it, with any optional prefix.
 
 
 class _Match(NamedTuple):
@@ -75,8 +84,8 @@ def _is_tied(first: _Match, later: _Match) -> bool:
 class Rules:
     """A list of rules. On each side the first that matches wins, with those tied to it."""
 
-    def __init__(self, rules: Sequence[ParsedRule]) -> None:
-        self.rules = rules
+    def __init__(self, rules: Sequence[ParsedRule], optional_prefixes: Sequence[str]) -> None:
+        self.rules, self.optional_prefixes = rules, optional_prefixes
         self._sources = _Side(
             (rule, *pair)
             for rule in rules
@@ -111,6 +120,7 @@ class Pairing:
     """The pairs of blocks for every leaf that a rule wins, and why some leaves have none."""
 
     def __init__(self, rules: Rules, shapes: Mapping[str, Shape]) -> None:
+        self.rules = rules
         self.pairs: dict[str, list[BlockPair]] = {}
         self.faults: dict[str, Fault] = {}
         self.claims = {path: rules.for_leaf(path) for path in shapes}
@@ -148,10 +158,17 @@ class Pairing:
         in_tensor = _placed(block_of(layout.source, lengths, leaf_indices), link.source_cut)
         free = {a: n for a, n in lengths.items() if a not in (*rule.stacked, *rule.split)}
         for indices in combinations(rule.stacked, lengths):
-            name = link.source.fill(rule.in_source(values) | rule.spell(indices))
+            spelling = _spelling(rule, link, values, indices)
+            name = without_prefixes(spelling, self.rules.optional_prefixes)
             in_leaf = _placed(block_of(layout.target, lengths, indices), link.target_cut)
             tensor = Block(name, tensor_shape, in_tensor, layout.source)
-            yield BlockPair(rule, tensor, Block(path, shape, in_leaf, layout.target), free)
+            yield BlockPair(
+                rule, tensor, Block(path, shape, in_leaf, layout.target), free, spelling
+            )
+
+
+def _spelling(rule: ParsedRule, link: Link, values: Values, indices: Mapping[str, int]) -> str:
+    return link.source.prefix + link.source.fill(rule.in_source(values) | rule.spell(indices))
 
 
 def _count_key(rule: ParsedRule, values: Values, axis: str) -> object:

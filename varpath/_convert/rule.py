@@ -28,13 +28,23 @@ class Placeholder(NamedTuple):
     spans: bool = False
 
 
-class Name:
-    """Literal text and placeholders."""
+def without_prefixes(name: str, prefixes: Sequence[str]) -> str:
+    """Remove optional prefixes from the start of a name, in whatever order they come."""
+    while prefix := max(
+        (p for p in prefixes if name.startswith(p) and name != p), key=len, default=""
+    ):
+        name = name.removeprefix(prefix)
+    return name
 
-    def __init__(self, text: object) -> None:
+
+class Name:
+    """Literal text and placeholders, after any optional prefix."""
+
+    def __init__(self, text: object, optional_prefixes: Sequence[str] = ()) -> None:
         if not (isinstance(text, str) and text):
             raise VarpathError(f"a name is text, not {brief(text)}")
-        self.text = text
+        whole, text = text, without_prefixes(text, optional_prefixes)
+        self.prefix, self.text = whole.removesuffix(text), text
         self.placeholders: dict[str, Placeholder] = {}
         self._pieces: list[tuple[str, str | None]] = []  # Literal text, then a placeholder's name.
         try:
@@ -136,10 +146,12 @@ class Rule(metaclass=PublicClass):
         self._options: dict[str, Any] = {
             name: value for name, value in options.items() if value is not None
         }
+        # A Conversion calls this again, with its optional prefixes.
+        self._parse = functools.partial(
+            ParsedRule, repr(self), source, target, layout, sizes, split, functions, optional
+        )
         try:
-            self._parsed = ParsedRule(
-                repr(self), source, target, layout, sizes, split, functions, optional
-            )
+            self._parsed = self._parse(())
         except VarpathError as error:
             raise VarpathError(f"{self!r}: {error}.") from None
 
@@ -184,11 +196,12 @@ class ParsedRule:
         split: object,
         functions: tuple[Function, Function] | None,
         optional: bool,
+        optional_prefixes: Sequence[str],
     ) -> None:
         self.text = text
         self.optional = bool(optional)
         self.functions = functions
-        self.sources = _names(source)
+        self.sources = _names(source, optional_prefixes)
         self.targets = [] if target is None else _names(target)
         ours = self.sources[0].placeholders
         theirs = self.targets[0].placeholders if self.targets else ours
@@ -196,7 +209,7 @@ class ParsedRule:
         self.split = [name for name in theirs if name not in ours]
         self.carried = [name for name in ours if name in theirs]
         self._ours, self._theirs = ours, theirs
-        self._separator = "/" if "/" in self.sources[0].text else "."
+        self._separator = "/" if "/" in self.sources[0].prefix + self.sources[0].text else "."
         self._check_placeholders()
         self.source_regexes = [name.regex(self._allowed(ours, theirs)) for name in self.sources]
         self.target_regexes = [name.regex(self._allowed(theirs, ours)) for name in self.targets]
@@ -297,8 +310,9 @@ def _is_length(value: object) -> bool:
     return isinstance(value, numbers.Integral) and int(value) > 0
 
 
-def _names(side: object) -> list[Name]:
-    names = [Name(text) for text in side] if isinstance(side, list | tuple) else [Name(side)]
+def _names(side: object, optional_prefixes: Sequence[str] = ()) -> list[Name]:
+    texts = side if isinstance(side, list | tuple) else [side]
+    names = [Name(text, optional_prefixes) for text in texts]
     if not names or len({name.text for name in names}) < len(names):
         raise VarpathError("a list of names must not be empty, or have one twice")
     if any(name.placeholders != names[0].placeholders for name in names):

@@ -5,12 +5,14 @@ import json
 import os
 import pathlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
+from varpath._convert.rule import without_prefixes
+from varpath._core.compare import Fault, refuse
 from varpath._core.dicts import unique_keys
 from varpath._core.errors import FormatError, VarpathError, brief, first_few
 from varpath._core.index import index_tree
@@ -40,6 +42,31 @@ class Source(NamedTuple):
     specs: dict[str, Spec | None]  # `None` for what is not an array.
     read: Callable[[str], np.ndarray]
     unreadable: Mapping[str, str] = {}  # The message for each tensor that cannot be read.
+    spellings: Mapping[str, str] = {}  # The names that had an optional prefix, with it.
+
+    def spelled(self, name: str) -> str:
+        """Return a name as the checkpoint has it."""
+        return self.spellings.get(name, name)
+
+    def without(self, prefixes: Sequence[str]) -> "Source":
+        """Remove optional prefixes from the names."""
+        spellings: dict[str, str] = {}
+        faults = []
+        for name in self.specs:
+            other = spellings.setdefault(without_prefixes(name, prefixes), name)
+            if other != name:
+                faults.append(Fault("value", name, f"is the same name as {other}"))
+        refuse("once optional_prefix is removed, two tensors have one name", faults)
+        return Source(
+            {name: self.specs[old] for name, old in spellings.items()},
+            lambda name: self.read(spellings[name]),
+            {
+                name: self.unreadable[old]
+                for name, old in spellings.items()
+                if old in self.unreadable
+            },
+            spellings,
+        )
 
     def check_readable(self, names: Iterable[str]) -> None:
         """Raise if one of these tensors has a dtype that cannot be read."""
