@@ -28,7 +28,8 @@ def test_the_message_shows_a_stacked_leafs_layer(monkeypatch):
         vp.assert_close(actual, expected)
     assert isinstance(caught.value, vp.MismatchError)
     assert str(caught.value).splitlines()[1:] == [
-        "  /blocks: by up to 3: 2 of 48 differ, most at [9, 3]: 4.0 vs 1.0, first at [2, 0]: 1.5 vs 1.0",
+        "  /blocks: by up to 3: 2 of 48 differ, most at [9, 3]: 4.0 vs 1.0, "
+        "first at [2, 0]: 1.5 vs 1.0",
         "  /gone: missing, expected 1",
         "  /name: 'b' differs from 'a'",
         "  /shape: expected float32 (2,), found float32 (3,)",

@@ -1,11 +1,12 @@
 """Everything that can be known to be wrong with a load before a value is read."""
 
 import dataclasses
+import operator
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from varpath._convert.pairing import BlockPair, Pairing, Rules, coverage
+from varpath._convert.pairing import Block, BlockPair, Pairing, Rules, coverage
 from varpath._convert.rule import ParsedRule
 from varpath._convert.sources import Source
 from varpath._core.compare import Fault, FaultKind, Fixes, refuse
@@ -25,6 +26,9 @@ from varpath._core.types import Leaves, Tree
 
 TITLE = "the checkpoint does not match the template"
 FIXES: Fixes = OPTION_FIXES | {"shape": "To transpose or reshape, give the rule a layout."}
+_RESIZE = (
+    "To copy the overlap of a longer or shorter leaf, such as a vocabulary, pass resize=where."
+)
 
 
 class IdleRuleError(NoMatchError, MismatchError):
@@ -66,7 +70,7 @@ def refuse_all(title: str, rule_faults: list[Fault], faults: list[Fault], fixes:
     )
 
 
-def _empty_like(spec: Spec) -> np.ndarray:
+def empty_like(spec: Spec) -> np.ndarray:
     """Return an array of this shape and dtype that takes no memory."""
     return np.broadcast_to(np.zeros((), spec.dtype), spec.shape)
 
@@ -187,9 +191,15 @@ class LoadCheck:
         dtype = dtype_of(leaf)
         if is_python_number(leaf) and kind_of(leaf) == dtype_kind(spec.dtype):
             dtype = spec.dtype  # It has a kind, but no width.
-        wanted, found = _empty_like(Spec(pair.tensor.shape, dtype)), _empty_like(spec)
+        wanted, found = empty_like(Spec(pair.tensor.shape, dtype)), empty_like(spec)
         faults = check({name: wanted}, {name: found}, self.options)
-        return [fault._replace(detail=f"{fault.detail}, {place}") for fault in faults]
+        fixes = {"shape": _RESIZE} if faults and self._differs_in_length(pair.leaf) else {}
+        return [f._replace(detail=f"{f.detail}, {place}", fix=fixes.get(f.kind)) for f in faults]
+
+    def _differs_in_length(self, leaf: Block) -> bool:
+        """Tell whether the checkpoint is longer or shorter along one axis, as a vocabulary is."""
+        shape = self.pairing.shape_in(self.specs, leaf.name) or leaf.shape
+        return sum(map(operator.ne, shape, leaf.shape)) == 1
 
     def _shadowed(self) -> list[Fault]:
         """Report the rules that win a tensor, but lose its leaf to an earlier rule."""

@@ -13,15 +13,18 @@ from jax.typing import DTypeLike
 from varpath._convert.checks import FIXES, TITLE, LoadCheck, refuse_all
 from varpath._convert.copying import with_progress
 from varpath._convert.exporting import check_export, export_spec, export_values, first_pair
+from varpath._convert.initial import Init, check_init, initialised, with_unfilled
 from varpath._convert.loading import load_values
 from varpath._convert.pairing import Rules
+from varpath._convert.resizing import as_in_checkpoint, is_longer, resizable, resize_all
 from varpath._convert.rule import Rule
 from varpath._convert.sources import Source, open_source
-from varpath._convert.transfer import LOAD_THEN_RESET, unfilled_abstract_leaves
+from varpath._convert.transfer import LOAD_THEN_RESET
 from varpath._core.errors import MismatchError, VarpathError, at, brief, first_few
 from varpath._core.filling import Options, copy_to_aliases, index_template
 from varpath._core.index import index_tree
 from varpath._core.leaves import describe, dtype_kind, spec_of
+from varpath._core.placement import place_like
 from varpath._core.public import PublicClass
 from varpath._core.spelling import natural_order
 from varpath._core.tables import Table
@@ -99,6 +102,8 @@ class Conversion(metaclass=PublicClass):
         allow_missing: bool = False,
         allow_extra: bool = False,
         progress: bool = False,
+        init: Init = None,
+        resize: SelectorLike = None,
     ) -> T:
         """Fill a template from a checkpoint. Names and shapes are checked before any value is read.
 
@@ -112,6 +117,10 @@ class Conversion(metaclass=PublicClass):
             allow_missing: Keep the template's value where the source has none of a leaf.
             allow_extra: Ignore tensors that the template has no place for.
             progress: Show a progress bar.
+            init: As in `transfer`: a function that builds the tree, for the abstract leaves that
+                the load leaves alone.
+            resize: In these leaves the checkpoint may be longer or shorter along any axis. The
+                overlap is copied, and the rest keeps the template's values, or those of `init`.
 
         Raises:
             NoMatchError: If a rule that is not optional, or part of `where`, matches nothing.
@@ -125,26 +134,33 @@ class Conversion(metaclass=PublicClass):
             Array([[1., 2.],
                    [3., 4.]], dtype=float32)
         """
+        check_init(init)
         indexed = index_template(template)
-        expected = indexed.by_path(whole_leaves(where, indexed, LOAD_THEN_RESET, strict=True))
+        chosen = whole_leaves(where, indexed, LOAD_THEN_RESET, strict=True)
+        resized = sorted(set(resizable(resize, indexed)).intersection(chosen))
         options = Options(cast, allow_missing, allow_extra)
         with self._open(source) as opened:
-            checked = LoadCheck(self._rules, indexed, expected, opened, options)
-            refuse_all(
-                TITLE,
-                checked.rule_faults,
-                checked.faults + unfilled_abstract_leaves(indexed, expected),
-                FIXES,
-            )
+            sized = as_in_checkpoint(indexed, resized, self._rules, opened.specs)
+            expected = sized.by_path(chosen)
+            checked = LoadCheck(self._rules, sized, expected, opened, options)
+            faults = with_unfilled(checked.faults, indexed, expected, init)
+            refuse_all(TITLE, checked.rule_faults, faults, FIXES)
             if not checked.pairs:
                 raise MismatchError(
                     f"nothing would be loaded: no rule leads from {first_few(list(opened.specs))} "
                     f"to {first_few(list(expected)) or 'a selected leaf'}. See plan()."
                 )
             opened.check_readable(checked.tensors_needed())
+            filled = copy_to_aliases(checked.pairs, expected, indexed.alias_paths())
+            grown = [i for i in resized if is_longer(indexed.leaves[i], sized.leaves[i])]
+            indexed = initialised(indexed, filled, grown, init)
             values = load_values(checked, opened, progress)
         warn_of_stale_copies(indexed, values)
-        return indexed.replace(values)
+        overlap = resize_all(values, indexed, resized)
+        for path, leaf in indexed.by_path(resized).items():
+            if path in values:
+                values[path] = place_like(values[path], leaf)
+        return overlap.replace(indexed, values)
 
     def export(
         self,

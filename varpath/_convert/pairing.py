@@ -3,6 +3,7 @@
 Loading and exporting use the same blocks, in opposite directions.
 """
 
+import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,7 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from varpath._convert.layouts import AxisGroups, LayoutError, Positions, as_index, block_of, shifted
+from varpath._convert.layouts import (
+    AxisGroups,
+    AxisLayout,
+    LayoutError,
+    Positions,
+    as_index,
+    block_of,
+    shifted,
+)
 from varpath._convert.rule import (
     Cut,
     Link,
@@ -21,6 +30,7 @@ from varpath._convert.rule import (
     without_prefixes,
 )
 from varpath._core.compare import Fault
+from varpath._core.leaves import Spec
 from varpath._core.types import Shape
 
 
@@ -142,12 +152,69 @@ class Pairing:
                 else:
                     self.pairs.setdefault(path, []).extend(pairs)
 
+    def _layout(
+        self, rule: ParsedRule, link: Link, values: Values, shape: Shape
+    ) -> tuple[AxisLayout, dict[str, int]]:
+        """Return a rule's layout for a leaf of some shape, and the length of each axis."""
+        layout = rule.layout.for_rank(len(shape))
+        counted = {axis: self._counts[_count_key(rule, values, axis)] for axis in rule.split}
+        return layout, layout.lengths(_piece_of(shape, link.target_cut), counted | rule.sizes)
+
+    def shape_in(self, specs: Mapping[str, Spec | None], path: str) -> Shape | None:
+        """Return the other shape that a checkpoint gives a leaf, if its overlap can be copied."""
+        if path not in self.pairs or path in self.faults:
+            return None
+        shape = self.pairs[path][0].leaf.shape if self.pairs[path] else ()
+        for rule, link, values in self.claims[path] if shape else ():
+            layout, lengths = self._layout(rule, link, values, shape)
+            found = self._lengths_in(specs, rule, link, values, layout, lengths)
+            if not found:
+                continue
+            # Where a leaf fuses several axes, an inner one cannot change without moving elements.
+            if any(found[axis] != lengths[axis] for group in layout.target for axis in group[1:]):
+                return None
+            sizes = [math.prod(found[axis] for axis in group) for group in layout.target]
+            if link.target_cut:
+                sizes[link.target_cut.axis] += link.target_cut.total - link.target_cut.length
+            return None if tuple(sizes) == shape else tuple(sizes)
+        return None
+
+    def _lengths_in(
+        self,
+        specs: Mapping[str, Spec | None],
+        rule: ParsedRule,
+        link: Link,
+        values: Values,
+        layout: AxisLayout,
+        lengths: Mapping[str, int],
+    ) -> dict[str, int] | None:
+        """Read the lengths of a rule's axes from a checkpoint, where they are certain."""
+
+        def spec_at(indices: Mapping[str, int]) -> Spec | None:
+            spelling = _spelling(rule, link, values, dict.fromkeys(rule.stacked, 0) | dict(indices))
+            return specs.get(without_prefixes(spelling, self.rules.optional_prefixes))
+
+        first = spec_at({})
+        if first is None or len(first.shape) != len(layout.source):
+            return None
+        found = dict(lengths)
+        for axis in (axis for axis in rule.stacked if axis not in rule.sizes):
+            found[axis] = next(i for i in itertools.count() if spec_at({axis: i}) is None)
+        cuts = [cut for cut in (link.source_cut, link.target_cut) if cut]
+        given = {*rule.sizes, *rule.split}
+        for cut in cuts:  # `split` gives the length along its axis.
+            given.update((layout.source if link.source_cut else layout.target)[cut.axis])
+        for group, total in zip(layout.source, first.shape, strict=True):
+            free = [axis for axis in group if axis not in given]
+            others = math.prod(lengths[axis] for axis in group if axis in given)
+            if len(free) == 1 and total % others == 0:
+                found[free[0]] = total // others
+        return found
+
     def _pairs(
         self, rule: ParsedRule, link: Link, values: Values, path: str, shape: Shape
     ) -> Iterator[BlockPair]:
-        layout = rule.layout.for_rank(len(shape))
-        counted = {axis: self._counts[_count_key(rule, values, axis)] for axis in rule.split}
-        lengths = layout.lengths(_piece_of(shape, link.target_cut), counted | rule.sizes)
+        layout, lengths = self._layout(rule, link, values, shape)
         piece = tuple(math.prod(lengths[axis] for axis in group) for group in layout.source)
         tensor_shape = _whole_of(piece, link.source_cut)
 

@@ -1,26 +1,39 @@
 """Filling a leaf from a value that is longer or shorter."""
 
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+
 import jax.numpy as jnp
 import numpy as np
 
+from varpath._convert.checks import empty_like, numeric_shapes
+from varpath._convert.pairing import Pairing, Rules
 from varpath._core.index import IndexedTree
-from varpath._core.leaves import NUMERIC, is_abstract, kind_of, shape_of
+from varpath._core.leaves import NUMERIC, Spec, dtype_of, is_abstract, kind_of, shape_of
 from varpath._core.placement import allow_non_finite, in_device_memory, unshard, why_masked
-from varpath._core.types import Array, Leaf, Shape, Tree
+from varpath._core.types import Array, Leaf, Shape, T, Tree
 from varpath._select.resolve import whole_leaves
 from varpath._select.selection import Axes, Part, Selection
 from varpath._select.selectors import SelectorLike
 
 
+def resizable(where: SelectorLike, indexed: IndexedTree[Tree]) -> Sequence[int]:
+    """Evaluate `resize`. A shared variable is resized at all its paths."""
+    if where is None:
+        return ()
+    aliases = indexed.aliases()
+    chosen = {aliases.get(i, i) for i in whole_leaves(where, indexed, "Name the leaves that grow.")}
+    return sorted(chosen | {later for later, first in aliases.items() if first in chosen})
+
+
 def resize_all(
-    found: dict[str, Leaf], indexed: IndexedTree[Tree], where: SelectorLike
+    found: dict[str, Leaf], indexed: IndexedTree[Tree], chosen: Iterable[int]
 ) -> Selection:
     """Crop and pad values to the template's shapes, in place; return the parts that are real.
 
     A value that cannot be resized is left for the comparison with the template to report.
     """
     parts = {}
-    chosen = () if where is None else whole_leaves(where, indexed, "Name the leaves that grow.")
     for i in chosen:
         path, wanted = indexed.index.paths[i], shape_of(indexed.leaves[i])
         value = found.get(path)
@@ -48,3 +61,26 @@ def _crop_and_pad(value: Array, shape: Shape) -> Array:
     arrays = np if isinstance(value, np.ndarray) else jnp
     # The padding is never used. It is ones, since every dtype can hold a one.
     return arrays.pad(cropped, widths, constant_values=np.ones((), value.dtype))
+
+
+def as_in_checkpoint(
+    indexed: IndexedTree[T], chosen: Sequence[int], rules: Rules, specs: Mapping[str, Spec | None]
+) -> IndexedTree[T]:
+    """Put a NumPy array of the size that a checkpoint has in place of each chosen leaf."""
+    if not chosen:
+        return indexed
+    pairing, leaves = Pairing(rules, numeric_shapes(indexed)), list(indexed.leaves)
+    aliases = indexed.aliases()
+    shapes = {}  # By variable, since the checkpoint may have only one of a shared one's paths.
+    for i in chosen:
+        if shape := pairing.shape_in(specs, indexed.index.paths[i]):
+            shapes[aliases.get(i, i)] = shape
+    for i in chosen:
+        if shape := shapes.get(aliases.get(i, i)):
+            leaves[i] = empty_like(Spec(shape, dtype_of(leaves[i])))
+    return indexed.with_leaves(leaves)
+
+
+def is_longer(leaf: Leaf, source: Leaf) -> bool:
+    """Tell whether a leaf has elements that its source lacks."""
+    return any(map(operator.gt, shape_of(leaf), shape_of(source)))

@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from varpath._convert.resizing import resize_all
+from varpath._convert.initial import Init, check_init, initialised, with_unfilled
+from varpath._convert.resizing import resizable, resize_all
 from varpath._core.compare import Fault, Fixes, refuse
 from varpath._core.dicts import joined_names
 from varpath._core.errors import (
@@ -20,13 +21,13 @@ from varpath._core.errors import (
 from varpath._core.filling import (
     OPTION_FIXES,
     Options,
+    copy_to_aliases,
     fill,
     index_template,
     nothing_used,
-    unfilled,
 )
 from varpath._core.index import IndexedTree, index_tree
-from varpath._core.leaves import describe, is_abstract
+from varpath._core.leaves import describe
 from varpath._core.spelling import join_path, joined_name
 from varpath._core.types import Leaf, Leaves, T, Tree
 from varpath._select.patterns import Pattern, compile_regex
@@ -59,6 +60,7 @@ def transfer(
     allow_extra: bool = False,
     resize: SelectorLike = None,
     sep: str | None = None,
+    init: Init = None,
 ) -> T:
     r"""Fill the template's selected leaves from a source tree, by path.
 
@@ -77,6 +79,9 @@ def transfer(
             is copied, and the rest keeps the template's values.
         sep: Read the source's keys as names joined by this, as `to_dict(sep=)` writes them.
             `rename` sees them split into paths.
+        init: A function without arguments that builds the tree. It gives values to the abstract
+            leaves that are not filled, and to the new elements under `resize`. Only those are
+            computed. A selected leaf that the source lacks still needs `allow_missing`.
 
     Raises:
         NoMatchError: If a rule, or part of `where`, matches nothing.
@@ -91,6 +96,7 @@ def transfer(
         >>> model["fc"]["kernel"].tolist()
         [[1.0], [2.0]]
     """
+    check_init(init)
     indexed = index_template(template)
     expected = indexed.by_path(whole_leaves(where, indexed, LOAD_THEN_RESET))
     offered, faults = _by_template_path(index_tree(source).by_path(), indexed, rename, sep)
@@ -101,24 +107,17 @@ def transfer(
     for fault in _transform(found, indexed, {} if transform is None else transform):
         faults.append(fault)
         del found[fault.path], expected[fault.path]
-    overlap = resize_all(found, indexed, resize)
+    found = dict(copy_to_aliases(found, expected, aliases))
+    overlap = resize_all(found, indexed, resizable(resize, indexed))
     values, mismatches = fill(expected, found, Options(cast, allow_missing, allow_extra), aliases)
-    faults += mismatches
-    faults += unfilled_abstract_leaves(indexed, [*values, *(fault.path for fault in faults)])
+    faults = with_unfilled(faults + mismatches, indexed, values, init)
     unused = (path for path in found if path not in expected)
     refuse("the source does not match the template", faults, _FIXES, unused)
     if expected and offered and not values:
         advice = "Map its names with rename=..., or pass the sub-tree that has the weights."
         warn(f"{nothing_used('the source', expected, offered)} {advice}")
     warn_of_stale_copies(indexed, values)
-    return overlap.replace(indexed, values)
-
-
-def unfilled_abstract_leaves(indexed: IndexedTree[Tree], settled: Iterable[str]) -> list[Fault]:
-    """Report a template's abstract leaves, but for those already filled or reported."""
-    done = set(settled)
-    leaves = indexed.by_path().items()
-    return [unfilled(path) for path, leaf in leaves if is_abstract(leaf) and path not in done]
+    return overlap.replace(initialised(indexed, values, overlap.parts, init), values)
 
 
 def _by_template_path(

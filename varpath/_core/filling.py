@@ -70,9 +70,7 @@ def index_template(template: T) -> IndexedTree[T]:
         for item in jax.tree.leaves(template, is_box)
         for leaf in jax.tree.leaves(item)
     ]
-    sharded = IndexedTree(template, leaves, indexed.treedef, indexed.index)
-    sharded.shared_nodes = indexed.shared_nodes  # The new leaves no longer show what is shared.
-    return sharded
+    return indexed.with_leaves(leaves)
 
 
 def with_declared_sharding(box: Tree, leaf: Leaf) -> Leaf:

@@ -162,6 +162,12 @@ class IndexedTree(Generic[T]):
             leaves[i] = leaf
         return self.rebuild(leaves)
 
+    def with_leaves(self, leaves: list[Leaf]) -> "IndexedTree[T]":
+        """Return the same structure with other leaves, which stand for these."""
+        other = IndexedTree(self.tree, leaves, self.treedef, self.index, self.is_leaf)
+        other.shared_nodes = self.shared_nodes  # The new leaves may not show what is shared.
+        return other
+
     def with_values(self, values: Iterable[object]) -> Tree:
         """Build the structure around values that describe the leaves, such as their paths."""
         return self.treedef.unflatten(values)
