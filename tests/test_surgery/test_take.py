@@ -172,3 +172,8 @@ def test_keys_and_weak_types_share_one_program():
         cut = vp.take(tree, [5, 1], {None: 0})
     assert len(compiled) == 1
     zoo.assert_same(cut, [leaf[np.array([5, 1])] for leaf in tree])
+
+
+def test_arrays_of_text_and_objects():
+    tree = [np.array(["a", "bc"]), np.array([None, "x"])]
+    assert [leaf.tolist() for leaf in vp.take(tree, [1], {None: 0})] == [["bc"], ["x"]]

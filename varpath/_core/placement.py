@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec, S
 
 from varpath._core.errors import MismatchError, VarpathError, at
 from varpath._core.leaves import (
+    NUMERIC,
     NUMPY,
     dtype_of,
     is_abstract,
@@ -272,11 +273,14 @@ def take_along(leaf: Leaf, positions: int | Array, axis: int, sharding: Sharding
 
 def _take_in_numpy(shape: Shape, positions: Array, axis: int, array: np.ndarray) -> np.ndarray:
     batch = np.shape(positions)[:-1]
-    result = aligned_empty(shape, array.dtype)
+    is_plain = type(array) is np.ndarray and kind_of(array) in NUMERIC  # Not masked, and not text.
+    result = aligned_empty(shape, array.dtype) if is_plain else np.empty_like(array, shape=shape)
     for index in np.ndindex(batch):
         own = positions[index] if batch else positions
-        # The positions have been checked. In its default mode, NumPy would make a second copy.
-        np.take(array[index], own, axis - len(batch), result[(*index, ...)], mode="clip")
+        if is_plain:  # The positions are checked. In its default mode NumPy would copy twice.
+            array[index].take(own, axis - len(batch), result[(*index, ...)], mode="clip")
+        else:
+            result[(*index, ...)] = array[index].take(own, axis - len(batch))
     return result
 
 
