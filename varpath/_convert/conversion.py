@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
+from varpath._convert.causes import main_cause, refuse_by_cause
 from varpath._convert.checks import FIXES, TITLE, LoadCheck, refuse_all
 from varpath._convert.copying import with_progress
 from varpath._convert.exporting import check_export, export_spec, export_values, first_pair
@@ -20,7 +21,7 @@ from varpath._convert.resizing import as_in_checkpoint, is_longer, resizable, re
 from varpath._convert.rule import Rule
 from varpath._convert.sources import Source, open_source
 from varpath._convert.transfer import LOAD_THEN_RESET
-from varpath._core.errors import MismatchError, VarpathError, at, brief, first_few
+from varpath._core.errors import MismatchError, VarpathError, at, brief, first_few, warn
 from varpath._core.filling import Options, copy_to_aliases, index_template
 from varpath._core.index import index_tree
 from varpath._core.leaves import describe, dtype_kind, spec_of
@@ -144,6 +145,8 @@ class Conversion(metaclass=PublicClass):
             expected = sized.by_path(chosen)
             checked = LoadCheck(self._rules, sized, expected, opened, options)
             faults = with_unfilled(checked.faults, indexed, expected, init)
+            if checked.rule_faults or faults or not checked.pairs:
+                refuse_by_cause(checked)
             refuse_all(TITLE, checked.rule_faults, faults, FIXES)
             if not checked.pairs:
                 raise MismatchError(
@@ -233,7 +236,11 @@ class Conversion(metaclass=PublicClass):
         with self._open(source) as opened:
             checked = LoadCheck(self._rules, indexed, leaves, opened, Options(cast=True))
         fatal = [fault for fault in checked.faults if fault.kind not in ("missing", "extra")]
+        if checked.rule_faults or fatal:
+            refuse_by_cause(checked)
         refuse_all(TITLE, checked.rule_faults, fatal, FIXES)
+        if checked.faults and (message := main_cause(checked)):
+            warn(message)
         opened.check_readable(checked.tensors_needed())
         return _plan(checked)
 

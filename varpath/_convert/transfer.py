@@ -28,6 +28,7 @@ from varpath._core.filling import (
 )
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import describe
+from varpath._core.prefixes import PrefixChange, moved_in_python, refuse_prefix
 from varpath._core.spelling import join_path, joined_name
 from varpath._core.types import Leaf, Leaves, T, Tree
 from varpath._select.patterns import Pattern, compile_regex
@@ -40,6 +41,7 @@ Transforms = Mapping[Any, Callable[[Leaf], Leaf]]  # The keys are selectors.
 
 LOAD_THEN_RESET = "Load whole leaves, then take the part with reset(template, where, loaded)."
 
+_TITLE = "the source does not match the template"
 _FIXES: Fixes = OPTION_FIXES | {
     "missing": f"To map other names, pass rename=... {OPTION_FIXES['missing']}",
     "shape": "To transpose or reshape, pass transform={where: function}. To copy the overlap of "
@@ -111,13 +113,19 @@ def transfer(
     overlap = resize_all(found, indexed, resizable(resize, indexed))
     values, mismatches = fill(expected, found, Options(cast, allow_missing, allow_extra), aliases)
     faults = with_unfilled(faults + mismatches, indexed, values, init)
-    unused = (path for path in found if path not in expected)
-    refuse("the source does not match the template", faults, _FIXES, unused)
+    unused = [path for path in found if path not in expected]
+    refuse_prefix(_TITLE, faults, unused, _advice_on_prefix)
+    refuse(_TITLE, faults, _FIXES, unused)
     if expected and offered and not values:
         advice = "Map its names with rename=..., or pass the sub-tree that has the weights."
         warn(f"{nothing_used('the source', expected, offered)} {advice}")
     warn_of_stale_copies(indexed, values)
     return overlap.replace(initialised(indexed, values, overlap.parts, init), values)
+
+
+def _advice_on_prefix(change: PrefixChange) -> str:
+    rule = (f"^{re.escape(change.new)}/", f"{change.old}/")
+    return f"Pass {moved_in_python('source', change)} as the source, or add {rule} to rename=[...]."
 
 
 def _by_template_path(

@@ -1,10 +1,12 @@
 """Finding the one prefix by which two lists of paths miss each other."""
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from varpath._core.spelling import is_under
+from varpath._core.compare import Fault
+from varpath._core.errors import MismatchError, listing
+from varpath._core.spelling import is_under, split_path
 
 _SAMPLES = 20
 
@@ -38,3 +40,41 @@ def prefix_changes(wanted: Sequence[str], offered: Iterable[str]) -> list[Prefix
 def _splits(path: str) -> Iterator[tuple[str, str]]:
     """Yield each way to cut a path before one of its keys, the longest rest first."""
     return ((path[:i], path[i:]) for i, char in enumerate(path) if char == "/")
+
+
+def main_prefix_change(missing: Sequence[str], spare: Collection[str]) -> PrefixChange | None:
+    """Return the change by which most of two or more missing paths would be found."""
+    for change in prefix_changes(missing, spare)[:1]:
+        if is_most(sum(change.apply(path) in spare for path in missing), len(missing)):
+            return change
+    return None
+
+
+def is_most(explained: int, total: int) -> bool:
+    """Tell whether one cause explains enough faults to be reported in their place."""
+    return explained > max(total / 2, 1)
+
+
+def moved_in_python(tree: str, change: PrefixChange) -> str:
+    """Write an expression for a tree whose paths have `old` where those of `tree` have `new`."""
+    if change.new:
+        tree = f"get({tree}, {change.new!r})"
+    for key in reversed(split_path(change.old)):
+        tree = f"{{{key!r}: {tree}}}"
+    return tree
+
+
+def refuse_prefix(
+    title: str, faults: Sequence[Fault], spare: Iterable[str], fix: Callable[[PrefixChange], str]
+) -> None:
+    """Raise a short error, if most of the leaves at fault are only missing by one prefix."""
+    wanted = [fault.path for fault in faults if fault.kind != "extra"]
+    missing = [fault.path for fault in faults if fault.kind == "missing"]
+    offered = dict.fromkeys(spare) if is_most(len(missing), len(wanted)) else {}
+    if change := main_prefix_change(missing, offered):
+        found = [path for path in missing if change.apply(path) in offered]
+        line = (
+            f"{len(found):,} paths miss by one prefix. For example, {found[0]} is missing, "
+            f"and {change.apply(found[0])} is unused."
+        )
+        raise MismatchError(listing(title, [line], fix(change)))

@@ -12,6 +12,7 @@ from varpath._core.errors import VarpathError, first_few, warn
 from varpath._core.filling import Options, fill, index_template
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import NUMERIC, NUMPY, describe, is_traced, jax_dtype, kind_of, spec_of
+from varpath._core.prefixes import moved_in_python, refuse_prefix
 from varpath._core.types import Array, DType, Leaves, PRNGKey, Shape, T, Tree
 from varpath._select.resolve import resolve
 from varpath._select.selectors import SelectorLike
@@ -51,8 +52,13 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree) -> T:
     found = index_tree(fresh).by_path()
     found = {indexed.index.unboxed(path): leaf for path, leaf in found.items()} | found
     values, faults = fill(expected, found, Options(allow_extra=True), indexed.alias_paths())
-    unused = (path for path in found if path not in indexed.index.position)
-    refuse("`fresh` does not match the selected leaves", faults, _FIXES, unused)
+    if faults:
+        title = "`fresh` does not match the selected leaves"
+        unused = [path for path in found if path not in indexed.index.position]
+        refuse_prefix(
+            title, faults, unused, lambda c: f"Pass {moved_in_python('fresh', c)} as `fresh`."
+        )
+        refuse(title, faults, _FIXES, unused)
     warn_of_stale_copies(indexed, values)
     return selection.replace(indexed, values)
 
