@@ -98,6 +98,7 @@ STRUCTURAL = {
 # These need values on the host, so under a trace they refuse.
 ON_HOST = {
     "Conversion.export Conversion.load": lambda t: SAME.load(t, SAME.export(t)),
+    "Conversion.save": lambda t: SAME.save(t, "model") or SAME.load(t, "model"),
     "append_jsonl read_jsonl": lambda t: logged(t, lambda file: vp.read_jsonl(file, t)[-1]),
     "assert_close": lambda t: vp.assert_close(t, t, equal_nan=True),
     "diff": lambda t: bool(vp.diff(t, jax.tree.map(lambda x: np.ones(np.shape(x), "float32"), t))),
@@ -223,6 +224,7 @@ HONOURED = {
 REFUSED = {
     "Conversion.export": (lambda w: SAME.export(TREE, where=w), "by name"),
     "Conversion.load": (lambda w: SAME.load(TREE, TREE, where=w), "reset"),
+    "Conversion.save": (lambda w: SAME.save(TREE, "model", where=w), "by name"),
     "FlatView": (lambda w: vp.FlatView(TREE, w), "view.indices"),
     "along": (lambda w: vp.mask(TREE, vp.along([0], {w: 0})), "&"),
     "UnitTable.find": (lambda w: summed(TREE).find(w, 0), "leaves alone"),

@@ -12,13 +12,13 @@ def test_shardings_are_kept_on_four_devices(mesh):
     assert zoo.python("-W", "error", SCRIPTS / "four_devices.py", mesh) == "ok\n"
 
 
-def test_two_processes_share_a_tree():
+def test_two_processes_share_a_tree(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
 
     def run(rank):
-        return zoo.python(SCRIPTS / "two_hosts.py", port, rank, no_proxy="127.0.0.1")
+        return zoo.python(SCRIPTS / "two_hosts.py", port, rank, tmp_path, no_proxy="127.0.0.1")
 
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         assert [output.split()[-1] for output in pool.map(run, range(2))] == ["ok", "ok"]

@@ -96,6 +96,13 @@ def conversion():
     ):
         with pytest.raises(vp.MismatchError, match="/u: .*does not divide"):
             load()
+    template = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), tree
+    )
+    top = {"a": host["a"][:3]}
+    options = {"where": "a", "resize": "a", "init": lambda: jax.tree.map(jnp.asarray, host)}
+    check(vp.Conversion([("a", "/a")]).load(template, top, **options))
+    check(vp.transfer(template, top, **options))
     stacked = vp.stack({"l0": tree, "l1": tree}, r"l(\d)", "l")
     assert stacked["l"]["a"].sharding.shard_shape((2, 8, 8)) == (2, 4, 4)
     check(vp.unstack(stacked, "l", "l{}")["l1"])

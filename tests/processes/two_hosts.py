@@ -2,6 +2,7 @@
 
 import collections.abc
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -68,5 +69,13 @@ for result in (
     assert result["split"].sharding.is_equivalent_to(tree["split"].sharding, 1)
     assert result["split"].addressable_data(0).tolist() == [2 * rank, 2 * rank + 1]
 assert reads == ["shared", str(2 * rank), str(2 * rank + 1)]  # Its own shard, and no other.
+
+folder, same = Path(sys.argv[3]), vp.Conversion([("{name}", "/{name}")])
+same.save(tree, folder / "model", max_shard_bytes=8)
+assert not vp.diff(same.load(host, folder / "model"), host)  # In both processes, at once.
+same.save(tree, folder / f"model_{rank}", like=folder / "model")
+assert not (folder / "model_1").exists()
+with pytest.raises(vp.VarpathError, match=["is a file", "failed in process 0"][rank]):
+    same.save(tree, folder / "model/model.safetensors.index.json")
 jax.distributed.shutdown()
 print("ok")

@@ -3,6 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import numbers
+import os
+import pathlib
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -19,17 +22,18 @@ from varpath._convert.loading import load_values
 from varpath._convert.pairing import Rules
 from varpath._convert.resizing import as_in_checkpoint, is_longer, resizable, resize_all
 from varpath._convert.rule import Rule
+from varpath._convert.saving import Contents, save_contents
 from varpath._convert.sources import Source, open_source
 from varpath._convert.transfer import LOAD_THEN_RESET
 from varpath._core.errors import MismatchError, VarpathError, at, brief, first_few, warn
 from varpath._core.filling import Options, copy_to_aliases, index_template
-from varpath._core.index import index_tree
+from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import describe, dtype_kind, spec_of
 from varpath._core.placement import place_like
 from varpath._core.public import PublicClass
 from varpath._core.spelling import natural_order
 from varpath._core.tables import Table
-from varpath._core.types import T, Tree
+from varpath._core.types import DType, Leaves, T, Tree
 from varpath._select.resolve import whole_leaves
 from varpath._select.selectors import SelectorLike
 from varpath._select.slots import warn_of_stale_copies
@@ -192,12 +196,8 @@ class Conversion(metaclass=PublicClass):
             >>> conversion.export({"blocks": {"bias": np.array([[1, 2], [3, 4]])}})
             {'h.0.bias': array([1, 2]), 'h.1.bias': array([3, 4])}
         """
-        wanted = None if dtype is None else np.dtype(dtype)
-        if wanted is not None and dtype_kind(wanted) != "float":
-            raise VarpathError(f"dtype is that of the floating tensors, so it cannot be {wanted}.")
-        indexed = index_tree(tree)
-        fix = "Export whole leaves, and pick tensors from the result by name."
-        chosen = indexed.by_path(whole_leaves(where, indexed, fix, strict=True))
+        wanted = _floating_dtype(dtype)
+        indexed, chosen = _leaves_to_export(tree, where)
         tensors = check_export(self._rules, indexed, chosen)
         dtypes = {
             name: export_spec(by_rule, chosen, wanted).dtype for name, by_rule in tensors.items()
@@ -205,6 +205,63 @@ class Conversion(metaclass=PublicClass):
         names = with_progress(list(tensors), "exporting", progress)
         values = export_values(tensors, chosen, dtypes, names)
         return {first_pair(tensors[name]).spelling: value for name, value in values.items()}
+
+    def save(
+        self,
+        tree: Tree,
+        path: str | os.PathLike[str],
+        /,
+        *,
+        where: SelectorLike = None,
+        dtype: DTypeLike | None = None,
+        like: Tree = None,
+        max_shard_bytes: int = 5 * 10**9,
+        progress: bool = False,
+    ) -> None:
+        """Export a tree to safetensors files, with one shard in memory at a time.
+
+        All names and shapes are checked before anything is written. If the program is killed,
+        `load` later gives the old weights, the new ones or an error, and never a mixture.
+
+        Args:
+            tree: Any pytree. With several processes, each must call this; the first one writes.
+            path: One file, if it ends in `.safetensors`. Otherwise a folder as Transformers writes
+                it, with one file or with shards and their index. The shards of an earlier save are
+                removed, and other files are left alone.
+            where: The leaves to export; all by default.
+            dtype: The dtype of the exported floating tensors.
+            like: The checkpoint that was loaded, which may be the one being replaced. It gives
+                each tensor the spelling of its name and, by default, its dtype. Its other tensors
+                are copied over, except those of layers that the tree no longer has.
+            max_shard_bytes: The most that a shard holds, unless one tensor is larger.
+            progress: Show a progress bar.
+
+        Raises:
+            NoMatchError: As in `export`.
+            MismatchError: As in `export`, or if `like` lacks a tensor that is not part of a tie.
+            FormatError: If the folder has the index of another checkpoint.
+
+        Examples:
+            >>> conversion = vp.Conversion([("h.{layer}.bias", "/bias")])
+            >>> conversion.save({"bias": jnp.ones((2, 3))}, "model", max_shard_bytes=12)
+            >>> conversion.load({"bias": jnp.zeros((2, 3))}, "model")["bias"].tolist()
+            [[1.0, 1.0, 1.0], [1.0, 1.0, 1.0]]
+        """
+        if not isinstance(path, str | os.PathLike) or "://" in os.fspath(path):
+            raise VarpathError(f"save(tree, path) takes a local path second, not {brief(path)}.")
+        if not (isinstance(max_shard_bytes, numbers.Real) and max_shard_bytes >= 1):
+            raise VarpathError(
+                f"max_shard_bytes counts bytes; it cannot be {brief(max_shard_bytes)}."
+            )
+        wanted = _floating_dtype(dtype)
+        indexed, chosen = _leaves_to_export(tree, where)
+        with contextlib.ExitStack() as files:
+
+            def find_contents() -> Contents:
+                opened = None if like is None else files.enter_context(self._open(like))
+                return Contents(self._rules, indexed, chosen, wanted, opened)
+
+            save_contents(pathlib.Path(path), find_contents, max_shard_bytes, progress)
 
     def plan(self, template: Tree, source: Tree, /) -> Plan:
         """Say what `load` would do, reading no values.
@@ -266,6 +323,19 @@ def _checked_prefixes(given: object) -> tuple[str, ...]:
             f"optional_prefix is literal text such as 'module.', or several, not {brief(given)}."
         )
     return prefixes
+
+
+def _floating_dtype(dtype: DTypeLike | None) -> DType:
+    wanted = None if dtype is None else np.dtype(dtype)
+    if wanted is not None and dtype_kind(wanted) != "float":
+        raise VarpathError(f"dtype is that of the floating tensors, so it cannot be {wanted}.")
+    return wanted
+
+
+def _leaves_to_export(tree: Tree, where: SelectorLike) -> tuple[IndexedTree[Tree], Leaves]:
+    indexed = index_tree(tree)
+    fix = "Export whole leaves, and pick tensors from the result by name."
+    return indexed, indexed.by_path(whole_leaves(where, indexed, fix, strict=True))
 
 
 def _as_rule(rule: object) -> Rule:

@@ -132,11 +132,11 @@ def converted(array: np.ndarray, dtype: DType, function: Function | None) -> np.
     return cast(result, dtype)
 
 
-def with_progress(items: Sequence[T], label: str, shown: bool) -> Iterable[T]:
-    """Show a bar while some tensors are gone through."""
+def with_progress(items: Sequence[T], label: str, shown: bool, unit: str = "tensor") -> Iterable[T]:
+    """Show a bar while some tensors or shards are gone through."""
     if not shown:
         return items
     from tqdm.auto import tqdm  # Slow to import, and seldom needed.
 
-    bar: Iterable[T] = tqdm(items, desc=label, unit="tensor")
+    bar: Iterable[T] = tqdm(items, desc=label, unit=unit)
     return bar

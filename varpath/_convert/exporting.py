@@ -8,6 +8,7 @@ import numpy as np
 from varpath._convert.checks import numeric_shapes, refuse_all, unused_rules
 from varpath._convert.copying import Assembly, cast, converted
 from varpath._convert.pairing import BlockPair, Pairing, Rules, coverage
+from varpath._convert.processes import is_spread
 from varpath._convert.rule import ParsedRule
 from varpath._core.casting import LossyError
 from varpath._core.compare import Fault, Fixes, refuse
@@ -32,7 +33,9 @@ Tensors = dict[str, Makers]
 _FIXES: Fixes = {"extra": "Add rules for these leaves, or leave them out with where=..."}
 
 
-def check_export(rules: Rules, indexed: IndexedTree[Tree], chosen: Leaves) -> Tensors:
+def check_export(
+    rules: Rules, indexed: IndexedTree[Tree], chosen: Leaves, *, may_gather: bool = False
+) -> Tensors:
     """Return the pairs that make up each tensor, or raise for every fault at once."""
     refuse_hidden(chosen)
     pairing = Pairing(rules, numeric_shapes(indexed))
@@ -44,7 +47,8 @@ def check_export(rules: Rules, indexed: IndexedTree[Tree], chosen: Leaves) -> Te
         if path in pairing.faults:
             faults.append(pairing.faults[path])
         elif pairing.claims.get(path):
-            if is_array(leaf) and (reason := why_unreadable(leaf)):
+            is_gathered = may_gather and is_spread(leaf)
+            if is_array(leaf) and not is_gathered and (reason := why_unreadable(leaf)):
                 faults.append(Fault("value", path, reason))
             for pair in pairing.pairs.get(path, []):
                 tensors.setdefault(pair.tensor.name, {}).setdefault(pair.rule, []).append(pair)

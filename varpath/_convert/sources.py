@@ -23,7 +23,7 @@ from varpath._core.types import Leaf, Tree
 MAX_INDEX_BYTES = 2**27
 NUMBERED_SHARD = re.compile(r"(?P<stem>.+)-\d+-of-(?P<count>\d+)\.safetensors")
 
-_DTYPES = {
+DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
     "C64": "complex64",
@@ -115,11 +115,11 @@ def _spec(name: str, tensor: Leaf) -> Spec | None:
 def _open_files(path: pathlib.Path, files: contextlib.ExitStack) -> Source:
     if path.is_dir():
         path = _main_file(path)
-    _check_regular(path)
-    listed = _read_index(path) if path.suffix == ".json" else {}
+    check_regular(path)
+    listed = read_index(path) if path.suffix == ".json" else {}
     shards = dict.fromkeys(listed.values()) or [path]
     for shard in shards:
-        _check_regular(shard)
+        check_regular(shard)
     if absent := [shard.name for shard in shards if listed and not shard.is_file()]:
         raise FormatError(f"{path} lists shards that are missing: {first_few(absent)}.")
 
@@ -131,7 +131,7 @@ def _open_files(path: pathlib.Path, files: contextlib.ExitStack) -> Source:
             if name in shard_of:
                 raise FormatError(f"{name!r} is in both {shard_of[name][0]} and {shard}.")
             described = file.get_slice(name)
-            dtype = _DTYPES.get(described.get_dtype())
+            dtype = DTYPES.get(described.get_dtype())
             specs[name] = Spec(tuple(described.get_shape()), jnp.dtype(dtype)) if dtype else None
             shard_of[name] = (shard, file)
     if lost := [name for name in listed if name not in shard_of]:
@@ -171,9 +171,9 @@ def _main_file(folder: pathlib.Path) -> pathlib.Path:
 def _check_folder(main: pathlib.Path) -> None:
     """Refuse a folder in which the one index, or the one file, may not be the checkpoint."""
     if main.suffix == ".json":
-        _check_regular(main)
+        check_regular(main)
         single = main.with_name(main.name.removesuffix(".index.json"))
-        if single.exists() and single not in _read_index(main).values():
+        if single.exists() and single not in read_index(main).values():
             raise FormatError(
                 f"{main.parent} has {single.name}, and {main.name}, which does not list it. They "
                 "come from two saves. Pass the path of the one to load, or delete the other."
@@ -185,12 +185,13 @@ def _check_folder(main: pathlib.Path) -> None:
         )
 
 
-def _check_regular(path: pathlib.Path) -> None:
+def check_regular(path: pathlib.Path) -> None:
+    """Refuse anything but a plain file, if there is something."""
     if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
         raise FormatError(f"{path} is a folder, a pipe or a device, not a checkpoint's file.")
 
 
-def _read_index(path: pathlib.Path) -> dict[str, pathlib.Path]:
+def read_index(path: pathlib.Path) -> dict[str, pathlib.Path]:
     """Return the shard of each tensor."""
     if path.stat().st_size > MAX_INDEX_BYTES:
         raise FormatError(
@@ -211,11 +212,17 @@ def _read_index(path: pathlib.Path) -> dict[str, pathlib.Path]:
     return {name: path.parent / shard for name, shard in listed.items()}
 
 
-def _open_shard(path: pathlib.Path) -> Any:
+def import_safetensors(purpose: str) -> Any:
+    """Import the optional package."""
     try:
-        import safetensors  # Optional.
+        import safetensors.numpy
     except ImportError:
-        raise VarpathError(f"reading {path} needs varpath's extra `safetensors`.") from None
+        raise VarpathError(f"{purpose} needs varpath's extra `safetensors`.") from None
+    return safetensors
+
+
+def _open_shard(path: pathlib.Path) -> Any:
+    safetensors = import_safetensors(f"reading {path}")
     try:
         # Not mapped into memory, where every page that was read would count until the end.
         return safetensors.safe_open(path, framework="np", backend="pread")

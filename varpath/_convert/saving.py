@@ -1,0 +1,183 @@
+"""`Conversion.save`: which tensors a checkpoint gets, and making them one shard at a time."""
+
+import contextlib
+import math
+import pathlib
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from varpath._convert.checks import numeric_shapes
+from varpath._convert.copying import with_progress
+from varpath._convert.exporting import check_export, export_spec, export_values, first_pair
+from varpath._convert.pairing import Pairing, Rules
+from varpath._convert.processes import gathered, in_every_process
+from varpath._convert.rule import ParsedRule
+from varpath._convert.sources import DTYPES, Source
+from varpath._convert.writing import CheckpointWriter, is_one_file
+from varpath._core.compare import Fault, refuse
+from varpath._core.index import IndexedTree
+from varpath._core.leaves import Spec, dtype_kind
+from varpath._core.spelling import natural_order
+from varpath._core.types import DType, Leaves, Tree
+
+_NOT_IN_LIKE = (
+    "Leave new leaves out with where=..., or save without like=, which uses the rules' names."
+)
+
+
+class Entry(NamedTuple):
+    """A tensor to be saved."""
+
+    name: str  # Without any optional prefix.
+    spelling: str
+    spec: Spec
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its values."""
+        return math.prod(self.spec.shape) * int(self.spec.dtype.itemsize)
+
+
+class Contents:
+    """The tensors of a checkpoint that is to be saved. Building this checks all their names."""
+
+    def __init__(
+        self,
+        rules: Rules,
+        indexed: IndexedTree[Tree],
+        chosen: Leaves,
+        dtype: DType,
+        like: Source | None,
+    ) -> None:
+        self.leaves, self.like = chosen, like
+        self.tensors = check_export(rules, indexed, chosen, may_gather=True)
+        self.entries = [
+            Entry(name, first_pair(by_rule).spelling, export_spec(by_rule, chosen, dtype))
+            for name, by_rule in self.tensors.items()
+        ]
+        faults = []
+        if like is not None:
+            faults += self._leave_out_ties(like, indexed.alias_paths())
+            faults += self._spell_like(like, keeps_floats=dtype is not None)
+            faults += self._copy_others(like, rules, indexed)
+        for entry in self.entries:
+            if entry.spec.dtype.name not in DTYPES.values():
+                faults.append(
+                    Fault("value", entry.spelling, f"safetensors has no {entry.spec.dtype}")
+                )
+        refuse("cannot save these tensors", faults)
+        self.entries.sort(key=lambda entry: natural_order(entry.spelling))
+
+    def _leave_out_ties(self, like: Source, aliases: Mapping[str, str]) -> list[Fault]:
+        """Drop the tensors that `like` lacks. Another rule of a tie must save their values."""
+
+        def variables(name: str) -> set[tuple[str, str, ParsedRule]]:
+            pairs = (pair for own in self.tensors[name].values() for pair in own)
+            return {(aliases.get(p.leaf.name, p.leaf.name), p.leaf.name, p.rule) for p in pairs}
+
+        absent = [name for name in self.tensors if name not in like.specs]
+        present = set().union(*(variables(name) for name in self.tensors if name in like.specs))
+        incomplete = set().union(*map(variables, absent))
+        saved = {variable for variable, _, _ in present - incomplete}
+        faults = []
+        for name in absent:
+            if not saved.issuperset(variable for variable, _, _ in variables(name)):
+                pair = first_pair(self.tensors[name])
+                detail = f"is not in `like`, but {pair.leaf.name} gives it, by {pair.rule.text}"
+                faults.append(Fault("value", pair.spelling, detail, _NOT_IN_LIKE))
+        self.entries = [entry for entry in self.entries if entry.name in like.specs]
+        return faults
+
+    def _spell_like(self, like: Source, *, keeps_floats: bool) -> list[Fault]:
+        faults = []
+        for number, (name, _, spec) in enumerate(self.entries):
+            theirs = like.specs[name]
+            if theirs is None:
+                faults.append(_no_dtype(like, name))
+            elif not (keeps_floats and dtype_kind(spec.dtype) == "float"):
+                spec = Spec(spec.shape, theirs.dtype)
+            self.entries[number] = Entry(name, like.spelled(name), spec)
+        return faults
+
+    def _copy_others(self, like: Source, rules: Rules, indexed: IndexedTree[Tree]) -> list[Fault]:
+        """Add the tensors that the selected leaves do not give, but for those of removed layers."""
+        pairs = Pairing(rules, numeric_shapes(indexed)).pairs.values()
+        in_tree = {pair.tensor.name for own in pairs for pair in own}
+        loadable = {name for name in like.specs if any(r.targets for r in rules.for_tensor(name))}
+        # A removed layer's other tensors, such as its attention mask, go with its weights.
+        removed = _layers_of(loadable - in_tree) - _layers_of(in_tree)
+        faults = []
+        for name, spec in like.specs.items():
+            is_removed = name not in in_tree and (name in loadable or removed & _layers_of([name]))
+            if name in self.tensors or is_removed:
+                continue
+            like.check_readable([name])
+            if spec is None:
+                faults.append(_no_dtype(like, name))
+            else:
+                self.entries.append(Entry(name, like.spelled(name), spec))
+        return faults
+
+    def shards(self, max_bytes: float) -> list[list[Entry]]:
+        """Divide the tensors among shards, in order. One that is too large has its own."""
+        shards: list[list[Entry]] = [[]]
+        size = 0
+        for entry in self.entries:
+            if shards[-1] and size + entry.nbytes > max_bytes:
+                shards.append([])
+                size = 0
+            shards[-1].append(entry)
+            size += entry.nbytes
+        return shards
+
+    def gathered_leaves(self, shard: Sequence[Entry]) -> Leaves:
+        """Return the leaves that a shard is made of. Every process must call this."""
+        makers = (self.tensors.get(entry.name, {}).values() for entry in shard)
+        paths = sorted({pair.leaf.name for own in makers for pairs in own for pair in pairs})
+        return {path: gathered(self.leaves[path]) for path in paths}
+
+    def values(self, shard: Sequence[Entry], leaves: Leaves) -> dict[str, np.ndarray]:
+        """Make a shard's tensors, by the names that they have in the file."""
+        own = {
+            entry.name: self.tensors[entry.name] for entry in shard if entry.name in self.tensors
+        }
+        values = export_values(own, leaves, {entry.name: entry.spec.dtype for entry in shard}, own)
+        for name, _, spec in shard:
+            if self.like is not None and name not in own:
+                values[name] = np.require(self.like.read(name), spec.dtype, "C")
+        return {entry.spelling: values[entry.name] for entry in shard}
+
+
+def _no_dtype(like: Source, name: str) -> Fault:
+    return Fault("value", like.spelled(name), "is not an array of numbers that JAX has, in `like`")
+
+
+def _layers_of(names: Iterable[str]) -> set[str]:
+    """Return the starts of some names that end in a number, such as `h.5.`."""
+    return {name[: match.end()] for name in names for match in re.finditer(r"\d[./]", name)}
+
+
+def save_contents(
+    path: pathlib.Path, find_contents: Callable[[], Contents], max_shard_bytes: int, progress: bool
+) -> None:
+    """Write a checkpoint. With several processes the first writes, and all return together."""
+    is_writer = jax.process_index() == 0
+    with contextlib.ExitStack() as cleanup:
+        with in_every_process():
+            contents = find_contents()
+            shards = contents.shards(math.inf if is_one_file(path) else max_shard_bytes)
+            if is_writer:
+                writer = cleanup.enter_context(CheckpointWriter(path, len(shards)))
+        for shard in with_progress(shards, "saving", progress and is_writer, "shard"):
+            leaves = contents.gathered_leaves(shard)
+            with in_every_process():
+                if is_writer:
+                    writer.write_shard(contents.values(shard, leaves))
+            del leaves  # Before the next ones are gathered.
+        with in_every_process():
+            if is_writer:
+                writer.commit()

@@ -1,0 +1,130 @@
+"""Replacing a checkpoint's files, so that a kill never leaves a mixture of old and new weights.
+
+The new files are written in a hidden folder first. Then the old index goes, the new shards come,
+the old shards go, and the new index comes last. `load` refuses shards that have no index.
+"""
+
+import json
+import os
+import pathlib
+import shutil
+import stat
+from collections.abc import Mapping
+
+import numpy as np
+
+from varpath._convert.sources import NUMBERED_SHARD, check_regular, import_safetensors, read_index
+from varpath._core.errors import FormatError, VarpathError, first_few
+from varpath._core.files import if_supported
+
+SINGLE = "model.safetensors"
+INDEX = f"{SINGLE}.index.json"
+
+
+def is_one_file(path: pathlib.Path) -> bool:
+    """Tell whether a path names a file to write, and not a folder."""
+    return path.name.endswith(".safetensors")
+
+
+class CheckpointWriter:
+    """Writes the shards of one checkpoint, and then puts them in place."""
+
+    def __init__(self, path: pathlib.Path, count: int) -> None:
+        self.is_folder = not is_one_file(path)
+        self.folder = path if self.is_folder else path.parent
+        self.names = [SINGLE if self.is_folder else path.name]
+        if count > 1:
+            self.names = [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
+        self.old = _old_shards(path) if self.is_folder else set()
+        for name in self.names:
+            check_regular(self.folder / name)
+        self.staging = self.folder / f".{SINGLE if self.is_folder else path.name}.saving"
+        self.shard_of: dict[str, str] = {}
+        self.total_size = self.written = 0
+        self.is_replacing = False
+
+    def __enter__(self) -> "CheckpointWriter":
+        if self.staging.exists():  # From a save that was killed.
+            shutil.rmtree(self.staging)
+        self.staging.mkdir(parents=True)
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is not None and self.is_replacing:
+            error.add_note(
+                f"The old checkpoint may be incomplete. The new files that are not yet in "
+                f"{self.folder} are in {self.staging}; move them there, or save again."
+            )
+        else:
+            shutil.rmtree(self.staging, ignore_errors=True)
+
+    def write_shard(self, tensors: Mapping[str, np.ndarray]) -> None:
+        """Write the next shard."""
+        safetensors = import_safetensors(f"writing {self.folder}")
+        name = self.names[self.written]
+        file = self.staging / name
+        file.touch()
+        replaced = self.folder / name
+        mode = stat.S_IMODE((replaced if replaced.exists() else file).stat().st_mode)
+        try:
+            # Transformers asks for this metadata, which says that the layouts are PyTorch's.
+            safetensors.numpy.save_file(dict(tensors), file, {"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise OSError(f"cannot write {replaced}: {error}") from None
+        _sync(file)
+        with if_supported():  # safetensors lets only the owner read its file.
+            file.chmod(mode)
+        self.shard_of |= dict.fromkeys(tensors, name)
+        self.total_size += sum(tensor.nbytes for tensor in tensors.values())
+        self.written += 1
+
+    def commit(self) -> None:
+        """Put the new files in place of the old."""
+        has_index = len(self.names) > 1
+        if has_index:
+            index = {"metadata": {"total_size": self.total_size}, "weight_map": self.shard_of}
+            (self.staging / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+            _sync(self.staging / INDEX)
+        self.is_replacing = True
+        if self.is_folder:
+            (self.folder / INDEX).unlink(missing_ok=True)
+            _sync(self.folder)
+        for name in self.names:
+            os.replace(self.staging / name, self.folder / name)
+        for shard in sorted(self.old - {self.folder / name for name in self.names}):
+            shard.unlink(missing_ok=True)
+        if has_index:
+            _sync(self.folder)
+            os.replace(self.staging / INDEX, self.folder / INDEX)
+        _sync(self.folder)
+
+
+def _old_shards(folder: pathlib.Path) -> set[pathlib.Path]:
+    """Return the shards of an earlier save, also of one that was killed."""
+    if folder.exists() and not folder.is_dir():
+        raise VarpathError(
+            f"{folder} is a file. Name a folder, or a file that ends in .safetensors."
+        )
+    others = [file.name for file in folder.glob("*.safetensors.index.json") if file.name != INDEX]
+    if others:
+        raise FormatError(
+            f"{folder} has the index of another checkpoint, {first_few(others)}. Save elsewhere."
+        )
+    shards = {folder / SINGLE}
+    for file in folder.glob("model-*.safetensors"):
+        if (match := NUMBERED_SHARD.fullmatch(file.name)) and match["stem"] == "model":
+            shards.add(file)
+    if (folder / INDEX).exists():
+        check_regular(folder / INDEX)
+        shards.update(x for x in read_index(folder / INDEX).values() if is_one_file(x))
+    return shards
+
+
+def _sync(path: pathlib.Path) -> None:
+    """Wait until a file, or a folder's list of files, is on the disk."""
+    with if_supported():
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
