@@ -170,3 +170,13 @@ def tokens(repository, text):
 
     tokenizer = Tokenizer.from_file(download(repository, "tokenizer.json")).compile()
     return np.array(tokenizer.encode(text).ids), tokenizer.decode
+
+
+class GptClassifier(Gpt):
+    def __init__(self):
+        super().__init__()
+        self.drop = nnx.Dropout(0.1, rngs=nnx.Rngs(2))
+        self.head = nnx.Linear(768, 3, rngs=nnx.Rngs(3))
+
+    def __call__(self, ids):
+        return self.head(self.drop(self.features(ids)[-1]))

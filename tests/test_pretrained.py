@@ -101,3 +101,32 @@ def test_each_layer_of_smollm_drops_its_own_units_and_the_result_loads_again(tmp
     zoo.assert_same(
         pretrained.SMOLLM.load(pretrained.smollm_template(1152), tmp_path, cast=True), cut
     )
+
+
+GPT = vp.Conversion(pretrained.GPT_RULES, optional_prefix="transformer.")
+
+
+def test_gpt_loads_into_a_classifier_with_or_without_the_prefix():
+    original = load_file(pretrained.download("distilbert/distilgpt2"))
+    bare = {name.removeprefix("transformer."): tensor for name, tensor in original.items()}
+    assert not bare.keys() & original.keys()
+    build, new = pretrained.GptClassifier, vp.Selector("head|drop")
+    first, second = (
+        GPT.load(nnx.eval_shape(build), x, where=~new, init=build) for x in (original, bare)
+    )
+    zoo.assert_same(first, second)
+    _, language_model, ids = load_gpt()
+    vp.assert_close(first, language_model, where=~new, rtol=0, atol=0)
+    vp.assert_close(first, build(), where=new)
+    assert not np.array_equal(first(ids), first(ids))  # Dropout has its keys.
+
+
+@pytest.mark.parametrize(("max_shard_bytes", "files"), [(10**9, 1), (160 * 10**6, 3)])
+def test_gpt_is_saved_as_it_came(tmp_path, max_shard_bytes, files):
+    file = pretrained.download("distilbert/distilgpt2")
+    GPT.save(load_gpt()[1], tmp_path, like=file, max_shard_bytes=max_shard_bytes)
+    shards = list(map(load_file, tmp_path.glob("*.safetensors")))
+    assert len(shards) == files
+    original = load_file(file)
+    assert "transformer.h.5.attn.bias" in original
+    zoo.assert_same({name: shard[name] for shard in shards for name in shard}, original)
