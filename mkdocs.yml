@@ -16,6 +16,7 @@ nav:
       - Measuring: measuring.md
       - Surgery: surgery.md
       - Conversion: conversion.md
+      - Saving checkpoints: saving.md
       - JSON: json.md
       - The flat view: flat-view.md
       - Coming from other tools: migrating.md

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 from tqdm import trange
 
@@ -144,13 +144,13 @@ for _ in trange(12, desc="training"):
     adapter, opt_state, loss = train_step(model, adapter, opt_state)
     losses.append(float(loss))
 
-Path("output").mkdir(exist_ok=True)
-save_file(jax.device_get(vp.to_dict(adapter, sep=".")), "output/adapter.safetensors")
-tuned = merge(model, vp.transfer(adapter, load_file("output/adapter.safetensors"), sep="."))
+own_names = vp.Conversion([("{name*}", "/{name*}")])
+own_names.save(adapter, "output/adapter.safetensors")
+tuned = merge(model, own_names.load(adapter, "output/adapter.safetensors"))
 after = answer(tuned, prompt)
 print(f"After, with {vp.size(adapter):,} trained weights: {after}")
 
-exported = conversion.export(tuned, dtype=jnp.bfloat16)
-save_file(exported, "output/tuned.safetensors")
+conversion.save(tuned, "output/tuned.safetensors", like=folder)
+exported = load_file("output/tuned.safetensors")
 changes = vp.diff(load_file(folder / "model.safetensors"), exported)
 print(f"Saved output/tuned.safetensors: {len(changes.value)} of {len(exported)} tensors differ.")

@@ -104,7 +104,7 @@ def check_lora(it, layers):
     names = [f"/model.layers.{i}.self_attn.{p}_proj.weight" for i in range(layers) for p in "qv"]
     assert it.changes == vp.Diff(value=tuple(sorted(names)))
     assert len(load_file("output/adapter.safetensors")) == 4
-    assert not vp.diff(load_file("output/tuned.safetensors"), it.exported)
+    zoo.assert_same(it.exported, it.conversion.export(it.tuned, dtype=jnp.bfloat16))
     original = load_file(it.folder / "model.safetensors")
     zoo.assert_same(it.conversion.export(it.model, dtype=jnp.bfloat16), original)
 
