@@ -14,8 +14,8 @@ nav:
       - Inside a leaf: inside-a-leaf.md
       - Finding and removing units: units.md
       - Measuring: measuring.md
-      - Surgery: surgery.md
-      - Conversion: conversion.md
+      - Surgery: resets.md
+      - Conversion: loading.md
       - Saving checkpoints: saving.md
       - JSON: json.md
       - The flat view: flat-view.md

@@ -78,7 +78,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_guides_run_on_four_devices():
-    pages = " or ".join(["recipes", "inside", "measuring", "surgery"])
+    pages = " or ".join(["recipes", "inside", "measuring", "resets"])
     flags = "--xla_force_host_platform_device_count=4"
     arguments = [
         "-m",
