@@ -228,7 +228,10 @@ def to_host(path: str, leaf: Leaf) -> np.ndarray:
         leaf = jax.random.key_data(leaf)
     if isinstance(leaf, jax.Array) and leaf.nbytes >= LARGE_BYTES and not is_on_host(leaf):
         # JAX keeps the host copy for as long as the array lives, so a temporary array is read.
-        leaf = jax.device_put(leaf, may_alias=False)
+        temporary = jax.device_put(leaf, may_alias=False)
+        values = np.asarray(temporary)
+        temporary.delete()  # It may be in a cycle of references, and would then linger.
+        return values
     return np.asarray(leaf)
 
 
