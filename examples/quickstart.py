@@ -1,6 +1,4 @@
-"""The everyday jobs on a digit classifier: a decay mask, norms, a reset, a vector and JSON."""
-
-from pathlib import Path
+"""Four jobs on a digit classifier: a norm for each layer, a reset, pruning, and JSON."""
 
 import flax.linen as nn
 import jax
@@ -17,9 +15,11 @@ x, x_test, y, y_test = train_test_split(pixels / 16, digits, random_state=0)
 
 
 class Classifier(nn.Module):
+    width: int = 64
+
     @nn.compact
     def __call__(self, x):
-        x = nn.relu(nn.Dense(64, name="body_0")(x))
+        x = nn.relu(nn.Dense(self.width, name="body_0")(x))
         x = nn.relu(nn.Dense(32, name="body_1")(x))
         return nn.Dense(10, name="head")(x)
 
@@ -57,7 +57,7 @@ def train(state, steps):
     return state
 
 
-def evaluate(params):
+def evaluate(params, model=model):
     hits = model.apply({"params": params}, x_test).argmax(-1) == y_test
     return {"accuracy": hits.mean(), "misses": jnp.bincount(y_test[~hits], length=10)}
 
@@ -74,23 +74,17 @@ recovered = train(reset, 200)
 accuracies = [evaluate(each.params)["accuracy"] for each in (trained, reset, recovered)]
 print("\nAccuracy: {:.1%} trained, {:.1%} after the reset, {:.1%} retrained".format(*accuracies))
 
-view = vp.FlatView(recovered.params)
+# find_units reads from the model's function which arrays count the neurons of a layer.
+table = vp.find_units(lambda params: model.apply({"params": params}, x), recovered.params)
+print(f"\n{table}")
+neurons = table.find("body_0/kernel", -1)
+scores = vp.l2_norm(recovered.params, keep=neurons)
+params = vp.take(recovered.params, jnp.argsort(-scores)[:48], neurons)
+print(f"\nKeeping 48 of 64 neurons leaves {vp.size(params):,} weights.")
 
-
-@jax.jit
-def descend(params):
-    theta = view.flatten(params) - 0.1 * view.flatten(jax.grad(loss)(params))
-    return view.unflatten(theta, params)
-
-
-params = descend(recovered.params)
-losses = loss(recovered.params), loss(params)
-print(f"One step on the vector of {view.size:,} weights: loss {losses[0]:.6f} -> {losses[1]:.6f}")
-
-metrics = evaluate(params)
-Path("output").mkdir(exist_ok=True)
+metrics = evaluate(params, Classifier(width=48))
 vp.write_json("output/metrics.json", metrics, indent=True)
 restored = vp.read_json("output/metrics.json", metrics)
-print("\nRead back from output/metrics.json:")
+print("\nThe pruned model's metrics, read back from output/metrics.json:")
 for path, leaf in vp.flatten_with_paths(restored):
     print(f"  {path}: {leaf.dtype} {leaf}")

@@ -63,7 +63,8 @@ def test_quickstart(run, capsys):
         zoo.assert_same(it.reset.opt_state[0].nu[layer], it.trained.opt_state[0].nu[layer])
     adam = it.reset.opt_state[0]
     assert zoo.norm64([adam.mu["head"], adam.nu["head"]]) == 0
-    assert it.losses[1] < it.losses[0]
+    assert it.params["body_1"]["kernel"].shape == (48, 32)
+    assert it.metrics["accuracy"] > 0.9
     zoo.assert_same(it.restored, it.metrics)
     assert capsys.readouterr().out.count("gradient norms: /body_0") == 5
 
