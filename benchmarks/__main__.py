@@ -1,4 +1,4 @@
-"""Print the table of docs/performance.md, and draw its chart. A regex picks some of the rows."""
+"""Print the tables and draw the chart. A regex picks rows, by "section: work"."""
 
 import os
 import platform
@@ -11,16 +11,20 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The fresh processes nee
 
 import jax
 
-from benchmarks import report, scaling, table
+from benchmarks import fast_paths, report, scaling, table
 
 wanted = re.compile(sys.argv[1] if sys.argv[1:] else "").search
 print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores; ", end="")
 print(f"Python {platform.python_version()}, JAX {jax.__version__}")
 
-report.header("Work", "Beside", "varpath", "Peer", "Ratio", "Target")
-for title, rows in (("Where users wait", table.HEADLINES), ("Other work", table.OTHERS)):
-    chosen = [row for row in rows if wanted(row.work)]
-    report.section(title)
+for title, rows in (
+    ("Headlines", table.HEADLINES),
+    ("Other work", table.OTHERS),
+    ("Fast paths", fast_paths.FAST_PATHS),
+):
+    chosen = [row for row in rows if wanted(f"{title}: {row.work}")]
+    if chosen:
+        report.header(title, "Beside", "varpath", "Peer", "Speed")
     speedups = [report.compare(row, *row.measure()) for row in chosen]
     if chosen == table.HEADLINES:
         Path("output").mkdir(exist_ok=True)

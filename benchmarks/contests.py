@@ -77,7 +77,11 @@ def _new_structures(tree):
 
 def new_index(tree):
     ours, theirs = _new_structures(tree)
-    return on_host(lambda: vp.flatten_with_paths(next(ours)), lambda: _with_keystr(next(theirs)))
+    return on_host(
+        lambda: vp.flatten_with_paths(next(ours)),
+        lambda: _with_keystr(next(theirs)),
+        lambda pairs: [(path.split("/", 2)[2], leaf) for path, leaf in pairs],
+    )
 
 
 def _same(leaf):

@@ -14,10 +14,6 @@ def header(*columns):
     print("|---" * len(columns) + "|")
 
 
-def section(title):
-    line(f"**{title}**", *[""] * 5)
-
-
 def seconds(time):
     return f"{time:.3g} s" if time >= 0.9995 else f"{1000 * time:.3g} ms"
 
@@ -28,15 +24,10 @@ def duration(times):
     return f"{seconds(median)} ±{(high - low) / 2 / median:.0%}"
 
 
-def verdict(target, is_met):
-    return target if is_met else f"{target}, **missed**"
-
-
 def compare(row, ours, theirs):
     """Print one row, and return the speed-up."""
     speedup = np.median(theirs) / np.median(ours)
-    target = verdict(f"{row.speedup:.2g}×", speedup >= row.speedup) if row.speedup else ""
-    line(row.work, row.peer, duration(ours), duration(theirs), f"{speedup:.3g}×", target)
+    line(row.work, row.peer, duration(ours), duration(theirs), f"{speedup:.3g}×")
     return speedup
 
 
@@ -45,12 +36,10 @@ def chart(rows, speedups, file):
     names = [f"{row.work}  |  {row.peer}".replace("`", "") for row in rows]
     axes.barh(names, np.array(speedups) - 1, left=1, color="#4c8cbf")
     axes.secondary_yaxis("right").set_yticks(range(len(rows)), [f"{x:.3g}×" for x in speedups])
-    axes.plot([row.speedup or np.nan for row in rows], names, "k|", markersize=12, label="target")
     axes.axvline(1, color="gray", linewidth=0.8)
-    axes.set(xscale="log", xlabel="the peer's time over varpath's")
+    axes.set(xscale="log", xlabel="speed beside the peer: right of 1× is faster")
     axes.set_xlim(min(*speedups, 1) / 2.5, max(*speedups, 1) * 2.5)
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.tick_params(labelsize=9)
     axes.invert_yaxis()
-    axes.legend(loc="lower right")
     figure.savefig(file, dpi=100)

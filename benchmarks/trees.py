@@ -2,7 +2,6 @@
 
 import itertools
 
-import flax.core
 import jax
 import numpy as np
 import optax
@@ -77,15 +76,15 @@ def python_scalars():
 
 
 TREES = {
-    "dict": lambda: transformer(64, 8),
-    "FrozenDict": lambda: flax.core.freeze(transformer(64, 8)),
+    "1,024 leaves": lambda: transformer(64, 8),
+    "5,120 leaves": lambda: transformer(320, 8),
+    "a 4,096 × 4,096 kernel": lambda: {"w": np.ones((4096, 4096), jax.numpy.bfloat16)},
     "TrainState": train_state,
-    "NNX state": lambda: nnx.state(Module(transformer(64, 8))),
     "NNX model": lambda: Module(transformer(64, 8)),
     "64 blocks": lambda: transformer(64, 32),
     "MLP": lambda: filled({"hidden": {"bias": (512,), "kernel": (256, 512)}, "out": (512, 10)}),
-    "large": lambda: transformer(12, 256),
-    "text": lambda: transformer(4, 128),
+    "9.5M floats": lambda: transformer(12, 256),
+    "0.8M floats": lambda: transformer(4, 128),
     "16 blocks": lambda: transformer(16, 8),
     "unlike shapes": lambda: filled({f"w_{i}": (2 + i // 16, 2 + i % 16) for i in range(256)}),
     "200 Python floats": python_scalars,
