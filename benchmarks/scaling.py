@@ -14,7 +14,7 @@ import numpy as np
 
 import varpath as vp
 from benchmarks import fast_paths, files, report, trees, units
-from benchmarks.timing import in_fresh_process, take_turns
+from benchmarks.timing import FRESH_ROUNDS, in_fresh_process, timed
 
 
 def _plan_by_name(blocks):
@@ -62,10 +62,10 @@ GROWTH = {
 }
 
 
-def _warm(job, size):
-    call = job(size)
-    call()
-    return np.median(take_turns(call, on_device=False, rounds=5))
+def _first(job, size):
+    """Time a first call, since only small inputs fit in the caches. A tiny one warms the code."""
+    job(2)()
+    return timed(job(size), on_device=False)[0]
 
 
 def _allocated(job, size):
@@ -130,7 +130,8 @@ def main(wanted):
     if growing:
         report.header("Growth", "Small", "Large", "Ratio")
     for work, (job, *sizes) in growing.items():
-        _ratio(work, *(in_fresh_process(_warm, job, size) for size in sizes), report.seconds)
+        rounds = [[in_fresh_process(_first, job, x) for x in sizes] for _ in range(FRESH_ROUNDS)]
+        _ratio(work, *np.median(rounds, axis=0), report.seconds)
         held = [in_fresh_process(_allocated, job, size) for size in sizes]
         _ratio(f"{work}, memory", *held, _megabytes)
     if not wanted("Memory"):
