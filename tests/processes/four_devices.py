@@ -1,5 +1,6 @@
 """Checks on four simulated devices, which must be asked for before JAX starts."""
 
+import gc
 import pickle
 import re
 import sys
@@ -219,6 +220,7 @@ def no_host_copy_stays():
     model = {"w": jax.device_put(np.ones((1024, 1024), "float32"), tree["a"].sharding)}
     tracemalloc.start()
     assert vp.Conversion([("w", "/w")]).export(model)["w"].all()
+    gc.collect()
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < model["w"].nbytes / 4 < peak
