@@ -1,13 +1,11 @@
 """Loading and exporting checkpoints with one reversible list of rules."""
 
 import contextlib
-import dataclasses
 import functools
 import numbers
 import os
 import pathlib
-import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,47 +18,22 @@ from varpath._convert.exporting import check_export, export_spec, export_values,
 from varpath._convert.initial import Init, check_init, initialised, with_unfilled
 from varpath._convert.loading import load_values
 from varpath._convert.pairing import Rules
+from varpath._convert.plan import Plan, make_plan
 from varpath._convert.resizing import as_in_checkpoint, is_longer, resizable, resize_all
 from varpath._convert.rule import Rule
 from varpath._convert.saving import Contents, save_contents
 from varpath._convert.sources import Source, open_source
 from varpath._convert.transfer import LOAD_THEN_RESET
-from varpath._core.errors import MismatchError, VarpathError, at, brief, first_few, warn
+from varpath._core.errors import MismatchError, VarpathError, brief, first_few, warn
 from varpath._core.filling import Options, copy_to_aliases, index_template
 from varpath._core.index import IndexedTree, index_tree
-from varpath._core.leaves import describe, dtype_kind, spec_of
+from varpath._core.leaves import dtype_kind
 from varpath._core.placement import place_like
 from varpath._core.public import PublicClass
-from varpath._core.spelling import natural_order
-from varpath._core.tables import Table
 from varpath._core.types import DType, Leaves, T, Tree
 from varpath._select.resolve import whole_leaves
 from varpath._select.selectors import SelectorLike
 from varpath._select.slots import warn_of_stale_copies
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Plan:
-    """What a load would do. It shows as a table."""
-
-    loaded: tuple[str, ...]
-    kept: tuple[str, ...]
-    unused: tuple[str, ...]
-    _table: Table = dataclasses.field(compare=False)
-
-    def __str__(self) -> str:
-        return self._table.text()
-
-    def __repr__(self) -> str:
-        return self._table.short_text()
-
-    def _repr_html_(self) -> str:
-        return self._table.html()
-
-    def __reduce__(self) -> tuple[Callable[[], object], tuple[()]]:
-        # As plain data, so that a stored plan does not depend on this private class.
-        lists = {"loaded": self.loaded, "kept": self.kept, "unused": self.unused}
-        return functools.partial(types.SimpleNamespace, **lists), ()
 
 
 class Conversion(metaclass=PublicClass):
@@ -299,7 +272,7 @@ class Conversion(metaclass=PublicClass):
         if checked.faults and (message := main_cause(checked)):
             warn(message)
         opened.check_readable(checked.tensors_needed())
-        return _plan(checked)
+        return make_plan(checked)
 
     @contextlib.contextmanager
     def _open(self, source: Tree) -> Iterator[Source]:
@@ -346,28 +319,3 @@ def _as_rule(rule: object) -> Rule:
     raise VarpathError(
         f"a rule is a Rule, (source, target) or (source, target, layout), not {brief(rule)}."
     )
-
-
-def _plan(checked: LoadCheck) -> Plan:
-    pairs = copy_to_aliases(checked.pairs, checked.expected, checked.indexed.alias_paths())
-    arrays = {path: leaf for path, leaf in checked.expected.items() if spec_of(leaf)}
-
-    def tensors(names: Sequence[str]) -> str:
-        shown = checked.source.spelled(names[0])
-        if len(names) > 1:
-            shown += f" and {len(names) - 1} more"
-        return f"{shown}: {checked.specs[names[0]]}"
-
-    rows = []
-    for path in sorted(arrays, key=natural_order):
-        names = list(dict.fromkeys(pair.tensor.name for pair in pairs.get(path, [])))
-        action = ("load", tensors(names)) if names else ("keep", "")
-        rows.append((at(path), describe(arrays[path]), *action))
-    for action_name, names in (("drop", checked.dropped), ("unused", checked.unused)):
-        rows += [
-            ("-", "", action_name, tensors([name])) for name in sorted(names, key=natural_order)
-        ]
-    loaded = tuple(path for path in arrays if path in pairs)
-    kept = tuple(path for path in arrays if path not in pairs)
-    unused = tuple(sorted(map(checked.source.spelled, checked.unused)))
-    return Plan(loaded, kept, unused, Table(("path", "leaf", "action", "tensors"), rows))

@@ -20,11 +20,10 @@ from varpath._core.leaves import (
     spec_of,
 )
 from varpath._core.placement import (
-    rearranged,
     sharding_of,
-    take_along,
     why_masked,
 )
+from varpath._core.rearranging import rearranged, take_along
 from varpath._core.spelling import common_subtree, join_path, prefix
 from varpath._core.types import Key, Leaf, Tree
 from varpath._select.along import numbered_leaves

@@ -1,9 +1,8 @@
 """Where a leaf lives, and how a value is put in the same place."""
 
 import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +11,9 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec, S
 
 from varpath._core.errors import MismatchError, VarpathError, at
 from varpath._core.leaves import (
-    NUMERIC,
     NUMPY,
-    dtype_of,
     is_abstract,
     is_array,
-    is_python_number,
     is_traced,
     is_weak,
     kind_of,
@@ -238,74 +234,6 @@ def to_host(path: str, leaf: Leaf) -> np.ndarray:
 def is_on_host(array: jax.Array) -> bool:
     """Tell whether a concrete array lies whole in CPU memory, where NumPy reads it in place."""
     return array.is_fully_replicated and next(iter(array.devices())).platform == "cpu"
-
-
-def rearranged(
-    leaves: Sequence[Leaf],
-    shape: Shape,
-    sharding: Sharding | None,
-    in_numpy: Callable[..., Array],
-    in_jax: Callable[..., Array],
-) -> Leaf:
-    """Make an array of `shape` from the elements of some leaves, and of the same kind as they are.
-
-    Abstract leaves give an abstract one, NumPy's give a C-contiguous array, and any others a JAX
-    array with this sharding. `in_numpy` or `in_jax` takes the leaves and moves their elements.
-    """
-    if any(map(is_abstract, leaves)):
-        weak = all(map(is_weak, leaves))
-        return jax.ShapeDtypeStruct(shape, dtype_of(leaves[0]), sharding=sharding, weak_type=weak)
-    if all(isinstance(leaf, NUMPY) or is_python_number(leaf) for leaf in leaves):
-        return np.require(in_numpy(*leaves), requirements="C")
-    with allow_non_finite():
-        if not math.prod(shape) and not any(map(is_traced, leaves)):
-            return put(jnp.zeros_like(leaves[0], shape=shape, device=sharding), sharding)
-        return put(in_jax(*map(in_device_memory, leaves)), sharding)
-
-
-def take_along(leaf: Leaf, positions: int | Array, axis: int, sharding: Sharding | None) -> Leaf:
-    """Take some positions along an axis of any kind of array. A single int removes the axis.
-
-    The leading axes of `positions` are the leaf's, and each index of them has its own positions.
-    """
-    shape = (*leaf.shape[:axis], *np.shape(positions)[-1:], *leaf.shape[axis + 1 :])
-    in_numpy = functools.partial(_take_in_numpy, shape, positions, axis)
-    in_jax = functools.partial(_take_in_jax, sharding, positions, axis)
-    return rearranged([leaf], shape, sharding, in_numpy, in_jax)
-
-
-def _take_in_numpy(shape: Shape, positions: Array, axis: int, array: np.ndarray) -> np.ndarray:
-    batch = np.shape(positions)[:-1]
-    is_plain = type(array) is np.ndarray and kind_of(array) in NUMERIC  # Not masked, and not text.
-    result = aligned_empty(shape, array.dtype) if is_plain else np.empty_like(array, shape=shape)
-    for index in np.ndindex(batch):
-        own = positions[index] if batch else positions
-        if is_plain:  # The positions are checked. In its default mode NumPy would copy twice.
-            array[index].take(own, axis - len(batch), result[(*index, ...)], mode="clip")
-        else:
-            result[(*index, ...)] = array[index].take(own, axis - len(batch))
-    return result
-
-
-def _take_in_jax(sharding: Sharding | None, positions: Array, axis: int, array: Array) -> Array:
-    batch = np.shape(positions)[:-1]
-    # A gather along a sharded axis adds up the shards' results, which turns -0.0 into 0.0.
-    own = sharding_of(array) or sharding
-    if isinstance(own, NamedSharding):
-        entries = [None if a < len(batch) or a == axis else x for a, x in enumerate(own.spec)]
-        array = put(array, NamedSharding(own.mesh, PartitionSpec(*entries)))
-    if not np.ndim(positions):
-        return array[(*[slice(None)] * axis, positions)]
-    array = jnp.moveaxis(array, axis, len(batch)) if batch else array
-    leading = np.indices((*batch, 1), sparse=True)[:-1] if batch else [slice(None)] * axis
-    if isinstance(own, NamedSharding) and is_explicit(
-        own
-    ):  # JAX must be told the result's sharding.
-        result = own.update(spec=jax.typeof(array).sharding.spec)
-        taken = array.at[(*leading, positions)].get(out_sharding=result)
-    else:
-        taken = array[(*leading, positions)]
-    return jnp.moveaxis(taken, len(batch), axis) if batch else taken
 
 
 def choose_by(mask: Array, chosen: Array, other: Array, like: jax.Array) -> jax.Array:

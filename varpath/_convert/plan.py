@@ -1,0 +1,63 @@
+"""What `Conversion.plan` returns."""
+
+import dataclasses
+import functools
+import types
+from collections.abc import Callable, Sequence
+
+from varpath._convert.checks import LoadCheck
+from varpath._core.errors import at
+from varpath._core.filling import copy_to_aliases
+from varpath._core.leaves import describe, spec_of
+from varpath._core.spelling import natural_order
+from varpath._core.tables import Table
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+    """What a load would do. It shows as a table."""
+
+    loaded: tuple[str, ...]
+    kept: tuple[str, ...]
+    unused: tuple[str, ...]
+    _table: Table = dataclasses.field(compare=False)
+
+    def __str__(self) -> str:
+        return self._table.text()
+
+    def __repr__(self) -> str:
+        return self._table.short_text()
+
+    def _repr_html_(self) -> str:
+        return self._table.html()
+
+    def __reduce__(self) -> tuple[Callable[[], object], tuple[()]]:
+        # As plain data, so that a stored plan does not depend on this private class.
+        lists = {"loaded": self.loaded, "kept": self.kept, "unused": self.unused}
+        return functools.partial(types.SimpleNamespace, **lists), ()
+
+
+def make_plan(checked: LoadCheck) -> Plan:
+    """List what a checked load would fill, keep, drop and leave unused."""
+    pairs = copy_to_aliases(checked.pairs, checked.expected, checked.indexed.alias_paths())
+    arrays = {path: leaf for path, leaf in checked.expected.items() if spec_of(leaf)}
+
+    def tensors(names: Sequence[str]) -> str:
+        shown = checked.source.spelled(names[0])
+        if len(names) > 1:
+            shown += f" and {len(names) - 1} more"
+        return f"{shown}: {checked.specs[names[0]]}"
+
+    rows = []
+    for path in sorted(arrays, key=natural_order):
+        names = list(dict.fromkeys(pair.tensor.name for pair in pairs.get(path, [])))
+        action = ("load", tensors(names)) if names else ("keep", "")
+        rows.append((at(path), describe(arrays[path]), *action))
+    for action_name, names in (("drop", checked.dropped), ("unused", checked.unused)):
+        rows += [
+            ("-", "", action_name, tensors([name])) for name in sorted(names, key=natural_order)
+        ]
+    loaded = tuple(path for path in arrays if path in pairs)
+    kept = tuple(path for path in arrays if path not in pairs)
+    unused = tuple(sorted(map(checked.source.spelled, checked.unused)))
+    return Plan(loaded, kept, unused, Table(("path", "leaf", "action", "tensors"), rows))
