@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import tomllib
+import typing
 
 import pytest
 import zoo
@@ -110,3 +111,11 @@ def test_every_floor_is_pinned_for_the_tests():
 
 def test_the_runtime_dependencies_are_enough():
     assert zoo.python("-W", "error", zoo.ROOT / "tests/processes/bare_install.py") == "ok\n"
+
+
+def test_signatures_show_short_type_names():
+    for name, thing in public():
+        if inspect.isfunction(thing):
+            assert "Callable[[str," not in str(inspect.signature(thing)), name
+            typing.get_type_hints(thing)
+    assert "where: 'SelectorLike' = None" in str(inspect.signature(vp.l2_norm))

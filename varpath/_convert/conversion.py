@@ -1,5 +1,7 @@
 """Loading and exporting checkpoints with one reversible list of rules."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import numbers

@@ -1,5 +1,7 @@
 """One rule of a conversion: its names, placeholders and pieces, checked where it is written."""
 
+from __future__ import annotations
+
 import functools
 import itertools
 import numbers

@@ -1,5 +1,7 @@
 """Between a sub-tree for each layer, and one sub-tree whose leaves have an axis of layers."""
 
+from __future__ import annotations
+
 import collections
 import itertools
 import re

@@ -1,5 +1,7 @@
 """Filling a template from another tree, leaf for leaf."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any

@@ -1,5 +1,7 @@
 """Asserting that two trees are close."""
 
+from __future__ import annotations
+
 import jax.numpy as jnp
 import numpy as np
 

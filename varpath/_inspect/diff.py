@@ -1,5 +1,7 @@
 """Comparing the selected leaves of two trees by path."""
 
+from __future__ import annotations
+
 import dataclasses
 import os
 import re

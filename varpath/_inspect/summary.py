@@ -1,5 +1,7 @@
 """Counts and tables of what a tree holds. Without `stats` only shapes are read."""
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 

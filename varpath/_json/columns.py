@@ -1,5 +1,7 @@
 """A log as one array for each leaf."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 
 import numpy as np

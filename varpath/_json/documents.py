@@ -1,5 +1,7 @@
 """One tree to and from JSON text, or a JSON file."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import re

@@ -1,5 +1,7 @@
 """Logs: files with one record a line. A record that a crash cut short is skipped."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Iterator, Sequence
 from types import EllipsisType
 from typing import NamedTuple, overload

@@ -1,5 +1,7 @@
 """A matrix with a row of weights for each unit."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import numpy as np

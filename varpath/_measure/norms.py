@@ -1,5 +1,7 @@
 """L2 norms of groups of leaves, and the cosines between two trees."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import jax

@@ -1,5 +1,7 @@
 """Statistics of groups of leaves."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable, Sequence

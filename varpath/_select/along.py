@@ -1,5 +1,7 @@
 """`along`: the selector of some layers or units, stacked in a leaf or numbered in paths."""
 
+from __future__ import annotations
+
 import functools
 import operator
 import re

@@ -1,5 +1,7 @@
 """Axes that count units: naming them, finding them in a tree, and checking them."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import itertools

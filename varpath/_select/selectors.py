@@ -1,5 +1,7 @@
 """`Selector`, the record of how one was built, and the selectors made of other selectors."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import operator
@@ -76,24 +78,24 @@ class Selector(_NotAFilter, metaclass=PublicClass):
 
     __slots__ = ("_call", "_evaluate")
 
-    def __init__(self, x: "SelectorLike", /) -> None:
+    def __init__(self, x: SelectorLike, /) -> None:
         parsed = as_selector(x)
         self._call: Call = parsed._call
         self._evaluate: Evaluate = parsed._evaluate
 
-    def __and__(self, other: "SelectorLike") -> "Selector":
+    def __and__(self, other: SelectorLike) -> Selector:
         return _chain(operator.and_, self, other)
 
-    def __rand__(self, other: "SelectorLike") -> "Selector":
+    def __rand__(self, other: SelectorLike) -> Selector:
         return _chain(operator.and_, other, self)
 
-    def __or__(self, other: "SelectorLike") -> "Selector":
+    def __or__(self, other: SelectorLike) -> Selector:
         return _chain(operator.or_, self, other)
 
-    def __ror__(self, other: "SelectorLike") -> "Selector":
+    def __ror__(self, other: SelectorLike) -> Selector:
         return _chain(operator.or_, other, self)
 
-    def __invert__(self) -> "Selector":
+    def __invert__(self) -> Selector:
         return build(lambda scope: ~evaluate(self, scope), operator.invert, self)
 
     def __bool__(self) -> NoReturn:

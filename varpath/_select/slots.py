@@ -1,5 +1,7 @@
 """Finding the parameter that each optimizer slot belongs to. An ambiguous case is an error."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Collection, Container, Iterator, Mapping
 

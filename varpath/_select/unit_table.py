@@ -1,5 +1,7 @@
 """`UnitTable`: all the sets of units in a model, and why its other axes have none."""
 
+from __future__ import annotations
+
 import functools
 import html
 import math

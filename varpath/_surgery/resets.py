@@ -1,5 +1,7 @@
 """Replacing the selected leaves: from a fresh tree, or with new draws."""
 
+from __future__ import annotations
+
 import functools
 import hashlib
 from collections.abc import Callable

@@ -1,5 +1,7 @@
 """Removing units: cutting the same indices out of several leaves and their optimizer slots."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Mapping

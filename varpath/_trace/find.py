@@ -1,5 +1,7 @@
 """`find_units`: tracing a model's function, and listing the sets of units in its tree."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 
 import jax

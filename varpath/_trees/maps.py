@@ -1,5 +1,7 @@
 """Mapping a function over the selected leaves of a tree."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Sequence
 
 from varpath._core.compare import Fault, compare_paths, differences, refuse

@@ -1,5 +1,7 @@
 """Splitting a tree into parts with holes, and putting them together."""
 
+from __future__ import annotations
+
 from varpath._core.compare import Fault, compare_paths, refuse
 from varpath._core.errors import VarpathError
 from varpath._core.index import IndexedTree, index_tree, index_with_holes

@@ -1,5 +1,7 @@
 """Reading and replacing leaves by path, and listing them as plain dicts."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 
 from varpath._core.dicts import joined_names, keys_by_path, nest

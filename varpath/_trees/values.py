@@ -1,5 +1,7 @@
 """Describing a tree's leaves for other libraries: masks, labels, layer numbers and NNX filters."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any

@@ -1,5 +1,7 @@
 """The flat view: a chosen part of a tree as one vector, and back."""
 
+from __future__ import annotations
+
 import bisect
 import functools
 import hashlib
@@ -309,10 +311,10 @@ class FlatView(metaclass=PublicClass):
     def __setstate__(self, state: ViewState) -> None:
         vars(self).update(from_plain(state))
 
-    def __deepcopy__(self, memo: object) -> "FlatView":
+    def __deepcopy__(self, memo: object) -> FlatView:
         return self  # It never changes, and a copy by way of `__getstate__` would lose things.
 
-    def __copy__(self) -> "FlatView":
+    def __copy__(self) -> FlatView:
         return self
 
 

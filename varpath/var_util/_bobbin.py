@@ -1,5 +1,7 @@
 """bobbin's functions, built on the rest of the package."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 
 import numpy as np
