@@ -8,20 +8,27 @@ extra_css: [style.css]
 nav:
   - Overview: index.md
   - Tutorial: tutorial.md
-  - Guides:
+  - Training:
       - Paths and selectors: selectors.md
       - Training recipes: recipes.md
-      - Inside a leaf: inside-a-leaf.md
+      - Resets: resets.md
       - Finding and removing units: units.md
-      - Measuring: measuring.md
-      - Surgery: resets.md
-      - Conversion: loading.md
-      - Saving checkpoints: saving.md
-      - JSON: json.md
+      - Inside a leaf: inside-a-leaf.md
       - The flat view: flat-view.md
-      - Coming from other tools: migrating.md
+      - Sharded models: sharding.md
+  - Results:
+      - Measuring: measuring.md
+      - Logging: logging.md
+      - JSON: json.md
+  - Checkpoints:
+      - Loading checkpoints: loading.md
+      - Porting a model: porting.md
+      - Saving checkpoints: saving.md
+      - Copying between trees: copying.md
   - Reference:
       - API reference: api.md
+      - Coming from other tools: migrating.md
+      - Upgrading: upgrading.md
       - Performance: performance.md
       - Architecture: architecture.md
 validation:
@@ -43,5 +50,6 @@ plugins:
             separate_signature: true
             show_root_full_path: false
             show_root_heading: true
+            show_signature_annotations: true
             show_source: false
             filters: ["!^_", "^__call__$"]

@@ -78,7 +78,9 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_guides_run_on_four_devices():
-    pages = " or ".join(["recipes", "inside", "measuring", "resets"])
+    pages = " or ".join(
+        ["recipes", "resets", "units", "inside", "measuring", "logging", "sharding"]
+    )
     flags = "--xla_force_host_platform_device_count=4"
     arguments = [
         "-m",
@@ -90,4 +92,4 @@ def test_the_guides_run_on_four_devices():
         "-k",
         pages,
     ]
-    assert "4 passed" in zoo.python(*arguments, cwd=zoo.ROOT, XLA_FLAGS=flags, JAX_PLATFORMS="cpu")
+    assert "7 passed" in zoo.python(*arguments, cwd=zoo.ROOT, XLA_FLAGS=flags, JAX_PLATFORMS="cpu")
