@@ -38,7 +38,7 @@ from varpath._trees.paths import flatten_with_paths, get, path_tree, to_dict, up
 from varpath._trees.values import assign, labels, layer_numbers, mask, nnx_filter
 from varpath._vector.view import FlatView, Restructure, destructure
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Axis",
