@@ -430,6 +430,7 @@ TABLE = vp.find_units(two_layers, PARAMS, ROWS)
         (lambda: vp.take(PARAMS, [0], TABLE), "{name: indices}"),
         (lambda: vp.take(PARAMS, {"/up:1": [0]}, TABLE, batch_dims=1), "leave batch_dims out"),
         (lambda: vp.take(PARAMS, [0, 1, 1, 0, 0, 1], TABLE["/up:1"]), "For a mask, pass bools"),
+        (lambda: vp.take(PARAMS, {TABLE["/up:1"]: [0]}, TABLE), "units.name"),
         (lambda: vp.l2_norm(PARAMS, keep=TABLE), "one set of the table"),
     ],
 )

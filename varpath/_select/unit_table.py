@@ -237,6 +237,8 @@ def chosen_sets(indices: object, table: UnitTable, batch_dims: int) -> list[tupl
             f"with a table, indices is {{name: indices}}, not {brief(indices)}. For one set, pass "
             "table[name] or table.find(where, axis) in place of the table."
         )
+    if any(isinstance(name, Units) for name in indices):
+        raise VarpathError("the keys of indices are the names of sets, as in {units.name: kept}.")
     if batch_dims:
         raise VarpathError("with a table, leave batch_dims out: the rank of each entry gives it.")
     return [(own, table[name]) for name, own in indices.items()]
