@@ -8,7 +8,6 @@ import numpy as np
 from varpath._convert.checks import numeric_shapes, refuse_all, unused_rules
 from varpath._convert.copying import Assembly, cast, converted
 from varpath._convert.pairing import BlockPair, Pairing, Rules, coverage
-from varpath._convert.processes import is_spread
 from varpath._convert.rule import ParsedRule
 from varpath._core.casting import LossyError
 from varpath._core.compare import Fault, Fixes, refuse
@@ -23,7 +22,7 @@ from varpath._core.leaves import (
     refuse_hidden,
     spec_of,
 )
-from varpath._core.placement import to_host, why_unreadable
+from varpath._core.placement import is_spread, to_host, why_unreadable
 from varpath._core.spelling import natural_order
 from varpath._core.types import DType, Leaves, Tree
 

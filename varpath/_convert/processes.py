@@ -7,14 +7,8 @@ import jax
 import numpy as np
 
 from varpath._core.errors import VarpathError
-from varpath._core.leaves import is_traced
+from varpath._core.placement import is_spread
 from varpath._core.types import Leaf
-
-
-def is_spread(leaf: Leaf) -> bool:
-    """Tell whether some of an array's elements are only in other processes."""
-    is_concrete = isinstance(leaf, jax.Array) and not is_traced(leaf)
-    return is_concrete and not (leaf.is_fully_replicated or leaf.is_fully_addressable)
 
 
 def gathered(leaf: Leaf) -> Leaf:

@@ -198,6 +198,12 @@ def why_masked(leaf: Leaf) -> str | None:
     return None
 
 
+def is_spread(leaf: Leaf) -> bool:
+    """Tell whether some of an array's elements are only in other processes."""
+    is_concrete = isinstance(leaf, jax.Array) and not is_traced(leaf)
+    return is_concrete and not (leaf.is_fully_replicated or leaf.is_fully_addressable)
+
+
 def why_unreadable(leaf: Leaf) -> str | None:
     """Say why an array's values cannot be read here, if they cannot."""
     if isinstance(leaf, NUMPY):
@@ -208,7 +214,7 @@ def why_unreadable(leaf: Leaf) -> str | None:
         return "is traced, so it has no values yet; make this call outside jit, grad and vmap"
     if leaf.is_deleted():
         return "was deleted, most likely by being donated to a jitted function"
-    if not (leaf.is_fully_replicated or leaf.is_fully_addressable):
+    if is_spread(leaf):
         return (
             "has shards in other processes; gather it first, in every process, with "
             "jax.experimental.multihost_utils.process_allgather(tree, tiled=True)"
