@@ -14,7 +14,8 @@ from varpath._core.leaves import (
     HOW_TO_REGISTER,
     NUMERIC,
     NUMPY,
-    Role,
+    Content,
+    content_of,
     describe,
     hidden_arrays,
     is_abstract,
@@ -23,7 +24,6 @@ from varpath._core.leaves import (
     is_traced,
     jax_dtype,
     kind_of,
-    role_of,
     spec_of,
 )
 from varpath._core.nodes import is_box, is_flax
@@ -155,10 +155,12 @@ def check(expected: Leaves, found: Leaves, options: Options) -> list[Fault]:
 
 
 def _check_absent(missing: Fault, leaf: Leaf, found: Leaves, options: Options) -> list[Fault]:
-    path, role = missing.path, role_of(leaf)
-    if role is Role.CODE:  # A function is part of the model, not something a source would hold.
+    path, content = missing.path, content_of(leaf)
+    if (
+        content is Content.CODE
+    ):  # A function is part of the model, not something a source would hold.
         return []
-    if role is Role.HIDDEN:
+    if content is Content.HIDDEN:
         is_wanted = not options.allow_missing or any(is_under(other, path) for other in found)
         return [hidden_fault(path, leaf)] if is_wanted else []
     if not is_abstract(leaf):
@@ -167,7 +169,7 @@ def _check_absent(missing: Fault, leaf: Leaf, found: Leaves, options: Options) -
 
 
 def _check_present(path: str, leaf: Leaf, value: Leaf, options: Options) -> list[Fault]:
-    if role_of(leaf) is Role.HIDDEN:
+    if content_of(leaf) is Content.HIDDEN:
         if type(value) is not type(leaf):
             return [hidden_fault(path, leaf)]
         inside = compare(hidden_arrays(leaf, path), hidden_arrays(value, path))

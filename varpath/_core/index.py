@@ -9,7 +9,7 @@ import jax
 
 from varpath._core.cache import StructureCache
 from varpath._core.errors import FormatError, at, first_few, warn
-from varpath._core.leaves import Role, non_jax_types, role_of
+from varpath._core.leaves import Content, content_of, non_jax_types
 from varpath._core.nodes import Level, Walk, is_box_type, open_node
 from varpath._core.sharing import (
     SharedNodes,
@@ -129,7 +129,7 @@ class IndexedTree(Generic[T]):
         if not unusual:
             return []
         suspects = (i for i, leaf in enumerate(self.leaves) if type(leaf) in unusual)
-        return [i for i in suspects if role_of(self.leaves[i]) is Role.HIDDEN]
+        return [i for i in suspects if content_of(self.leaves[i]) is Content.HIDDEN]
 
     @functools.cached_property
     def shared_nodes(self) -> SharedNodes:

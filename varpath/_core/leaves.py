@@ -148,8 +148,8 @@ def describe(leaf: object) -> str:
     return str(spec_of(leaf)) if is_array(leaf) else brief(leaf)
 
 
-class Role(enum.Enum):
-    """What a leaf is to the functions that count, fill and store."""
+class Content(enum.Enum):
+    """What a leaf holds, for the functions that count, fill and store."""
 
     NUMBERS = enum.auto()  # An array, real or abstract, or a Python number.
     TEXT = enum.auto()
@@ -157,15 +157,15 @@ class Role(enum.Enum):
     HIDDEN = enum.auto()  # An object with arrays in it that JAX does not see.
 
 
-def role_of(leaf: Leaf) -> Role:
+def content_of(leaf: Leaf) -> Content:
     """Classify a leaf."""
     if is_array(leaf) or is_python_number(leaf):
-        return Role.NUMBERS
+        return Content.NUMBERS
     if isinstance(leaf, str):
-        return Role.TEXT
+        return Content.TEXT
     if any(_holds_numbers(part) for _, part in contents(leaf)):
-        return Role.HIDDEN
-    return Role.CODE
+        return Content.HIDDEN
+    return Content.CODE
 
 
 def hidden_arrays(leaf: Leaf, path: str) -> dict[str, Leaf]:
@@ -226,7 +226,7 @@ def refuse_hidden(leaves: Leaves) -> None:
     hidden = [
         f"{at(path)}: {brief(leaf)}"
         for path, leaf in leaves.items()
-        if role_of(leaf) is Role.HIDDEN
+        if content_of(leaf) is Content.HIDDEN
     ]
     if hidden:
         title = "these hold numbers, but are neither pytrees nor JAX or NumPy arrays"
@@ -235,7 +235,7 @@ def refuse_hidden(leaves: Leaves) -> None:
 
 def check_measurable(leaves: Leaves) -> None:
     """Raise if a leaf has numbers that would silently count for nothing."""
-    if "" in leaves and role_of(leaves[""]) is not Role.NUMBERS:
+    if "" in leaves and content_of(leaves[""]) is not Content.NUMBERS:
         raise FormatError(
             f"{brief(leaves[''])} is not a pytree, so JAX sees no leaves in it. Pass a model's "
             "variables, or register the class with jax.tree_util."

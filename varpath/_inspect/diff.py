@@ -12,14 +12,14 @@ from varpath._core.compare import Fault, FaultKind, compare, refuse
 from varpath._core.errors import at, warn
 from varpath._core.index import IndexedTree, Indexer, index_tree
 from varpath._core.leaves import (
-    Role,
+    Content,
+    content_of,
     contents,
     describe,
     is_abstract,
     is_array,
     is_python_number,
     refuse_hidden,
-    role_of,
 )
 from varpath._core.nodes import Level, open_container
 from varpath._core.placement import why_unreadable
@@ -180,11 +180,11 @@ def _names_a_file(tree: Tree) -> bool:
 
 def _must_open(leaf: Leaf, path: str) -> bool:
     """Tell whether a leaf is a dataclass or mapping on which `==` would fail, or mislead."""
-    role = role_of(leaf)
-    if role in (Role.NUMBERS, Role.TEXT) or open_container(leaf, path) is None:
+    content = content_of(leaf)
+    if content in (Content.NUMBERS, Content.TEXT) or open_container(leaf, path) is None:
         return False
     numbers = (x for _, x in contents(leaf) if is_python_number(x) or is_array(x))
-    return role is Role.HIDDEN or any(is_array(x) or x != x for x in numbers)
+    return content is Content.HIDDEN or any(is_array(x) or x != x for x in numbers)
 
 
 def _opened(tree: Tree, closed: Collection[str]) -> IndexedTree[Tree]:

@@ -16,7 +16,7 @@ from varpath._core.filling import (
     with_declared_sharding,
 )
 from varpath._core.index import index_with_holes
-from varpath._core.leaves import Role, role_of
+from varpath._core.leaves import Content, content_of
 from varpath._core.nodes import Level, Walk, open_container
 from varpath._core.spelling import escape
 from varpath._core.types import Leaf, Tree
@@ -166,13 +166,13 @@ class _Reader(Walk):
         return decode_enum_path_or_date(stored, template)
 
     def _note(self, template: Leaf, stored: Json, path: str) -> None:
-        role = role_of(template)
-        if role is Role.HIDDEN and stored is not _ABSENT:
+        content = content_of(template)
+        if content is Content.HIDDEN and stored is not _ABSENT:
             self.faults.append(hidden_fault(path, template))
             return
         if is_tagged(stored):
             self.found[path] = self.untyped.array(stored, path, template)
-        elif not (stored is _ABSENT or (role is Role.CODE and stored is None)):
+        elif not (stored is _ABSENT or (content is Content.CODE and stored is None)):
             self.found[path] = decode_plain(path, stored, template, cast=self.options.cast)
         self.expected[path] = template
 

@@ -20,11 +20,11 @@ from varpath._core.errors import NoMatchError, VarpathError, first_few, warn
 from varpath._core.index import IndexedTree, index_tree, index_with_holes
 from varpath._core.leaves import (
     FLOATING,
-    Role,
+    Content,
     check_measurable,
+    content_of,
     describe,
     kind_of,
-    role_of,
     spec_of,
 )
 from varpath._core.placement import put, sharding_of
@@ -319,7 +319,7 @@ class FlatView(metaclass=PublicClass):
 
 
 def _has_weights(leaf: Leaf) -> bool:
-    return kind_of(leaf) in FLOATING or role_of(leaf) is Role.HIDDEN
+    return kind_of(leaf) in FLOATING or content_of(leaf) is Content.HIDDEN
 
 
 def _shardings(leaves: list[Leaf]) -> Shardings:
