@@ -92,7 +92,7 @@ _PATHS = [
         "ResNet-18",
         warm,
         c.take_new_shapes,
-        "_surgery.cutting._numpy_can_cut",
+        "_units.cutting._numpy_can_cut",
         _nothing,
     ),
     (

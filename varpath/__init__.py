@@ -3,7 +3,6 @@
 from varpath import _compat, var_util
 from varpath._convert.conversion import Conversion
 from varpath._convert.rule import Rule
-from varpath._convert.stacking import stack, unstack
 from varpath._convert.transfer import transfer
 from varpath._core.errors import (
     FormatError,
@@ -23,19 +22,20 @@ from varpath._json.logs import append_jsonl, read_jsonl
 from varpath._measure.matrix import unit_matrix
 from varpath._measure.norms import group_cosines, group_norms, l2_norm
 from varpath._measure.stats import group_stats
-from varpath._select.along import along
-from varpath._select.axes import Axis
+from varpath._roles.slots import with_slots
 from varpath._select.selectors import Selector, SelectorLike, exact, floating, optional
-from varpath._select.slots import with_slots
-from varpath._select.unit_table import UnitTable
-from varpath._select.units import Units
 from varpath._surgery.resets import reinit, reset
-from varpath._surgery.take import take
+from varpath._surgery.stacking import stack, unstack
 from varpath._trace.find import find_units
 from varpath._trees.maps import tree_map, tree_map_with_path
 from varpath._trees.partitions import combine, partition, select
 from varpath._trees.paths import flatten_with_paths, get, path_tree, to_dict, update
 from varpath._trees.values import assign, labels, layer_numbers, mask, nnx_filter
+from varpath._units.along import along
+from varpath._units.axes import Axis
+from varpath._units.take import take
+from varpath._units.unit_table import UnitTable
+from varpath._units.units import Units
 from varpath._vector.view import FlatView, Restructure, destructure
 
 __version__ = "0.3.0"

@@ -1,4 +1,4 @@
-"""The private names that pickles from release 0.1.0 refer to, mapped to today's classes."""
+"""The private names that pickles from earlier releases refer to, mapped to today's classes."""
 
 import operator
 import sys
@@ -7,6 +7,7 @@ from typing import Any
 
 import varpath
 from varpath._select import selectors
+from varpath._units import unit_table
 from varpath._vector import view
 
 _OLD_MODULES = (
@@ -29,6 +30,7 @@ def install() -> None:
     for folder, names in _MOVED.items():
         vars(sys.modules[f"varpath._{folder}"]).update({n: getattr(varpath, n) for n in names})
     sys.modules["varpath._bobbin"] = varpath.var_util
+    sys.modules["varpath._select.unit_table"] = unit_table  # For the error of `table[name]`.
 
 
 def __getattr__(name: str) -> object:

@@ -21,11 +21,11 @@ from varpath._core.leaves import (
 from varpath._core.placement import in_device_memory, private_copy, why_masked
 from varpath._core.types import Leaf, Tree
 from varpath._measure.reductions import Member, operands_of
-from varpath._select.axes import AxesLike, LeafRuns, checked_axes
+from varpath._roles.states import OptimizerStates
 from varpath._select.resolve import Groups
-from varpath._select.runs import Run
 from varpath._select.selection import Part
-from varpath._select.states import OptimizerStates
+from varpath._units.axes import AxesLike, LeafRuns, checked_axes
+from varpath._units.runs import Run
 
 # Leaves up to this many elements are joined and reduced together, which compiles five times
 # as fast. Larger ones run faster when reduced where they lie.

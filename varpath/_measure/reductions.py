@@ -13,8 +13,8 @@ import numpy as np
 from varpath._core.leaves import kind_of
 from varpath._core.placement import choose_by, is_explicit, sharding_of, unshard
 from varpath._core.types import Array, DType
-from varpath._select.runs import Run
 from varpath._select.selection import Part, expand_to_leaf
+from varpath._units.runs import Run
 
 # XLA's time to compile a concatenation grows faster than its number of operands.
 MAX_JOINED = 128

@@ -23,10 +23,10 @@ from varpath._measure.reductions import (
     safe_sqrt,
     sum_of_squares,
 )
-from varpath._select.axes import AxesLike
 from varpath._select.resolve import Groups, GroupsLike, find_groups
 from varpath._select.selection import Part
 from varpath._select.selectors import SelectorLike
+from varpath._units.axes import AxesLike
 
 STATS = ("norm", "rms", "max_abs", "nonfinite", "mean", "std", "min", "max", "zeros")
 

@@ -27,7 +27,6 @@ from varpath._select.matchers import (
 )
 from varpath._select.patterns import Pattern, text_of, whole_segments
 from varpath._select.selection import Selection
-from varpath._select.units import Units
 
 Evaluate: TypeAlias = Callable[[Scope], Selection]
 
@@ -200,8 +199,8 @@ def as_typed(value: object) -> str:
     if isinstance(value, dict):
         items = [f"{as_typed(key)}: {as_typed(item)}" for key, item in value.items()]
         return f"{{{', '.join(items)}}}"
-    if isinstance(value, Units):
-        return f"<units {value.name}>"
+    if hasattr(value, "_as_argument"):  # A set of units, whose repr is a whole table.
+        return str(value._as_argument())
     if not isinstance(value, Selector):
         return getattr(value, "__name__", None) or repr(value)
     function, args, keywords = value._call

@@ -1,1 +1,1 @@
-"""Changing a model: `reset`, `reinit` and `take`."""
+"""Changing a model: `reset`, `reinit`, `stack` and `unstack`."""

@@ -16,10 +16,10 @@ from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import NUMERIC, NUMPY, describe, is_traced, jax_dtype, kind_of, spec_of
 from varpath._core.prefixes import moved_in_python, refuse_prefix
 from varpath._core.types import Array, DType, Leaves, PRNGKey, Shape, T, Tree
+from varpath._roles.slots import warn_of_stale_copies
+from varpath._roles.states import OptimizerStates
 from varpath._select.resolve import resolve
 from varpath._select.selectors import SelectorLike
-from varpath._select.slots import warn_of_stale_copies
-from varpath._select.states import OptimizerStates
 
 _FIXES: Fixes = {
     "missing": "Build `fresh` the way the tree was built, so that it has the same paths.",

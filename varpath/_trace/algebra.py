@@ -16,8 +16,8 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 
-from varpath._select.runs import Frame, Run
 from varpath._trace.reasons import REGROUPED, SINGLE_POSITIONS, Reason, Site
+from varpath._units.runs import Frame, Run
 
 
 class Form(enum.IntEnum):

@@ -4,14 +4,14 @@ import collections
 from collections.abc import Iterable, Mapping
 
 from varpath._core.leaves import shape_of
-from varpath._select.states import OptimizerStates
-from varpath._select.unit_table import UnitTable
-from varpath._select.units import Place, Units
+from varpath._roles.states import OptimizerStates
 from varpath._trace.algebra import Dim
 from varpath._trace.copies import count_batch_dims
 from varpath._trace.interpreter import Interpreter
 from varpath._trace.joining import Dims
 from varpath._trace.uses import LeafAxis, Uses
+from varpath._units.unit_table import UnitTable
+from varpath._units.units import Place, Units
 
 
 def build_table(

@@ -19,14 +19,14 @@ from varpath._core.nodes import is_box
 from varpath._core.placement import why_unplaceable, with_weak_type
 from varpath._core.sharing import same_value
 from varpath._core.types import Key, Leaf, Shape, Tree
-from varpath._select.along import numbered_leaves
-from varpath._select.axes import AxesLike, checked_axes
 from varpath._select.matchers import variables_of
 from varpath._select.patterns import Pattern, numbered
 from varpath._select.resolve import first_match, resolve, whole_leaves
-from varpath._select.runs import by_axis
 from varpath._select.selection import expand_to_leaf
 from varpath._select.selectors import SelectorLike
+from varpath._units.along import numbered_leaves
+from varpath._units.axes import AxesLike, checked_axes
+from varpath._units.runs import by_axis
 
 _ONE_VALUE = (
     "A leaf gets one value. To treat its layers or units differently, use mask(), "

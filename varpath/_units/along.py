@@ -12,22 +12,22 @@ from varpath._core.errors import MismatchError, VarpathError
 from varpath._core.index import Index
 from varpath._core.leaves import is_traced
 from varpath._core.types import Array
-from varpath._select.axes import (
+from varpath._roles.states import OptimizerStates
+from varpath._select.matchers import Regex, Scope
+from varpath._select.patterns import Pattern, numbered, numbers_in
+from varpath._select.selection import Part, Selection
+from varpath._select.selectors import Selector, as_selector, build, evaluate
+from varpath._units.axes import (
     AXIS_FIXES,
     AxesLike,
     Axis,
     find_axes,
     parse_axes,
 )
-from varpath._select.indices import Indices
-from varpath._select.matchers import Regex, Scope
-from varpath._select.patterns import Pattern, numbered, numbers_in
-from varpath._select.runs import by_axis
-from varpath._select.selection import Part, Selection
-from varpath._select.selectors import Selector, as_selector, build, evaluate
-from varpath._select.states import OptimizerStates
-from varpath._select.unit_table import UnitTable, chosen_sets
-from varpath._select.units import Units, check_use
+from varpath._units.indices import Indices
+from varpath._units.runs import by_axis
+from varpath._units.unit_table import UnitTable, chosen_sets
+from varpath._units.units import Units, check_use
 
 
 def along(

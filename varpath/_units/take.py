@@ -15,20 +15,20 @@ from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import is_traced
 from varpath._core.placement import sharding_of
 from varpath._core.types import Array, T, Tree
-from varpath._select.axes import (
+from varpath._roles.slots import REINITIALISE_OPTIMIZER
+from varpath._roles.states import Optimizers, OptimizerStates
+from varpath._select.resolve import resolve_each
+from varpath._units.axes import (
     AXIS_FIXES,
     AxesLike,
     LeafRuns,
     find_axes,
 )
-from varpath._select.indices import MASK_OR_INDICES, Indices
-from varpath._select.resolve import resolve_each
-from varpath._select.runs import Run, cut_positions
-from varpath._select.slots import REINITIALISE_OPTIMIZER
-from varpath._select.states import Optimizers, OptimizerStates
-from varpath._select.unit_table import UnitTable, chosen_sets
-from varpath._select.units import Units, check_use, find_mirror, unread_arrays
-from varpath._surgery.cutting import Cuts, cut_leaves
+from varpath._units.cutting import Cuts, cut_leaves
+from varpath._units.indices import MASK_OR_INDICES, Indices
+from varpath._units.runs import Run, cut_positions
+from varpath._units.unit_table import UnitTable, chosen_sets
+from varpath._units.units import Units, check_use, find_mirror, unread_arrays
 
 _TITLE = "cannot take these units"
 

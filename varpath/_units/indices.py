@@ -12,7 +12,7 @@ from varpath._core.errors import MismatchError, VarpathError
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, is_traced, shape_of
 from varpath._core.types import Array, Tree
-from varpath._select.axes import UnitAxes, run_fault
+from varpath._units.axes import UnitAxes, run_fault
 
 MASK_OR_INDICES = (
     "the indices are a 0 or a 1 for each unit, so they name units 0 and 1 only. For a mask, "

@@ -29,9 +29,9 @@ from varpath._core.public import PublicClass
 from varpath._core.tables import Table
 from varpath._core.types import Leaf, Shape, Tree
 from varpath._select.resolve import whole_leaves
-from varpath._select.runs import by_axis
 from varpath._select.selectors import SelectorLike
-from varpath._select.units import Units, places_of, runs_in_tree
+from varpath._units.runs import by_axis
+from varpath._units.units import Units, places_of, runs_in_tree
 
 
 class _UnknownSetError(NoMatchError, KeyError):

@@ -28,8 +28,6 @@ from varpath._core.placement import (
 from varpath._core.rearranging import rearranged, take_along
 from varpath._core.spelling import common_subtree, join_path, prefix
 from varpath._core.types import Key, Leaf, Tree
-from varpath._select.along import numbered_leaves
-from varpath._select.axes import Axis, LeafAxes, resolve_axes
 from varpath._select.patterns import (
     Pattern,
     first_span,
@@ -40,6 +38,8 @@ from varpath._select.patterns import (
 )
 from varpath._select.resolve import whole_leaves
 from varpath._select.selectors import SelectorLike
+from varpath._units.along import numbered_leaves
+from varpath._units.axes import Axis, LeafAxes, resolve_axes
 
 
 class _Tail(str):

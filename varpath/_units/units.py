@@ -13,8 +13,8 @@ from varpath._core.public import PublicClass
 from varpath._core.spelling import is_under, split_path
 from varpath._core.tables import Table
 from varpath._core.types import Leaf, Shape, Tree
-from varpath._select.runs import Frame, Run
-from varpath._select.states import parent_of
+from varpath._roles.states import parent_of
+from varpath._units.runs import Frame, Run
 
 
 class Place(NamedTuple):
@@ -105,6 +105,9 @@ class Units(metaclass=PublicClass):
             for place in self._places
         ]
         return Table(("leaf", "use", "axis", "positions"), rows)
+
+    def _as_argument(self) -> str:
+        return f"<units {self.name}>"
 
     def _title(self) -> str:
         return f"{self.size:,} units, {self.name!r}, batch_dims={self.batch_dims}"

@@ -18,14 +18,14 @@ from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, shape_of
 from varpath._core.public import PublicClass
 from varpath._core.types import Shape, Tree
+from varpath._roles.slots import affected_slots, parameters_of, slot_shape_faults
+from varpath._roles.states import OptimizerStates, parent_of
 from varpath._select.resolve import resolve_each
-from varpath._select.runs import Frame, Run
 from varpath._select.selection import Selection
 from varpath._select.selectors import Selector, as_selector
-from varpath._select.slots import affected_slots, parameters_of, slot_shape_faults
-from varpath._select.states import OptimizerStates, parent_of
-from varpath._select.unit_table import UnitTable
-from varpath._select.units import Units, runs_in_tree
+from varpath._units.runs import Frame, Run
+from varpath._units.unit_table import UnitTable
+from varpath._units.units import Units, runs_in_tree
 
 AXIS_FIXES: Fixes = {
     "value": "Name each axis that counts these units, and no other. Where a unit spans several "

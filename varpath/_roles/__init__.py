@@ -1,0 +1,1 @@
+"""What each leaf is for in training, and all that is known of particular optimizers."""

@@ -1,0 +1,1 @@
+"""Axes that count units: naming them, selecting along them and cutting them."""
