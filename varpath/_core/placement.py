@@ -10,15 +10,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec, Sharding
 
 from varpath._core.errors import MismatchError, VarpathError, at
-from varpath._core.leaves import (
-    NUMPY,
-    is_abstract,
-    is_array,
-    is_traced,
-    is_weak,
-    kind_of,
-    spec_of,
-)
+from varpath._core.leaves import NUMPY, is_abstract, is_array, is_traced, is_weak, kind_of, spec_of
 from varpath._core.types import Array, DType, Leaf, Shape
 
 ALIGNMENT = 64  # JAX adopts a CPU buffer that starts on such a boundary, and copies any other.

@@ -25,7 +25,7 @@ from varpath._core.spelling import natural_order
 from varpath._core.tables import Table
 from varpath._core.types import Leaf, Tree
 from varpath._measure.stats import statistics_of
-from varpath._select.resolve import groups_by_path, one_group
+from varpath._select.groups import groups_by_path, one_group
 from varpath._select.selection import Part
 from varpath._select.selectors import SelectorLike
 

@@ -6,13 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from varpath._core.errors import (
-    FormatError,
-    NoMatchError,
-    VarpathError,
-    brief,
-    nearest,
-)
+from varpath._core.errors import FormatError, NoMatchError, VarpathError, brief, nearest
 from varpath._core.index import Index, IndexedTree, Node
 from varpath._core.placement import to_host
 from varpath._core.spelling import join_path, prefix

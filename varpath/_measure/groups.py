@@ -22,7 +22,7 @@ from varpath._core.placement import in_device_memory, private_copy, why_masked
 from varpath._core.types import Leaf, Tree
 from varpath._measure.reductions import Member, operands_of
 from varpath._roles.states import OptimizerStates
-from varpath._select.resolve import Groups
+from varpath._select.groups import Groups
 from varpath._select.selection import Part
 from varpath._units.axes import AxesLike, LeafRuns, checked_axes
 from varpath._units.runs import Run

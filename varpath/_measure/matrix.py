@@ -14,7 +14,7 @@ from varpath._core.placement import unshard
 from varpath._core.types import Tree
 from varpath._measure.groups import Measure, kept_axes, measure_groups, why_mixed_with_slots
 from varpath._measure.reductions import Operand
-from varpath._select.resolve import Groups, find_groups
+from varpath._select.groups import Groups, find_groups
 from varpath._select.selectors import SelectorLike
 from varpath._units.axes import AxesLike, LeafRuns
 

@@ -28,7 +28,7 @@ from varpath._measure.reductions import (
     safe_sqrt,
     sum_of_squares,
 )
-from varpath._select.resolve import Groups, GroupsLike, find_groups, one_group
+from varpath._select.groups import Groups, GroupsLike, find_groups, one_group
 from varpath._select.selectors import SelectorLike
 from varpath._units.axes import AxesLike
 

@@ -23,7 +23,7 @@ from varpath._measure.reductions import (
     safe_sqrt,
     sum_of_squares,
 )
-from varpath._select.resolve import Groups, GroupsLike, find_groups
+from varpath._select.groups import Groups, GroupsLike, find_groups
 from varpath._select.selection import Part
 from varpath._select.selectors import SelectorLike
 from varpath._units.axes import AxesLike

@@ -11,13 +11,7 @@ from varpath._core.index import Index, IndexedTree
 from varpath._core.leaves import FLOATING, describe, kind_of, shape_of
 from varpath._core.spelling import common_subtree, is_under
 from varpath._core.types import T, Tree
-from varpath._roles.states import (
-    Optimizers,
-    OptimizerStates,
-    SlotTree,
-    check_optimizers,
-    parent_of,
-)
+from varpath._roles.states import Optimizers, OptimizerStates, SlotTree, check_optimizers, parent_of
 from varpath._select.matchers import Scope
 from varpath._select.selection import Selection, same_part
 from varpath._select.selectors import Selector, SelectorLike, as_selector, build, evaluate

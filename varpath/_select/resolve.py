@@ -1,27 +1,15 @@
-"""Evaluating selectors and groups on a tree, and refusing those that match nothing."""
+"""Evaluating selectors on a tree, and refusing those that match nothing."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Sequence
 
-from varpath._core.errors import (
-    MAX_LISTED,
-    MismatchError,
-    NoMatchError,
-    VarpathError,
-    brief,
-    first_few,
-    listing,
-    warn,
-)
+from varpath._core.errors import MAX_LISTED, MismatchError, NoMatchError, first_few, listing, warn
 from varpath._core.index import Index, IndexedTree
 from varpath._core.leaves import refuse_hidden
-from varpath._core.spelling import prefix
 from varpath._core.types import Tree
 from varpath._select.hints import misspelt_alternatives
 from varpath._select.matchers import ExactPath, Matcher, Regex, Scope, all_paths
-from varpath._select.patterns import Pattern, matched_subtrees, matches, text_of, whole_segments
-from varpath._select.selection import Part, Selection
+from varpath._select.patterns import Pattern, matches, text_of, whole_segments
+from varpath._select.selection import Selection
 from varpath._select.selectors import (
     Selector,
     SelectorLike,
@@ -35,8 +23,6 @@ from varpath._select.selectors import (
 HOW_TO_USE_PARTS = (
     "To cut units out use take(); to mark them, mask(); to change them, tree_map() or reset()."
 )
-
-GroupsLike: TypeAlias = Mapping[str, SelectorLike] | int | str | re.Pattern[str]
 
 
 def resolve(where: SelectorLike, indexed: IndexedTree[Tree], *, strict: bool = False) -> Selection:
@@ -52,6 +38,17 @@ def resolve_each(
     selections = _select(list(map(as_selector, wheres)), scope)
     _report_misses([scope], strict)
     return selections
+
+
+def resolve_for_any_mask(where: SelectorLike, indexed: IndexedTree[Tree]) -> Selection:
+    """Evaluate a selector, and keep the numbered layers that `along` does not choose.
+
+    They are kept with no element selected, so every mask marks the same leaves.
+    """
+    scope = Scope(indexed, keeps_unchosen_layers=True)
+    (selection,) = _select([as_selector(where)], scope)
+    _report_misses([scope], strict=True)
+    return selection
 
 
 def resolve_in_both(
@@ -169,118 +166,3 @@ def _explain(misses: list[Matcher], scopes: list[Scope]) -> str:
     if len(lines) == 1:
         return f"{lines[0]}\n{fix}"
     return listing(f"{len(lines)} selectors match nothing", lines, fix)
-
-
-class Groups(NamedTuple):
-    """Each group's name, the positions of its leaves, and the parts of those not whole."""
-
-    names: Sequence[str]
-    members: tuple[Sequence[int], ...]
-    parts: Sequence[dict[int, Part]] = ()  # Empty if no group has any.
-
-    @property
-    def positions(self) -> list[int]:
-        """The positions of the leaves that are in any group, in order."""
-        return sorted(set().union(*self.members))
-
-    def within(self, selection: Selection) -> "Groups":
-        """Keep only what is selected of each group."""
-        members, every_parts = [], []
-        for number, positions in enumerate(self.members):
-            kept = tuple(i for i in positions if selection.marks[i])
-            own = self.parts[number] if self.parts else {}
-            parts = {i: own[i] for i in kept if i in own}
-            for i in selection.parts.keys() & kept:
-                part = selection.parts[i]
-                parts[i] = parts[i].joined(part, needs_all=True) if i in parts else part
-            members.append(kept)
-            every_parts.append(parts)
-        return Groups(self.names, tuple(members), every_parts if any(every_parts) else ())
-
-    def without_aliases(self, indexed: IndexedTree[Tree]) -> "Groups":
-        """Keep one path of each shared NNX variable in a group, with all that is selected of it."""
-        aliases = indexed.aliases()
-        if not aliases:
-            return self
-        members, every_parts = [], []
-        for number, positions in enumerate(self.members):
-            parts = dict(self.parts[number]) if self.parts else {}
-            kept: dict[int, int] = {}
-            for i in positions:
-                first = kept.setdefault(aliases.get(i, i), i)
-                if first == i:
-                    continue
-                part, other = parts.pop(first, None), parts.pop(i, None)
-                if part and other:
-                    parts[first] = part.joined(other, needs_all=False)
-            members.append(tuple(kept.values()))
-            every_parts.append(parts)
-        return Groups(self.names, tuple(members), every_parts if any(every_parts) else ())
-
-
-def find_groups(
-    groups: GroupsLike,
-    indexed: IndexedTree[Tree],
-    *,
-    strict: bool = False,
-    fixed_shape: bool = False,
-    where: SelectorLike = None,
-) -> Groups:
-    """Evaluate any form of `groups`, and keep what `where` selects of each.
-
-    With `fixed_shape`, a group that is empty only because `along` chooses none of some numbered
-    layers keeps those layers, with no element selected, as it does when the mask is traced.
-    """
-    if where is not None:
-        scope = Scope(indexed, keeps_unchosen_layers=True)  # So that every mask gives one result.
-        (selection,) = _select([as_selector(where)], scope)
-        _report_misses([scope], strict=True)
-        return find_groups(groups, indexed, strict=strict, fixed_shape=fixed_shape).within(
-            selection
-        )
-    if isinstance(groups, Mapping):
-        wheres = list(groups.values())
-        selections = resolve_each(wheres, indexed, strict=strict)
-        for number, selection in enumerate(selections if fixed_shape else ()):
-            if not selection.marks.any():
-                scope = Scope(indexed, keeps_unchosen_layers=True)
-                selections[number] = evaluate(as_selector(wheres[number]), scope)
-        members = tuple(tuple(selection.positions) for selection in selections)
-        parts = [selection.parts for selection in selections]
-        return Groups(list(groups), members, parts if any(parts) else ())
-    if isinstance(groups, str | re.Pattern):
-        resolve(groups, indexed)  # For its error.
-    elif not (type(groups) is int and groups >= 0):
-        raise VarpathError(
-            f"groups is {{name: where}}, a depth of 0 or more, or a pattern, not {brief(groups)}."
-        )
-    return groups_by_path(indexed.index, groups)
-
-
-def one_group(
-    where: SelectorLike, indexed: IndexedTree[Tree], *, fixed_shape: bool = False
-) -> Groups:
-    """Return a selection as the only group."""
-    if where is None:
-        return Groups([""], (range(len(indexed.leaves)),))
-    return find_groups({"": where}, indexed, fixed_shape=fixed_shape)
-
-
-def groups_by_path(index: Index, rule: int | Pattern) -> Groups:
-    """Make a group of each path prefix of some depth, or each sub-tree that a pattern matches.
-
-    The groups come in JAX's order.
-    """
-
-    def compute() -> Groups:
-        members: dict[str, list[int]] = {}
-        for i, path in enumerate(index.paths):
-            if isinstance(rule, int):
-                names = [prefix(path, rule)]
-            else:
-                names = matched_subtrees(whole_segments(rule), path)
-            for name in names:
-                members.setdefault(name, []).append(i)
-        return Groups(list(members), tuple(map(tuple, members.values())))
-
-    return index.cached(("groups", rule), compute)

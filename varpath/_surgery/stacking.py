@@ -15,16 +15,8 @@ from varpath._core.compare import Fault, compare, refuse
 from varpath._core.dicts import Keys, keys_by_path, nest
 from varpath._core.errors import MismatchError, VarpathError, brief, first_few
 from varpath._core.index import IndexedTree, index_tree
-from varpath._core.leaves import (
-    describe,
-    refuse_hidden,
-    shape_of,
-    spec_of,
-)
-from varpath._core.placement import (
-    sharding_of,
-    why_masked,
-)
+from varpath._core.leaves import describe, refuse_hidden, shape_of, spec_of
+from varpath._core.placement import sharding_of, why_masked
 from varpath._core.rearranging import rearranged, take_along
 from varpath._core.spelling import common_subtree, join_path, prefix
 from varpath._core.types import Key, Leaf, Tree

@@ -17,13 +17,7 @@ from varpath._select.matchers import Regex, Scope
 from varpath._select.patterns import Pattern, numbered, numbers_in
 from varpath._select.selection import Part, Selection
 from varpath._select.selectors import Selector, as_selector, build, evaluate
-from varpath._units.axes import (
-    AXIS_FIXES,
-    AxesLike,
-    Axis,
-    find_axes,
-    parse_axes,
-)
+from varpath._units.axes import AXIS_FIXES, AxesLike, Axis, find_axes, parse_axes
 from varpath._units.indices import Indices
 from varpath._units.runs import by_axis
 from varpath._units.unit_table import UnitTable, chosen_sets

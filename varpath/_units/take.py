@@ -18,12 +18,7 @@ from varpath._core.types import Array, T, Tree
 from varpath._roles.slots import REINITIALISE_OPTIMIZER
 from varpath._roles.states import Optimizers, OptimizerStates
 from varpath._select.resolve import resolve_each
-from varpath._units.axes import (
-    AXIS_FIXES,
-    AxesLike,
-    LeafRuns,
-    find_axes,
-)
+from varpath._units.axes import AXIS_FIXES, AxesLike, LeafRuns, find_axes
 from varpath._units.cutting import Cuts, cut_leaves
 from varpath._units.indices import MASK_OR_INDICES, Indices
 from varpath._units.runs import Run, cut_positions
