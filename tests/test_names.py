@@ -19,26 +19,9 @@ A, B = np.float32([1, 2]), np.float32([3, 4])
 
 
 @pytest.mark.parametrize(
-    ("pattern", "meant"),
-    [
-        ("body|haed", "head"),
-        ("(body|heads)/kernel", "heads?"),
-        ("body|Head", "head"),
-        ("bias|head/kernal", "head/kernel"),
-        ("(?:q|valeu)_proj", "value"),
-        ("bias|LayerNorm", "LayerNorm_0"),
-    ],
-)
-@pytest.mark.parametrize("use", [vp.mask, lambda t, w: vp.assign(t, {w: 1}, default=0)])
-def test_a_misspelt_alternative_warns(pattern, meant, use):
-    with pytest.warns(vp.VarpathWarning, match=f"Did you mean '{meant}'.*optional"):
-        result = use(MODEL, pattern)
-    assert use(MODEL, vp.optional(pattern)) == result
-
-
-@pytest.mark.parametrize(
     "pattern",
     [
+        "body|haed",
         "bias|scale",
         "(q|k|v)_proj",
         "body|Dense_2",
@@ -48,7 +31,7 @@ def test_a_misspelt_alternative_warns(pattern, meant, use):
         "[|b]ody",
     ],
 )
-def test_an_alternative_that_is_only_absent_is_quiet(pattern):
+def test_an_alternative_of_a_regex_may_be_absent(pattern):
     assert vp.size(MODEL, where=pattern) > 0
 
 

@@ -3,12 +3,11 @@
 from collections.abc import Iterable, Sequence
 
 from varpath._core.errors import MAX_LISTED, MismatchError, NoMatchError, first_few, listing, warn
-from varpath._core.index import Index, IndexedTree
+from varpath._core.index import IndexedTree
 from varpath._core.leaves import refuse_hidden
 from varpath._core.types import Tree
-from varpath._select.hints import misspelt_alternatives
-from varpath._select.matchers import ExactPath, Matcher, Regex, Scope, all_paths
-from varpath._select.patterns import Pattern, matches, text_of, whole_segments
+from varpath._select.matchers import ExactPath, Matcher, Scope, all_paths
+from varpath._select.patterns import matches, whole_segments
 from varpath._select.selection import Selection
 from varpath._select.selectors import (
     Selector,
@@ -130,19 +129,7 @@ def _select(selectors: list[Selector], scope: Scope) -> list[Selection]:
     return selections
 
 
-def _warn_of_misspelling(pattern: Pattern, indexes: list[Index]) -> None:
-    def find() -> list[str]:
-        return misspelt_alternatives(pattern, all_paths(indexes))
-
-    messages = indexes[0].cached(("misspelt", pattern), find) if len(indexes) == 1 else find()
-    for message in messages:
-        warn(message)
-
-
 def _report_misses(scopes: list[Scope], strict: bool) -> None:
-    for matcher, matched in scopes[0].found.items():
-        if matched and isinstance(matcher, Regex) and "|" in text_of(matcher.value):
-            _warn_of_misspelling(matcher.value, [scope.indexed.index for scope in scopes])
     misses = [matcher for matcher, matched in scopes[0].found.items() if not matched]
     if not misses:
         return
