@@ -173,8 +173,8 @@ def test_a_cast_that_a_trace_cannot_check_warns(source, dtype):
         assert load(jnp.array(source))[0].dtype == dtype
 
 
-def test_a_transform_that_wins_no_leaf_warns():
-    with pytest.warns(vp.VarpathWarning, match="'a/b': earlier rules take /a/b"):
+def test_a_transform_that_wins_no_leaf_is_an_error():
+    with pytest.raises(vp.MismatchError, match="'a/b': earlier rules take /a/b"):
         vp.transfer(
             {"a": {"b": 0}, "c": 0}, {"a": {"b": 1}, "c": 1}, transform={"a": abs, "a/b": abs}
         )

@@ -103,7 +103,7 @@ def test_keys_are_compared_in_part():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: vp.assert_close([1], [2], where=vp.floating), "nothing would be asserted"),
+        (lambda: vp.assert_close([1], [2], where=vp.floating), "selects none"),
         (lambda: vp.assert_close(NANS, jax.eval_shape(lambda: NANS)), "is abstract"),
         (lambda: vp.assert_close(1, 1, rtol=np.nan), "0 or more"),
     ],
@@ -128,3 +128,8 @@ def test_layers_are_printed_in_the_order_of_their_numbers():
         vp.assert_close(a, b)
     assert re.search("(?s)h.2.*h.10", str(vp.diff(a, b)))
     assert vp.diff(a, b).value == ("/h.10", "/h.2")
+
+
+def test_an_assertion_about_no_layer_is_refused():
+    with pytest.raises(vp.NoMatchError, match="nothing would be asserted"):
+        vp.assert_close([1.0], [2.0], where=vp.along([False], r"(\d)"))

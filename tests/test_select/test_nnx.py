@@ -42,10 +42,10 @@ def test_resetting_all_but_the_parameters_keeps_them():
     assert not vp.diff(result, fresh, where=~vp.Selector(nnx.Param))
 
 
-def test_a_filter_that_matches_nothing_warns():
+def test_a_filter_that_matches_nothing_is_an_error():
     typo = nnx.All(nnx.Param, nnx.PathContains("haed"))
-    with pytest.warns(vp.VarpathWarning, match=r"(?s)haed.*optional\("):
-        assert paths(zoo.make("nnx_module"), typo) == []
+    with pytest.raises(vp.NoMatchError, match=r"(?s)haed.*optional\("):
+        paths(zoo.make("nnx_module"), typo)
     assert paths(zoo.make("nnx_module"), vp.optional(typo)) == []
 
 

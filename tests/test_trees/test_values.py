@@ -18,17 +18,17 @@ HEAD = {"head": {"kernel": 1.0}, "body": {"bias": 1.0}}
         lambda where: vp.partition(HEAD, "kernel", where),
     ],
 )
-def test_a_rule_that_wins_no_leaf_warns(call):
-    with pytest.warns(
-        vp.VarpathWarning, match=r"(?s)'head': earlier rules take /head/kernel.*optional"
+def test_a_rule_that_wins_no_leaf_is_an_error(call):
+    with pytest.raises(
+        vp.MismatchError, match=r"(?s)'head': earlier rules take /head/kernel.*optional"
     ):
-        warned = call("head")
-    assert call(vp.optional("head")) == warned
+        call("head")
+    assert call(vp.optional("head")) == call(vp.optional("absent"))
 
 
 def test_in_a_tree_of_one_leaf_a_name_is_no_catch_all():
     tree = {"head": {"kernel": 1.0}}
-    with pytest.warns(vp.VarpathWarning, match="'head': earlier rules take /head/kernel"):
+    with pytest.raises(vp.MismatchError, match="'head': earlier rules take /head/kernel"):
         vp.labels(tree, {"decay": "kernel", "frozen": "head"})
     for rest in (".*", None, vp.floating):
         assert vp.labels(tree, {"decay": "kernel", "frozen": rest}) == {"head": {"kernel": "decay"}}
@@ -56,7 +56,7 @@ def test_assign_takes_any_value_and_the_first_match():
     [
         ({"kernel": 1}, vp.MismatchError, r"(?s)no rule covers.*/body/bias.*default="),
         ([("kernel", 1), ("head", 2), (None, 3)], vp.MismatchError, "'head': earlier rules"),
-        ([(lambda *_: False, 1), (None, 3)], vp.MismatchError, "selects nothing"),
+        ([(lambda *_: False, 1), (None, 3)], vp.MismatchError, "selects none"),
         ({"kernle": 1}, vp.NoMatchError, "Did you mean 'kernel'"),
         ({None: P("x")}, vp.MismatchError, r"/body/bias: .* names 1 axes, but the shape is \(\)"),
         (("kernel", 1), vp.VarpathError, r"list of \(where, value\)"),

@@ -10,7 +10,7 @@ from varpath._convert.pairing import Block, BlockPair, Pairing, Rules, coverage
 from varpath._convert.rule import ParsedRule
 from varpath._convert.sources import Source
 from varpath._core.compare import Fault, FaultKind, Fixes, refuse
-from varpath._core.errors import MAX_LISTED, MismatchError, NoMatchError, first_few, nearest
+from varpath._core.errors import MAX_LISTED, IdleRuleError, MismatchError, first_few, nearest
 from varpath._core.filling import OPTION_FIXES, Options, check, is_sharding, sharding_fault
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import (
@@ -29,10 +29,6 @@ FIXES: Fixes = OPTION_FIXES | {"shape": "To transpose or reshape, give the rule 
 _RESIZE = (
     "To copy the overlap of a longer or shorter leaf, such as a vocabulary, pass resize=where."
 )
-
-
-class IdleRuleError(NoMatchError, MismatchError):
-    """A rule matches nothing, which usually leaves the two sides mismatched as well."""
 
 
 def numeric_shapes(indexed: IndexedTree[Tree]) -> dict[str, tuple[int, ...]]:

@@ -116,7 +116,7 @@ class Conversion(metaclass=PublicClass):
         """
         check_init(init)
         indexed = index_template(template)
-        chosen = whole_leaves(where, indexed, LOAD_THEN_RESET, strict=True)
+        chosen = whole_leaves(where, indexed, LOAD_THEN_RESET)
         resized = sorted(set(resizable(resize, indexed)).intersection(chosen))
         options = Options(cast, allow_missing, allow_extra)
         with self._open(source) as opened:
@@ -310,7 +310,7 @@ def _floating_dtype(dtype: DTypeLike | None) -> DType:
 def _leaves_to_export(tree: Tree, where: SelectorLike) -> tuple[IndexedTree[Tree], Leaves]:
     indexed = index_tree(tree)
     fix = "Export whole leaves, and pick tensors from the result by name."
-    return indexed, indexed.by_path(whole_leaves(where, indexed, fix, strict=True))
+    return indexed, indexed.by_path(whole_leaves(where, indexed, fix))
 
 
 def _as_rule(rule: object) -> Rule:

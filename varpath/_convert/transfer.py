@@ -35,7 +35,7 @@ from varpath._core.spelling import join_path, joined_name
 from varpath._core.types import Leaf, Leaves, T, Tree
 from varpath._roles.slots import warn_of_stale_copies
 from varpath._select.patterns import Pattern, compile_regex
-from varpath._select.resolve import first_match, whole_leaves
+from varpath._select.resolve import first_match, resolve_some, some_whole_leaves
 from varpath._select.selectors import SelectorLike
 
 Rename = tuple[Pattern, str | Callable[[re.Match[str]], str] | None]
@@ -102,7 +102,7 @@ def transfer(
     """
     check_init(init)
     indexed = index_template(template)
-    expected = indexed.by_path(whole_leaves(where, indexed, LOAD_THEN_RESET))
+    expected = indexed.by_path(some_whole_leaves(where, indexed, LOAD_THEN_RESET))
     offered, faults = _by_template_path(index_tree(source).by_path(), indexed, rename, sep)
     is_unselected = indexed.index.position.keys() - expected.keys()
     aliases = indexed.alias_paths()
@@ -156,7 +156,8 @@ def _transform(
     if not (isinstance(transforms, Mapping) and all(map(callable, transforms.values()))):
         raise VarpathError("transform is {where: function}, as in {'kernel': np.transpose}.")
     functions = list(transforms.values())
-    winners = first_match(list(transforms), indexed, LOAD_THEN_RESET)
+    wheres = list(transforms)
+    winners = first_match(wheres, resolve_some(wheres, indexed), indexed, LOAD_THEN_RESET)
     faults = []
     for path, winner in zip(indexed.index.paths, winners, strict=True):
         if winner is None or path not in found:

@@ -23,6 +23,10 @@ class MismatchError(VarpathError, ValueError):
     """Trees, or a tree and a vector or document, disagree in paths, shapes, dtypes or values."""
 
 
+class IdleRuleError(NoMatchError, MismatchError):
+    """A rule or a selector wins nothing, which usually leaves two sides mismatched as well."""
+
+
 class FormatError(VarpathError, ValueError):
     """A tree or a document is malformed, cannot be stored, or is past a limit."""
 

@@ -12,7 +12,7 @@ from varpath._core.spelling import natural_order
 from varpath._core.types import Leaf, Tree
 from varpath._inspect.diff import AlignedLeaves, align_selected
 from varpath._inspect.elements import Tolerance
-from varpath._select.selectors import SelectorLike, is_optional
+from varpath._select.selectors import SelectorLike, may_be_empty
 
 _FIXES: Fixes = {"dtype": "To compare values across dtypes, pass check_dtype=False."}
 
@@ -62,8 +62,8 @@ def assert_close(
     for tolerance in (rtol, atol):
         if tolerance is not None and not tolerance >= 0:
             raise VarpathError(f"a tolerance is 0 or more, not {brief(tolerance)}.")
-    pairs = align_selected(actual, expected, where, strict=True)
-    if where is not None and not (pairs.left or pairs.right or is_optional(where)):
+    pairs = align_selected(actual, expected, where)
+    if where is not None and not (pairs.left or pairs.right or may_be_empty(where)):
         raise NoMatchError(
             "`where` selects no leaf, so nothing would be asserted. If that may be, use optional()."
         )

@@ -28,7 +28,7 @@ from varpath._core.spelling import is_under, natural_order
 from varpath._core.tables import Table
 from varpath._core.types import Leaf, Leaves, Tree
 from varpath._inspect.elements import Tolerance, value_difference
-from varpath._select.resolve import resolve_in_both
+from varpath._select.resolve import refuse_empty, resolve_in_both
 from varpath._select.selection import Part
 from varpath._select.selectors import SelectorLike
 
@@ -84,7 +84,7 @@ def diff(
         atol: The absolute tolerance.
 
     Raises:
-        NoMatchError: If part of `where` matches nothing in either tree.
+        NoMatchError: If `where`, or part of it, matches nothing in either tree.
         MismatchError: If a value cannot be read here, as under `jit`.
 
     Examples:
@@ -142,7 +142,7 @@ class AlignedLeaves(NamedTuple):
         return faults
 
 
-def align_selected(a: Tree, b: Tree, where: SelectorLike, *, strict: bool = False) -> AlignedLeaves:
+def align_selected(a: Tree, b: Tree, where: SelectorLike) -> AlignedLeaves:
     """Select in both trees. A path counts if either has it selected."""
     if _names_a_file(a) and _names_a_file(b):
         warn(
@@ -154,7 +154,9 @@ def align_selected(a: Tree, b: Tree, where: SelectorLike, *, strict: bool = Fals
     closed = {p for tree in trees for p, x in tree.by_path().items() if _must_open(x, p)}
     if closed:
         trees = [_opened(tree, closed) for tree in (a, b)]
-    selections = resolve_in_both(where, *trees, strict=strict)
+    selections = resolve_in_both(where, *trees)
+    if not any(selection.marks.any() for selection in selections):
+        refuse_empty(where, trees[0])
     chosen: set[str] = set()
     whole: set[str] = set()
     parts: dict[str, Part] = {}

@@ -25,7 +25,8 @@ from varpath._core.spelling import natural_order
 from varpath._core.tables import Table
 from varpath._core.types import Leaf, Tree
 from varpath._measure.stats import statistics_of
-from varpath._select.groups import groups_by_path, one_group
+from varpath._select.groups import Groups, groups_by_path
+from varpath._select.resolve import resolve
 from varpath._select.selection import Part
 from varpath._select.selectors import SelectorLike
 
@@ -62,7 +63,8 @@ class _Entry(NamedTuple):
 
 
 def _entries(indexed: IndexedTree[Tree], where: SelectorLike) -> dict[int, _Entry]:
-    group = one_group(where, indexed).without_aliases(indexed)
+    selection = resolve(where, indexed)
+    group = Groups([""], (selection.positions,), [selection.parts]).without_aliases(indexed)
     (positions,), (parts,) = group.members, group.parts or [{}]
     check_measurable(indexed.by_path(positions))
     paths, leaves = indexed.index.paths, indexed.leaves

@@ -172,9 +172,7 @@ def _selected(where: SelectorLike, samples: dict[str, Leaf]) -> set[str]:
     """Return the names that a selector takes, given a value of each."""
     names = sorted(samples, key=lambda name: name.split("/"))
     indexed = IndexedTree(None, [samples[name] for name in names], None, _index_of(names))
-    return {
-        names[i] for i in whole_leaves(where, indexed, "Index the column afterwards.", strict=True)
-    }
+    return {names[i] for i in whole_leaves(where, indexed, "Index the column afterwards.")}
 
 
 class _Collector:

@@ -167,9 +167,7 @@ def group_cosines(
         -1.0
     """
     indexed = index_tree(a)
-    found = find_groups(
-        groups, indexed, strict=True, fixed_shape=bool(batch_dims or keep), where=where
-    )
+    found = find_groups(groups, indexed, fixed_shape=bool(batch_dims or keep), where=where)
     other = _counterparts(indexed, found, index_tree(b))
     kept = kept_axes(indexed, keep)
     results = measure_groups(Measure(_cosine), indexed, found, kept, batch_dims, other)

@@ -68,9 +68,7 @@ def group_stats(
     """
     names = _checked(stats)
     indexed = index_tree(tree)
-    found = find_groups(
-        groups, indexed, strict=True, fixed_shape=bool(batch_dims or keep), where=where
-    )
+    found = find_groups(groups, indexed, fixed_shape=bool(batch_dims or keep), where=where)
     if {"min", "max"} & {*names}:
         _refuse_complex(indexed, found)
     kept = kept_axes(indexed, keep)

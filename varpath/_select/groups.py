@@ -10,7 +10,7 @@ from varpath._core.spelling import prefix
 from varpath._core.types import Tree
 from varpath._select.matchers import Scope
 from varpath._select.patterns import Pattern, matched_subtrees, whole_segments
-from varpath._select.resolve import resolve, resolve_each, resolve_for_any_mask
+from varpath._select.resolve import refuse_empty, resolve, resolve_for_any_mask, resolve_some
 from varpath._select.selection import Part, Selection
 from varpath._select.selectors import SelectorLike, as_selector, evaluate
 
@@ -68,7 +68,6 @@ def find_groups(
     groups: GroupsLike,
     indexed: IndexedTree[Tree],
     *,
-    strict: bool = False,
     fixed_shape: bool = False,
     where: SelectorLike = None,
 ) -> Groups:
@@ -79,12 +78,12 @@ def find_groups(
     """
     if where is not None:
         selection = resolve_for_any_mask(where, indexed)
-        return find_groups(groups, indexed, strict=strict, fixed_shape=fixed_shape).within(
-            selection
-        )
+        if not selection.marks.any():
+            refuse_empty(where, indexed)
+        return find_groups(groups, indexed, fixed_shape=fixed_shape).within(selection)
     if isinstance(groups, Mapping):
         wheres = list(groups.values())
-        selections = resolve_each(wheres, indexed, strict=strict)
+        selections = resolve_some(wheres, indexed)
         for number, selection in enumerate(selections if fixed_shape else ()):
             if not selection.marks.any():
                 scope = Scope(indexed, keeps_unchosen_layers=True)

@@ -61,7 +61,6 @@ class Matcher:
     value: Any = None
 
     noun: ClassVar[str] = ""  # What to call it when it matches nothing; empty if that is fine.
-    only_warns: ClassVar[bool] = False  # Whether matching nothing is only a warning.
 
     def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
         """Mark the leaves that pass."""
@@ -216,7 +215,6 @@ class NnxFilter(Matcher):
     """A filter, which takes a tuple of keys and a whole variable."""
 
     noun = "filter"
-    only_warns = True
 
     def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
         marks = np.zeros(len(indexed.leaves), bool)

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
-from varpath._core.errors import MAX_LISTED, MismatchError, NoMatchError, first_few, listing, warn
+from varpath._core.errors import MAX_LISTED, IdleRuleError, NoMatchError, first_few, listing
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import refuse_hidden
 from varpath._core.types import Tree
+from varpath._select.hints import some_paths
 from varpath._select.matchers import ExactPath, Matcher, Scope, all_paths
 from varpath._select.patterns import matches, whole_segments
 from varpath._select.selection import Selection
@@ -15,7 +16,7 @@ from varpath._select.selectors import (
     as_selector,
     as_typed,
     evaluate,
-    is_optional,
+    may_be_empty,
     pattern_of,
 )
 
@@ -24,19 +25,40 @@ HOW_TO_USE_PARTS = (
 )
 
 
-def resolve(where: SelectorLike, indexed: IndexedTree[Tree], *, strict: bool = False) -> Selection:
-    """Evaluate one selector. With `strict`, what would be a warning is an error."""
-    return resolve_each([where], indexed, strict=strict)[0]
+def resolve(where: SelectorLike, indexed: IndexedTree[Tree]) -> Selection:
+    """Evaluate one selector."""
+    return resolve_each([where], indexed)[0]
 
 
-def resolve_each(
-    wheres: Iterable[SelectorLike], indexed: IndexedTree[Tree], *, strict: bool = False
-) -> list[Selection]:
+def resolve_each(wheres: Iterable[SelectorLike], indexed: IndexedTree[Tree]) -> list[Selection]:
     """Evaluate several selectors, and report together all that match nothing."""
     scope = Scope(indexed)
     selections = _select(list(map(as_selector, wheres)), scope)
-    _report_misses([scope], strict)
+    _report_misses([scope])
     return selections
+
+
+def resolve_some(wheres: Sequence[SelectorLike], indexed: IndexedTree[Tree]) -> list[Selection]:
+    """Evaluate selectors for a call that would do nothing, or miss something, if one were empty."""
+    selections = resolve_each(wheres, indexed)
+    for where, selection in zip(wheres, selections, strict=True):
+        if not selection.marks.any():
+            refuse_empty(where, indexed)
+    return selections
+
+
+def refuse_empty(where: SelectorLike, indexed: IndexedTree[Tree]) -> None:
+    """Raise for a selector that has selected nothing, unless the caller allowed for that."""
+    if where is None or where is ... or may_be_empty(where):
+        return
+    if resolve_for_any_mask(where, indexed).marks.any():  # Only a mask of `along` was all false.
+        return
+    shown, paths = as_typed(as_selector(where)), indexed.index.paths
+    raise IdleRuleError(
+        f"{shown} selects none of the {len(paths)} leaves. {some_paths(paths)} A function gets "
+        "each path as such a string, and not as a tuple of keys.\n"
+        "If it may select nothing, wrap it in optional()."
+    )
 
 
 def resolve_for_any_mask(where: SelectorLike, indexed: IndexedTree[Tree]) -> Selection:
@@ -46,18 +68,18 @@ def resolve_for_any_mask(where: SelectorLike, indexed: IndexedTree[Tree]) -> Sel
     """
     scope = Scope(indexed, keeps_unchosen_layers=True)
     (selection,) = _select([as_selector(where)], scope)
-    _report_misses([scope], strict=True)
+    _report_misses([scope])
     return selection
 
 
 def resolve_in_both(
-    where: SelectorLike, a: IndexedTree[Tree], b: IndexedTree[Tree], *, strict: bool = False
+    where: SelectorLike, a: IndexedTree[Tree], b: IndexedTree[Tree]
 ) -> tuple[Selection, Selection]:
     """Evaluate a selector on two trees. Each part of it need only match in one."""
     first = Scope(a)
     second = Scope(b, first.found)
     (in_a,), (in_b,) = (_select([as_selector(where)], scope) for scope in (first, second))
-    _report_misses([first, second], strict)
+    _report_misses([first, second])
     return in_a, in_b
 
 
@@ -65,46 +87,49 @@ def whole_leaves(
     where: SelectorLike,
     indexed: IndexedTree[Tree],
     fix: str = HOW_TO_USE_PARTS,
-    *,
-    strict: bool = False,
 ) -> Sequence[int]:
     """Return the positions of the selected leaves, for a caller that cannot use part of one."""
     if where is None:
         return range(len(indexed.leaves))
-    return resolve(where, indexed, strict=strict).whole(indexed.index.paths, fix).positions
+    return resolve(where, indexed).whole(indexed.index.paths, fix).positions
+
+
+def some_whole_leaves(where: SelectorLike, indexed: IndexedTree[Tree], fix: str) -> Sequence[int]:
+    """Return `whole_leaves`, for a call that would do nothing if there were none."""
+    positions = whole_leaves(where, indexed, fix)
+    if not positions:
+        refuse_empty(where, indexed)
+    return positions
 
 
 def first_match(
-    wheres: Sequence[SelectorLike], indexed: IndexedTree[Tree], fix: str, *, strict: bool = False
+    wheres: Sequence[SelectorLike],
+    selections: Sequence[Selection],
+    indexed: IndexedTree[Tree],
+    fix: str,
 ) -> list[int | None]:
-    """Return, for each whole leaf, the number of the first selector that takes it."""
+    """Return, for each whole leaf, the number of the first rule that takes it.
+
+    A rule whose leaves all go to earlier rules is an error, unless it is a catch-all.
+    """
     paths = indexed.index.paths
     winners: list[int | None] = [None] * len(paths)
-    unmatched = []
-    for number, selection in enumerate(resolve_each(wheres, indexed, strict=strict)):
+    idle = []
+    for number, (where, selection) in enumerate(zip(wheres, selections, strict=True)):
         matched = selection.whole(paths, fix).positions
         won = [i for i in matched if winners[i] is None]
         for i in won:
             winners[i] = number
-        if won or is_optional(wheres[number]):
+        if won or not matched or may_be_empty(where):
             continue
-        if _is_catch_all(wheres[number], len(matched), len(paths)):
-            continue
-        shown = as_typed(as_selector(wheres[number]))
-        if matched:
-            unmatched.append(
-                f"{shown}: earlier rules take {first_few([paths[i] for i in matched])}"
-            )
-        elif strict:
-            unmatched.append(f"{shown}: it selects nothing")
-    if unmatched:
+        if not _is_catch_all(where, len(matched), len(paths)):
+            taken = first_few([paths[i] for i in matched])
+            idle.append(f"{as_typed(as_selector(where))}: earlier rules take {taken}")
+    if idle:
         advice = (
             "The first match wins, so put narrow rules first. If this is meant, use optional()."
         )
-        message = listing("these rules win no leaf", unmatched, advice)
-        if strict:
-            raise MismatchError(message)
-        warn(message)
+        raise IdleRuleError(listing("these rules win no leaf", idle, advice))
     return winners
 
 
@@ -129,13 +154,10 @@ def _select(selectors: list[Selector], scope: Scope) -> list[Selection]:
     return selections
 
 
-def _report_misses(scopes: list[Scope], strict: bool) -> None:
+def _report_misses(scopes: list[Scope]) -> None:
     misses = [matcher for matcher, matched in scopes[0].found.items() if not matched]
-    if not misses:
-        return
-    if strict or not all(miss.only_warns for miss in misses):
+    if misses:
         raise NoMatchError(_explain(misses, scopes))
-    warn(_explain(misses, scopes))
 
 
 def _explain(misses: list[Matcher], scopes: list[Scope]) -> str:

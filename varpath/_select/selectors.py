@@ -273,9 +273,26 @@ def optional(x: SelectorLike, /) -> Selector:
     )
 
 
-def is_optional(where: SelectorLike) -> bool:
-    """Tell whether a selector as a whole is marked `optional`."""
-    return as_selector(where)._call.function is optional
+def may_be_empty(where: SelectorLike) -> bool:
+    """Tell whether the way a selector is written allows it to select nothing.
+
+    `optional("a") & "b"` does, and `[optional("a"), "b"]` does not. Nor is an empty list a typo.
+    """
+    function, args, _ = as_selector(where)._call
+    if function is optional:
+        return True
+    if function is exact:
+        return not args
+    if function is operator.and_:
+        return any(map(may_be_empty, args))
+    if function is operator.or_:
+        return all(map(may_be_empty, args))
+    if function is operator.invert:
+        return False
+    if isinstance(args[0], Selector):  # A wrapper, such as `with_slots`.
+        return may_be_empty(args[0])
+    is_list = function is Selector and isinstance(args[0], list | tuple)
+    return is_list and all(map(may_be_empty, args[0]))
 
 
 def pattern_of(where: SelectorLike) -> Pattern | None:

@@ -18,7 +18,7 @@ from varpath._core.prefixes import moved_in_python, refuse_prefix
 from varpath._core.types import Array, DType, Leaves, PRNGKey, Shape, T, Tree
 from varpath._roles.slots import warn_of_stale_copies
 from varpath._roles.states import OptimizerStates
-from varpath._select.resolve import resolve
+from varpath._select.resolve import resolve_some
 from varpath._select.selectors import SelectorLike
 
 _FIXES: Fixes = {
@@ -41,7 +41,7 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree) -> T:
         fresh: A tree with those paths, in containers of any type.
 
     Raises:
-        NoMatchError: If part of `where` matches nothing.
+        NoMatchError: If `where`, or part of it, matches nothing.
         MismatchError: If `fresh` lacks a selected leaf, or has another shape or dtype there.
 
     Examples:
@@ -49,7 +49,7 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree) -> T:
         {'body': 1.0, 'head': 0.0}
     """
     indexed = index_template(tree)
-    selection = resolve(where, indexed)
+    (selection,) = resolve_some([where], indexed)
     expected = indexed.by_path(selection.positions)
     found = index_tree(fresh).by_path()
     found = {indexed.index.unboxed(path): leaf for path, leaf in found.items()} | found
@@ -82,7 +82,7 @@ def reinit(
             draw, with the fan-in of one layer, as `nn.scan` would make.
 
     Raises:
-        NoMatchError: If part of `where` matches nothing.
+        NoMatchError: If `where`, or part of it, matches nothing.
         MismatchError: If the initializer fails on a leaf, or gives another shape or dtype.
 
     Examples:
@@ -97,7 +97,7 @@ def reinit(
         )
     check_batch_dims(batch_dims)
     indexed = index_template(tree)
-    selection = resolve(where, indexed)
+    (selection,) = resolve_some([where], indexed)
     expected, drawn, faults = {}, {}, []
     for path, leaf in indexed.by_path(selection.positions).items():
         spec = spec_of(leaf)

@@ -167,9 +167,7 @@ def unstack(tree: Tree, /, where: SelectorLike, name: str, *, axis: int = 0) -> 
             f"name has one {{}} for the number, as in 'block_{{}}', not {brief(name)}."
         )
     indexed = index_tree(tree)
-    chosen = indexed.by_path(
-        whole_leaves(where, indexed, "Unstack all layers, then select some.", strict=True)
-    )
+    chosen = indexed.by_path(whole_leaves(where, indexed, "Unstack all layers, then select some."))
     refuse_hidden(chosen)
     keys = keys_by_path(indexed)
     placed = [(keys[path], leaf) for path, leaf in indexed.by_path().items() if path not in chosen]

@@ -6,7 +6,7 @@ from varpath._core.compare import Fault, compare_paths, refuse
 from varpath._core.errors import VarpathError
 from varpath._core.index import IndexedTree, index_tree, index_with_holes
 from varpath._core.types import Leaf, T
-from varpath._select.resolve import HOW_TO_USE_PARTS, first_match
+from varpath._select.resolve import HOW_TO_USE_PARTS, first_match, resolve_each, whole_leaves
 from varpath._select.selectors import SelectorLike
 
 
@@ -25,7 +25,10 @@ def select(tree: T, /, where: SelectorLike) -> T:
         {'bias': None, 'kernel': 2}
     """
     indexed = index_tree(tree)
-    return _keep_won_by(0, indexed, first_match([where], indexed, HOW_TO_USE_PARTS))
+    kept: list[Leaf] = [None] * len(indexed.leaves)
+    for i in whole_leaves(where, indexed):
+        kept[i] = indexed.leaves[i]
+    return indexed.rebuild(kept)
 
 
 def partition(tree: T, /, *wheres: SelectorLike) -> tuple[T, ...]:
@@ -33,18 +36,19 @@ def partition(tree: T, /, *wheres: SelectorLike) -> tuple[T, ...]:
 
     Args:
         tree: Any pytree.
-        *wheres: Selectors. A leaf goes to the first that takes it. One that gets none of the
-            leaves it matches is a warning, unless it is `optional` or matches everything.
+        *wheres: Selectors. A leaf goes to the first that takes it.
 
     Raises:
         NoMatchError: If part of a selector matches nothing.
+        MismatchError: If earlier selectors take all the leaves of one, unless it is `optional`
+            or matches everything.
 
     Examples:
         >>> vp.partition({"bias": 1, "kernel": 2}, "kernel")
         ({'bias': None, 'kernel': 2}, {'bias': 1, 'kernel': None})
     """
     indexed = index_tree(tree)
-    winners = first_match(wheres, indexed, HOW_TO_USE_PARTS)
+    winners = first_match(wheres, resolve_each(wheres, indexed), indexed, HOW_TO_USE_PARTS)
     return tuple(_keep_won_by(number, indexed, winners) for number in (*range(len(wheres)), None))
 
 

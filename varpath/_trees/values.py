@@ -21,7 +21,7 @@ from varpath._core.sharing import same_value
 from varpath._core.types import Key, Leaf, Shape, Tree
 from varpath._select.matchers import variables_of
 from varpath._select.patterns import Pattern, numbered
-from varpath._select.resolve import first_match, resolve, whole_leaves
+from varpath._select.resolve import first_match, resolve, resolve_some, some_whole_leaves
 from varpath._select.selection import expand_to_leaf
 from varpath._select.selectors import SelectorLike
 from varpath._units.along import numbered_leaves
@@ -66,13 +66,12 @@ def labels(
     Args:
         tree: Any pytree.
         groups: `{label: where}`. A leaf gets the first label whose selector takes it.
-            A group that gets none of the leaves it matches is a warning, unless it is
-            `optional` or matches everything.
         default: The label of the leaves that no group takes.
 
     Raises:
         NoMatchError: If part of a selector matches nothing.
-        MismatchError: If a leaf is in no group and there is no `default`.
+        MismatchError: If a leaf is in no group and there is no `default`; or a group wins no
+            leaf, unless it is `optional` or matches everything.
 
     Examples:
         >>> vp.labels({"body": 1.0, "head": 2.0}, {"train": "head"}, default="frozen")
@@ -81,7 +80,7 @@ def labels(
     if not isinstance(groups, Mapping):
         raise VarpathError(f"labels(tree, groups) takes {{label: where}}, not {brief(groups)}.")
     indexed = index_tree(tree)
-    winners = first_match(list(groups.values()), indexed, _ONE_VALUE)
+    winners = _winners(list(groups.values()), indexed)
     if default is None:
         _refuse_uncovered(indexed, winners, "group")
     return _in_place_of_boxes(indexed, _values_of(winners, list(groups), default))
@@ -113,7 +112,7 @@ def assign(
     """
     pairs = _pairs(rules)
     indexed = index_tree(tree)
-    winners = first_match([where for where, _ in pairs], indexed, _ONE_VALUE, strict=True)
+    winners = _winners([where for where, _ in pairs], indexed)
     if default is ...:
         _refuse_uncovered(indexed, winners, "rule")
     values = _values_of(winners, [value for _, value in pairs], default)
@@ -123,6 +122,10 @@ def assign(
             faults.append(Fault("shape", path, reason))
     refuse("these shardings do not fit", faults, {"shape": "Give these leaves an earlier rule."})
     return _in_place_of_boxes(indexed, values)
+
+
+def _winners(wheres: Sequence[SelectorLike], indexed: IndexedTree[Tree]) -> list[int | None]:
+    return first_match(wheres, resolve_some(wheres, indexed), indexed, _ONE_VALUE)
 
 
 def _pairs(rules: object) -> list[tuple[SelectorLike, object]]:
@@ -258,7 +261,7 @@ def nnx_filter(model: Tree, /, where: SelectorLike) -> Callable[[tuple[Key, ...]
 
     indexed = index_tree(model)
     fix = "A filter passes whole variables. To freeze units, zero their updates with tree_map()."
-    chosen = set(whole_leaves(where, indexed, fix, strict=True))
+    chosen = set(some_whole_leaves(where, indexed, fix))
     aliases = indexed.aliases()
     firsts = {aliases.get(i, i) for i in chosen}
     passing, faults = [], []

@@ -20,7 +20,7 @@ from varpath._core.public import PublicClass
 from varpath._core.types import Shape, Tree
 from varpath._roles.slots import affected_slots, parameters_of, slot_shape_faults
 from varpath._roles.states import OptimizerStates, parent_of
-from varpath._select.resolve import resolve_each
+from varpath._select.resolve import resolve_some
 from varpath._select.selection import Selection
 from varpath._select.selectors import Selector, as_selector
 from varpath._units.runs import Frame, Run
@@ -154,7 +154,7 @@ def find_axes(
 
 def checked_axes(indexed: IndexedTree[Tree], axes: AxesLike) -> UnitAxes:
     """Evaluate `axes` on a tree, or raise. Of a `Units`, the leaves that are present count."""
-    select = functools.partial(resolve_each, indexed=indexed, strict=True)
+    select = functools.partial(resolve_some, indexed=indexed)
     found, faults = find_axes(OptimizerStates(indexed), axes, select, needs_all=False)
     refuse("these axes do not count the same units", faults, AXIS_FIXES)
     return found

@@ -17,7 +17,7 @@ from varpath._core.placement import sharding_of
 from varpath._core.types import Array, T, Tree
 from varpath._roles.slots import REINITIALISE_OPTIMIZER
 from varpath._roles.states import Optimizers, OptimizerStates
-from varpath._select.resolve import resolve_each
+from varpath._select.resolve import resolve_some
 from varpath._units.axes import AXIS_FIXES, AxesLike, LeafRuns, find_axes
 from varpath._units.cutting import Cuts, cut_leaves
 from varpath._units.indices import MASK_OR_INDICES, Indices
@@ -92,7 +92,7 @@ def _choose(
 ) -> tuple[LeafRuns, np.ndarray]:
     """Return the runs of one set of units, with their slots, and the units to keep."""
     indexed = states.indexed
-    select = functools.partial(resolve_each, indexed=indexed)
+    select = functools.partial(resolve_some, indexed=indexed)
     found, faults = find_axes(states, axes, select, with_slots=True)
     chosen = Indices(indices, batch_dims, first_few([indexed.index.paths[i] for i in found.runs]))
     if isinstance(axes, Units):

@@ -107,7 +107,7 @@ class UnitTable(Mapping[str, Units], metaclass=PublicClass):
         return next(iter(found.values()))
 
     def _read_paths(self, where: SelectorLike) -> list[str]:
-        chosen = whole_leaves(where, self._indexed, "Name the leaves alone.", strict=True)
+        chosen = whole_leaves(where, self._indexed, "Name the leaves alone.")
         paths = [self._indexed.index.paths[i] for i in chosen]
         if read := [path for path in paths if path in self._reasons]:
             return read

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import json
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -32,8 +33,8 @@ from varpath._core.public import PublicClass
 from varpath._core.sharing import SharedNodes, share
 from varpath._core.spelling import is_under
 from varpath._core.types import Array, Leaf, Tree
-from varpath._select.resolve import resolve, whole_leaves
-from varpath._select.selectors import SelectorLike
+from varpath._select.resolve import refuse_empty, resolve, whole_leaves
+from varpath._select.selectors import SelectorLike, may_be_empty
 from varpath._vector.join import join
 from varpath._vector.layout import Ties, lay_out
 from varpath._vector.pickling import ViewState, from_plain, to_plain
@@ -56,7 +57,7 @@ class FlatView(metaclass=PublicClass):
         ties: Groups of leaf paths that share one slice. `flatten` reads the first of each.
 
     Raises:
-        NoMatchError: If part of `where` matches nothing.
+        NoMatchError: If part of `where` matches nothing, or it selects no floating leaf.
         MismatchError: If tied leaves differ in shape or dtype, or if JAX would narrow a
             float64 leaf and no `dtype` is given.
 
@@ -83,6 +84,8 @@ class FlatView(metaclass=PublicClass):
         check_measurable(indexed.by_path(selected))
         # These are positions among the template's leaves.
         self._chosen = [i for i in selected if floating[i]]
+        if not self._chosen:
+            _refuse_empty_vector(where, indexed, selected)
         self._skipped = [i for i in selected if not floating[i]]
         self._layout = lay_out(indexed.by_path(self._chosen), dtype, ties)
         self._treedef = indexed.treedef
@@ -316,6 +319,19 @@ class FlatView(metaclass=PublicClass):
 
     def __copy__(self) -> FlatView:
         return self
+
+
+def _refuse_empty_vector(
+    where: SelectorLike, indexed: IndexedTree[Tree], selected: Sequence[int]
+) -> None:
+    if not selected:
+        refuse_empty(where, indexed)
+    elif not (where is None or may_be_empty(where)):
+        paths = first_few(list(indexed.by_path(selected)))
+        raise NoMatchError(
+            f"a vector holds floating and complex arrays, and none is among {paths}. Convert "
+            "them with jnp.asarray(x, float). If the vector may be empty, use optional()."
+        )
 
 
 def _has_weights(leaf: Leaf) -> bool:
