@@ -9,10 +9,11 @@ import pkgutil
 import re
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeAlias, get_args
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeGuard, get_args
 
 from varpath._core.errors import VarpathError, brief
 from varpath._core.public import PublicClass
+from varpath._core.spelling import join_path
 from varpath._core.types import Leaf
 from varpath._select.matchers import (
     Everything,
@@ -159,6 +160,8 @@ def as_selector(x: object) -> Selector:
         return x
     if isinstance(x, types.UnionType):
         return as_selector(get_args(x))
+    if _may_be_keys(x):
+        return build(functools.partial(_select_unless_a_path, x), Selector, x)
     if isinstance(x, list | tuple):
         items = list(map(as_selector, x))
         return build(functools.partial(_combine, operator.or_, items), Selector, items)
@@ -171,6 +174,23 @@ def as_selector(x: object) -> Selector:
         f"{brief(x)} is not a selector. Pass a regex, a class, a (path, leaf) -> bool function, "
         "or a list of these. If the arguments are swapped: the tree comes first, then `where`."
     )
+
+
+def _may_be_keys(x: object) -> TypeGuard[tuple[str | int, ...]]:
+    return isinstance(x, tuple) and len(x) > 1 and all(isinstance(key, str | int) for key in x)
+
+
+def _select_unless_a_path(keys: tuple[str | int, ...], scope: Scope) -> Selection:
+    """Select what any item of a tuple does, unless the items spell a path, as they do in Flax."""
+    spelling = join_path(*keys)
+    for path in scope.indexed.index.paths:
+        if f"{spelling}/" in f"{path}/":
+            raise VarpathError(
+                f"{keys!r} spells part of the path {path}, but a tuple selects what any of its "
+                f"items does. For that path, pass {spelling[1:]!r}. For any of the items, pass "
+                f"the list {list(keys)!r}, or Selector() of it as the key of a dict."
+            )
+    return evaluate(as_selector(list(keys)), scope)
 
 
 def _chain(join: Callable[..., Any], left: object, right: object) -> Selector:

@@ -1,0 +1,35 @@
+"""Selectors that were probably written in another library's notation."""
+
+import pickle
+import re
+
+import pytest
+import zoo
+
+import varpath as vp
+
+TREES = {
+    "linen": (zoo.params, ("head", "kernel")),
+    "nnx": (zoo.Net, ("layers", 0, "kernel")),
+    "equinox": (lambda: zoo.make("equinox"), ("layers", "1", "weight")),
+    "haiku": (lambda: {"mlp/~/linear": {"b": 1.0, "w": 1.0}}, ("mlp/~/linear", "w")),
+}
+
+
+@pytest.mark.parametrize("name", TREES)
+def test_a_tuple_that_spells_a_path_is_refused_with_that_path(name):
+    make, keys = TREES[name]
+    with pytest.raises(vp.VarpathError, match="spells part of the path") as caught:
+        vp.reset(make(), keys, make())
+    advised = re.search("For that path, pass '(.*?)'", str(caught.value))[1]
+    ((path, _),) = vp.flatten_with_paths(make(), where=advised)
+    assert path.endswith(vp.join_path(*keys))
+
+
+def test_other_tuples_and_all_lists_select_any_item():
+    params = zoo.params()
+    assert vp.size(params, where=("head", "body")) == vp.size(params)
+    assert vp.size(params, where=("kernel", "head")) == vp.size(params, where=["head", "kernel"])
+    assert vp.size(params, where=["head", "kernel"]) == 7 * 13 + 13 * 5 + 5
+    selector = vp.Selector(("head", "body"))
+    assert pickle.loads(pickle.dumps(selector)) == selector
