@@ -33,3 +33,29 @@ def test_other_tuples_and_all_lists_select_any_item():
     assert vp.size(params, where=["head", "kernel"]) == 7 * 13 + 13 * 5 + 5
     selector = vp.Selector(("head", "body"))
     assert pickle.loads(pickle.dumps(selector)) == selector
+
+
+HAIKU = {name: {"w": 1.0} for name in ("linear", "linear_1", "linear_2", "norm")}
+
+
+@pytest.mark.parametrize("glob", ["linear*", "linear*/w", "norm|linear*", "linear_*"])
+@pytest.mark.parametrize("use", [vp.mask, vp.group_norms, lambda t, w: vp.mask(t, vp.optional(w))])
+def test_a_glob_that_would_select_more_is_refused(glob, use):
+    with pytest.raises(vp.NoMatchError, match="looks like a glob") as caught:
+        use(HAIKU, glob)
+    advised = re.search("For those too, pass '(.*?)'", str(caught.value))[1]
+    assert {"linear_1", "linear_2"} <= vp.to_dict(HAIKU, where=advised).keys()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "count"),
+    [
+        (re.compile("linear*"), 1),
+        ("norm*", 1),
+        ("linear.*", 3),
+        (r"linear\w*", 3),
+        (r"linear_\d*", 2),
+    ],
+)
+def test_a_star_that_is_no_mistake_is_accepted(pattern, count):
+    assert vp.size(HAIKU, where=pattern) == count

@@ -114,7 +114,7 @@ def test_a_typo_suggests_the_key():
     ("where", "message"),
     [
         ("conv", r"whole segments.*'conv1'"),
-        ("con*", r"glob.*'con\.\*'"),
+        ("con*", r"glob.*'con\[\^/\]\*'"),
         ("params/*/kernel", r"glob.*'params/\.\*/kernel'"),
         (r"conv1\.kernel", "Did you mean 'conv1/kernel'"),
         ("/conv10", "Did you mean 'conv10'"),

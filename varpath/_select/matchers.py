@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from varpath._core.dicts import Keys, KeyWalk
-from varpath._core.errors import MAX_LISTED, VarpathError, at
+from varpath._core.errors import MAX_LISTED, NoMatchError, VarpathError, at, first_few
 from varpath._core.index import Index, IndexedTree
 from varpath._core.leaves import (
     FLOATING,
@@ -24,7 +24,7 @@ from varpath._core.leaves import (
 from varpath._core.nodes import Level, is_flax
 from varpath._core.types import Key, Leaf, Tree
 from varpath._select.hints import path_hint, pattern_hint, some_paths
-from varpath._select.patterns import matches, required_keys, whole_segments
+from varpath._select.patterns import as_glob, matches, required_keys, whole_segments
 from varpath._select.selection import Selection
 
 _LOOK_UP_AFTER = 8
@@ -105,7 +105,25 @@ class Regex(Matcher):
     noun = "pattern"
 
     def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
-        return indexed.index.cached(self.value, lambda: self._search(indexed.index))
+        index = indexed.index
+        return index.cached(("pattern", self.value), lambda: self._search_unless_a_glob(index))
+
+    def _search_unless_a_glob(self, index: Index) -> np.ndarray:
+        """Search, unless a `*` was probably meant as a glob's. A compiled regex is trusted."""
+        marks = self._search(index)
+        if not isinstance(self.value, str) or as_glob(self.value) == self.value:
+            return marks
+        if not (marks.any() or self.value.endswith("*")):
+            return marks  # This is reported as any other pattern that matches nothing.
+        glob = as_glob(self.value)
+        missed = [index.paths[i] for i in np.flatnonzero(Regex(glob)._search(index) & ~marks)]
+        if missed:
+            raise NoMatchError(
+                f"pattern {self.value!r} looks like a glob, but patterns are regexes, in which "
+                f"`*` repeats the character before it. So it misses {first_few(missed)}. For "
+                f"those too, pass {glob!r}. For the regex, pass re.compile({self.value!r})."
+            )
+        return marks
 
     def _search(self, index: Index) -> np.ndarray:
         candidates: Sequence[int] = range(len(index.paths))

@@ -1,4 +1,4 @@
-"""Regexes that cover whole path segments, and the hints for one that matches nothing."""
+"""Regexes that cover whole path segments."""
 
 import functools
 import re
@@ -10,6 +10,7 @@ Pattern = str | re.Pattern[str]
 
 _START = r"(?:\A|(?<=/)(?!/))"
 _END = r"(?:(?!\A)(?=/)|\Z)"  # Not at the start: an empty match must not select everything.
+_STAR_AFTER_NAME = re.compile(r"(?<!\\)(\w)\*(?=[/|)]|\Z)")  # Not after a class such as \d.
 _INLINE_FLAGS = re.compile(r"\A(?:\(\?[a-zA-Z]+\))+")
 
 
@@ -111,6 +112,12 @@ def numbers_in(pattern: Pattern, path: str) -> list[int]:
     return sorted(set(map(int, texts)))
 
 
+def as_glob(text: str) -> str:
+    """Rewrite each `*` that ends a name as a glob means it: `linear*` gives `linear[^/]*`."""
+    return _STAR_AFTER_NAME.sub(r"\1[^/]*", text)
+
+
 def glob_hint(text: str) -> str:
+    """Suggest the regex for a glob."""
     regex = re.sub(r"\.?\*+", ".*", re.sub(r"\A/?\*+/", "", text)).replace("?", ".")
     return f"It looks like a glob, but patterns are regexes: try {regex!r}."
