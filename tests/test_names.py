@@ -9,7 +9,7 @@ import pytest
 import zoo
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 
 import varpath as vp
 
@@ -153,15 +153,3 @@ def test_a_pipe_or_a_folder_is_no_checkpoint_file(tmp_path, make, name):
         (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"a": SHARD}}))
     with pytest.raises(vp.FormatError, match="a folder, a pipe or a device"):
         load(tmp_path)
-
-
-def test_comparing_two_file_names_warns(tmp_path):
-    a, b = tmp_path / "a.safetensors", tmp_path / "b.safetensors"
-    for file in (a, b):
-        save_file({"w": A}, file)
-    for call in (lambda: vp.diff(a, b), lambda: vp.assert_close("a.safetensors", "a.safetensors")):
-        with pytest.warns(vp.VarpathWarning, match="compared as text.*load_file.*in a list"):
-            call()
-    assert not vp.diff(load_file(a), load_file(b))
-    assert vp.diff([a], [b])
-    assert vp.diff("some text", "other text")

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -88,3 +90,12 @@ def test_values_that_cannot_be_read_are_refused():
     donated.delete()
     with pytest.raises(vp.MismatchError, match="/0: was deleted"):
         vp.diff([donated], [jnp.ones(2)])
+
+
+@pytest.mark.parametrize("compare", [vp.diff, vp.assert_close])
+@pytest.mark.parametrize("text", ["a.json", "checkpoint", b"{}", Path("a.json")])
+def test_a_bare_name_is_no_tree(compare, text):
+    for pair in ((text, text), ({"w": 1.0}, text)):
+        with pytest.raises(vp.VarpathError, match="is text, not a tree.*load_file.*in a list"):
+            compare(*pair)
+    assert not compare([text], [text])

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple, get_args
 
 from varpath._core.compare import Fault, FaultKind, compare, refuse
-from varpath._core.errors import at, warn
+from varpath._core.errors import VarpathError, at, brief
 from varpath._core.index import IndexedTree, Indexer, index_tree
 from varpath._core.leaves import (
     Content,
@@ -144,12 +143,8 @@ class AlignedLeaves(NamedTuple):
 
 def align_selected(a: Tree, b: Tree, where: SelectorLike) -> AlignedLeaves:
     """Select in both trees. A path counts if either has it selected."""
-    if _names_a_file(a) and _names_a_file(b):
-        warn(
-            f"{os.fspath(a)!r} and {os.fspath(b)!r} are compared as text, and no file is opened. "
-            "Load them first, with read_json() or safetensors' load_file(). To compare the names, "
-            "put each in a list."
-        )
+    for tree in (a, b):
+        _refuse_bare_text(tree)
     trees = [index_tree(a), index_tree(b)]
     closed = {p for tree in trees for p, x in tree.by_path().items() if _must_open(x, p)}
     if closed:
@@ -174,10 +169,14 @@ def align_selected(a: Tree, b: Tree, where: SelectorLike) -> AlignedLeaves:
     )
 
 
-def _names_a_file(tree: Tree) -> bool:
-    if isinstance(tree, str):
-        return bool(re.fullmatch(r".*\w\.[A-Za-z]\w+", tree)) or os.path.exists(tree)
-    return isinstance(tree, os.PathLike)
+def _refuse_bare_text(tree: Tree) -> None:
+    """Refuse what may be the name of a file, since equal names would pass for equal contents."""
+    if isinstance(tree, str | bytes | os.PathLike):
+        raise VarpathError(
+            f"{brief(os.fspath(tree))} is text, not a tree, and no file is opened. Load files "
+            "first, with read_json() or safetensors' load_file(). To compare two texts, put each "
+            "in a list."
+        )
 
 
 def _must_open(leaf: Leaf, path: str) -> bool:
