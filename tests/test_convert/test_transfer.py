@@ -115,13 +115,13 @@ def test_bad_rules_are_refused(options, error, message):
         vp.transfer(zoo.params(), zoo.params(1), **options)
 
 
-def test_a_source_of_which_nothing_is_used_warns():
-    options = {"allow_missing": True, "allow_extra": True}
-    with pytest.warns(
-        vp.VarpathWarning, match="none of the source was used.*/w.*/model/w"
-    ) as caught:
-        assert vp.transfer({"w": 0.0}, {"model": {"w": 1.0}}, **options) == {"w": 0.0}
-    assert caught[0].filename == __file__
+@pytest.mark.parametrize("rename", [[], [("model", None)]])
+def test_a_source_of_which_nothing_is_used_is_an_error(rename):
+    options, source = {"allow_missing": True, "allow_extra": True}, {"model": {"w": 1.0}}
+    with pytest.raises(vp.MismatchError, match="none of the source was used.*/w.*/model/w"):
+        vp.transfer({"w": 0.0}, source, rename=rename, **options)
+    assert vp.transfer({"b": 0.0, "w": 0.0}, source["model"], **options) == {"b": 0, "w": 1}
+    assert vp.transfer({"w": 0.0}, {}, **options) == {"w": 0}
 
 
 @pytest.mark.filterwarnings("ignore:::orbax")

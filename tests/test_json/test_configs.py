@@ -125,18 +125,15 @@ def test_a_missing_ellipsis_is_none():
     assert vp.from_json("{}", {"a": ...}, allow_missing=True) == {"a": None}
 
 
-def test_a_document_of_which_nothing_is_used_warns(tmp_path):
+def test_a_document_of_which_nothing_is_used_is_an_error(tmp_path):
     options, text = {"allow_missing": True, "allow_extra": True}, '{"model": {"w": 1.0}}\n'
     (tmp_path / "a").write_text(text * 2)
     for read in (
         lambda *a, **k: vp.from_json(text, *a, **k),
         lambda *a, **k: vp.read_jsonl(tmp_path / "a", *a, **k),
     ):
-        with pytest.warns(
-            vp.VarpathWarning, match="none of the document was used.*/w.*/model"
-        ) as caught:
+        with pytest.raises(vp.MismatchError, match="none of the document was used.*/w.*/model"):
             read({"w": 0.0}, **options)
-        assert [warning.filename for warning in caught] == [__file__]
     vp.append_jsonl(tmp_path / "a", {"w": 2.0})
     assert vp.read_jsonl(tmp_path / "a", {"w": 0.0}, **options)[-1] == {"w": 2}
 

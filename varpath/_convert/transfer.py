@@ -12,13 +12,13 @@ from varpath._core.compare import Fault, Fixes, refuse
 from varpath._core.dicts import joined_names
 from varpath._core.errors import (
     MAX_LISTED,
+    MismatchError,
     NoMatchError,
     VarpathError,
     brief,
     first_few,
     listing,
     nearest,
-    warn,
 )
 from varpath._core.filling import (
     OPTION_FIXES,
@@ -90,7 +90,7 @@ def transfer(
     Raises:
         NoMatchError: If a rule, or part of `where`, matches nothing.
         MismatchError: If paths, shapes or dtypes disagree, two sources end at one path,
-            or an abstract leaf is left unfilled.
+            an abstract leaf is left unfilled, or none of the source is used.
 
     Examples:
         >>> template = {"fc": {"kernel": jnp.zeros((2, 1))}}
@@ -103,7 +103,8 @@ def transfer(
     check_init(init)
     indexed = index_template(template)
     expected = indexed.by_path(some_whole_leaves(where, indexed, LOAD_THEN_RESET))
-    offered, faults = _by_template_path(index_tree(source).by_path(), indexed, rename, sep)
+    source_leaves = index_tree(source).by_path()
+    offered, faults = _by_template_path(source_leaves, indexed, rename, sep)
     is_unselected = indexed.index.position.keys() - expected.keys()
     aliases = indexed.alias_paths()
     found = {path: leaf for path, leaf in offered.items() if path not in is_unselected}
@@ -118,9 +119,10 @@ def transfer(
     unused = [path for path in found if path not in expected]
     refuse_prefix(_TITLE, faults, unused, _advice_on_prefix)
     refuse(_TITLE, faults, _FIXES, unused)
-    if expected and offered and not values:
+    if expected and source_leaves and not values:
         advice = "Map its names with rename=..., or pass the sub-tree that has the weights."
-        warn(f"{nothing_used('the source', expected, offered)} {advice}")
+        complaint = nothing_used("the source", expected, offered or source_leaves)
+        raise MismatchError(f"{complaint} {advice}")
     warn_of_stale_copies(indexed, values)
     return overlap.replace(initialised(indexed, values, overlap.parts, init), values)
 

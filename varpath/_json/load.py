@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from varpath._core.casting import LossyError
 from varpath._core.compare import Fault, refuse
-from varpath._core.errors import warn
+from varpath._core.errors import MismatchError
 from varpath._core.filling import (
     OPTION_FIXES,
     STRICT,
@@ -44,14 +44,14 @@ class Loaded(NamedTuple):
 
 def load(document: Json, template: Tree, options: Options = STRICT) -> Tree:
     """Fit a parsed document to a template, or list every way in which it does not fit."""
-    tree, unused = load_quietly(document, template, options)
+    tree, unused = load_record(document, template, options)
     if unused:
-        warn(unused)
+        raise MismatchError(unused)
     return tree
 
 
-def load_quietly(document: Json, template: Tree, options: Options) -> Loaded:
-    """Load a document, and leave any warning to the caller."""
+def load_record(document: Json, template: Tree, options: Options) -> Loaded:
+    """Load a document even if none of it is used, as may be right for one record of a log."""
     reader = _Reader(options)
     root = reader.visit(_Stored(template, document))
     reader.untyped.check()

@@ -8,14 +8,14 @@ from typing import NamedTuple, overload
 
 import orjson
 
-from varpath._core.errors import MAX_LISTED, FormatError, VarpathError, warn
+from varpath._core.errors import MAX_LISTED, FormatError, MismatchError, VarpathError, warn
 from varpath._core.filling import Options
 from varpath._core.types import T, Tree
 from varpath._json.decode import AsStored
 from varpath._json.documents import errors_naming
 from varpath._json.dump import Default, Style, dump
 from varpath._json.format import MAX_BYTES, Json, is_cut_short, mark_if_cut_short
-from varpath._json.load import load_quietly
+from varpath._json.load import load_record
 from varpath._json.parse import parse, scan_documents
 from varpath._json.storage import File, StorageOptions, append_line, check_file, read_chunks
 
@@ -119,11 +119,11 @@ def read_jsonl(
             continue
         for number, document in zip(batch.numbers, batch.documents, strict=True):
             with errors_naming(f"{file}, line {number}"):
-                record, unused = load_quietly(document, template, options)
+                record, unused = load_record(document, template, options)
             records.append(record)
             complaints.append(unused)
     if complaints and all(complaints):  # A header, say, may rightly have nothing for the template.
-        warn(f"{file}: {complaints[0]}")
+        raise MismatchError(f"{file}: {complaints[0]}")
     return records
 
 
