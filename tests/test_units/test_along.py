@@ -62,16 +62,16 @@ def test_every_function_agrees_with_numpy(case):
     assert vp.size(TREE, where=where) == sum(mask.sum() for mask in masks.values())
     negated = {key: np.where(masks[key], -x, x) for key, x in TREE.items()}
     zoo.assert_same(vp.tree_map(np.negative, TREE, where=where), negated)
-    zoo.assert_same(vp.reset(TREE, where, jax.tree.map(np.negative, TREE)), negated)
-    assert not vp.diff(TREE, negated, where=~where)
-    assert vp.diff(TREE, negated, where=where).value == tuple(
+    zoo.assert_same(vp.reset(TREE, vp.optional(where), jax.tree.map(np.negative, TREE)), negated)
+    assert not vp.diff(TREE, negated, where=vp.optional(~where))
+    assert vp.diff(TREE, negated, where=vp.optional(where)).value == tuple(
         f"/{k}" for k in TREE if masks[k].any()
     )
     flat = np.concatenate([mask.ravel() for mask in masks.values()])
     np.testing.assert_array_equal(vp.FlatView(TREE).indices(where), np.flatnonzero(flat))
     holed = {key: np.where(masks[key], x, np.float32("nan")) for key, x in TREE.items()}
     expected = np.sqrt(sum(np.square(TREE[k][masks[k]], dtype=float).sum() for k in TREE))
-    np.testing.assert_allclose(vp.l2_norm(holed, where=where), expected, rtol=1e-5)
+    np.testing.assert_allclose(vp.l2_norm(holed, where=vp.optional(where)), expected, rtol=1e-5)
 
 
 def test_a_traced_mask_combines_like_a_concrete_one():

@@ -144,7 +144,7 @@ def test_vmapped_nnx_and_equinox_models_with_their_optimizers():
         ([[0], [0, 1], [2]], MLP, "/down/kernel.* unequal lengths"),
         ([[0], [6], [2]], MLP, "/up/bias: .*index 6 is out of range"),
         ([[0], [1], [2]], {"up/bias": 0}, "/up/bias: axis 0 is one of the batch_dims=1"),
-        (np.eye(3, 6, dtype=int), MLP, "For a mask, pass bools"),
+        (np.eye(3, 6, dtype=int).tolist(), MLP, "For a mask, pass bools"),
         ([0, 1], MLP, "leave batch_dims out"),
     ],
 )

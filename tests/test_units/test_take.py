@@ -1,3 +1,5 @@
+import pickle
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -142,12 +144,22 @@ def test_traced_indices_are_refused():
         jax.jit(lambda i: vp.take(zoo.params(), i, AXES))(jnp.arange(2))
 
 
-def test_ints_that_look_like_a_mask_warn():
+def test_a_list_of_zeros_and_ones_is_ambiguous():
     tree = [np.arange(4)]
-    with pytest.warns(vp.VarpathWarning, match="For a mask, pass bools"):
-        assert vp.take(tree, jnp.array([0, 1, 1, 0]), {None: 0})[0].tolist() == [0, 1, 1, 0]
-    assert vp.take(tree, (0, 1, 1, 0), {None: 0})[0].tolist() == [0, 1, 1, 0]
+    with pytest.raises(vp.MismatchError, match="For a mask, pass bools"):
+        vp.take(tree, [1, 0, 1, 1], {None: 0})
+    assert vp.take(tree, np.array([1, 0, 1, 1], bool), {None: 0})[0].tolist() == [0, 2, 3]
     assert vp.take([np.arange(2)], [1, 0], {None: 0})[0].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("make", [tuple, np.array, jnp.array])
+def test_a_tuple_or_an_array_of_ints_is_never_a_mask(make):
+    params, indices = {"a": zoo.normal(0, 2, 4), "b": zoo.normal(1, 4)}, make([1, 0, 1, 1])
+    (units,) = vp.find_units(lambda p, x: x @ p["a"] @ p["b"], params, jnp.ones(2)).values()
+    for axes in (units, {"a": 1, "b": 0}):
+        zoo.assert_same(vp.take(params, indices, axes)["b"], params["b"][np.array(indices)])
+        selector = pickle.loads(pickle.dumps(vp.along(indices, axes)))
+        assert vp.mask(params, selector)["b"].tolist() == [True, True, False, False]
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])

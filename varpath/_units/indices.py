@@ -14,10 +14,6 @@ from varpath._core.leaves import describe, is_traced, shape_of
 from varpath._core.types import Array, Tree
 from varpath._units.axes import UnitAxes, run_fault
 
-MASK_OR_INDICES = (
-    "the indices are a 0 or a 1 for each unit, so they name units 0 and 1 only. For a mask, "
-    "pass bools, as with .astype(bool); for indices, pass a tuple."
-)
 _SAME_BATCH = "With batch_dims, name only leaves whose leading axes count the layers or members."
 
 
@@ -28,7 +24,7 @@ class Indices:
     """
 
     def __init__(self, indices: Array, batch_dims: int | None, place: str) -> None:
-        self.given_as_tuple = isinstance(indices, tuple | range)
+        self.is_list = isinstance(indices, list)  # Which has no dtype to say that it is no mask.
         is_one_array = isinstance(indices, tuple) and len(indices) == 1 and shape_of(indices[0])
         if is_one_array and not batch_dims:
             raise VarpathError(
@@ -57,20 +53,24 @@ class Indices:
         """Return indices that mean the same, as plain values where those keep the dtype."""
         if is_traced(self.array) or not self.array.size:
             return self.array
-        return tuple(self.array.tolist()) if self.given_as_tuple else self.array.tolist()
+        return self.array.tolist() if self.is_list else tuple(self.array.tolist())
 
-    def looks_like_a_mask(self, units: int) -> bool:
-        """Tell whether ints are a 0 or a 1 for each unit. A tuple says that they are not."""
-        if self.given_as_tuple or self.array.dtype == bool:
-            return False
-        return self.array.shape[-1] == units > 2 and bool(np.isin(self.array, (0, 1)).all())
+    def refuse_mask_of_ints(self, units: int) -> None:
+        """Raise for a list with a 0 or a 1 for each unit, which may be a mask or indices."""
+        if not self.is_list or self.array.dtype == bool:
+            return
+        if self.array.shape[-1] == units > 2 and np.isin(self.array, (0, 1)).all():
+            raise MismatchError(
+                "the indices are a list of a 0 or a 1 for each unit, so they name units 0 and 1 "
+                "only. For a mask, pass bools, as with np.array(x, bool); for indices, pass a "
+                "tuple or an array of ints."
+            )
 
     def flags(self, units: int) -> Array:
         """Return one bool for each unit, on the last axis."""
         if self.array.dtype == bool:
             return self.array
-        if self.looks_like_a_mask(units):
-            raise MismatchError(MASK_OR_INDICES)
+        self.refuse_mask_of_ints(units)
         flags = np.zeros((*self.array.shape[:-1], units), bool)
         np.put_along_axis(flags, self.array, True, -1)
         return flags

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from varpath._core.compare import Fault, check_batch_dims, refuse
-from varpath._core.errors import MismatchError, VarpathError, at, first_few, warn
+from varpath._core.errors import VarpathError, at, first_few, warn
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import is_traced
 from varpath._core.placement import sharding_of
@@ -20,7 +20,7 @@ from varpath._roles.states import Optimizers, OptimizerStates
 from varpath._select.resolve import resolve_some
 from varpath._units.axes import AXIS_FIXES, AxesLike, LeafRuns, find_axes
 from varpath._units.cutting import Cuts, cut_leaves
-from varpath._units.indices import MASK_OR_INDICES, Indices
+from varpath._units.indices import Indices
 from varpath._units.runs import Run, cut_positions
 from varpath._units.unit_table import UnitTable, chosen_sets
 from varpath._units.units import Units, check_use, find_mirror, unread_arrays
@@ -99,10 +99,7 @@ def _choose(
         check_use(axes, chosen.batch_dims, is_cut=True)
     faults += chosen.faults(indexed, found, equally_many=True)
     refuse(_TITLE, faults, {"shape": REINITIALISE_OPTIMIZER, **AXIS_FIXES})
-    if chosen.looks_like_a_mask(found.units):
-        if batch_dims or isinstance(axes, Units):
-            raise MismatchError(MASK_OR_INDICES)
-        warn(MASK_OR_INDICES)
+    chosen.refuse_mask_of_ints(found.units)
     return found.runs, chosen.kept()
 
 
