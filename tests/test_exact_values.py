@@ -1,5 +1,7 @@
 """Values that must come through a call unchanged, or be reported."""
 
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,30 +47,34 @@ def test_a_whole_number_reads_back_without_a_template(tmp_path, value):
     assert vp.read_jsonl(tmp_path / "log") == [{"tokens": float(value)}]
 
 
+@pytest.mark.parametrize("text", ["{}", "[0.3, {}]"])
+@pytest.mark.parametrize(("n", "dtype"), [(257, "bfloat16"), (2**24 + 1, "float32")])
+def test_an_integer_rounds_only_with_cast(text, n, dtype):
+    like = jnp.zeros(np.shape(json.loads(text.format(0))), dtype)
+    with pytest.raises(vp.MismatchError, match=f"integer {n} would become {n - 1}.*cast=True"):
+        vp.from_json(text.format(n), like)
+    assert float(vp.from_json(text.format(n), like, cast=True).max()) == n - 1
+    for exact in (n - 1, float(n)):
+        assert float(vp.from_json(text.format(exact), like).max()) == n - 1
+
+
 @pytest.mark.parametrize(
     "load",
     [
-        lambda n, like: vp.from_json(f'{{"n": {n}}}', {"n": like}),
-        lambda n, like: vp.from_json(f'{{"n": [0.3, {n}]}}', {"n": jnp.zeros(2, like.dtype)}),
-        lambda n, like: vp.from_json(
-            vp.to_json({"n": np.array([n])}), {"n": like[None]}, cast=True
-        ),
-        lambda n, like: vp.transfer({"n": like}, {"n": np.array(n)}, cast=True),
-        lambda n, like: vp.Conversion([("n", "/n")]).load(
-            {"n": like}, {"n": np.array(n)}, cast=True
-        ),
+        lambda like, source, **options: vp.from_json(vp.to_json(source), like, **options),
+        vp.transfer,
+        vp.Conversion([("n", "/n")]).load,
     ],
 )
-def test_an_integer_that_changes_is_a_warning(load):
-    with pytest.warns(vp.VarpathWarning, match="n: the integer 257 becomes 256.*wider float"):
-        load(257, jnp.bfloat16(0))
-    assert load(257, jnp.float32(0))["n"].ravel()[-1] == 257
-    assert load(512, jnp.bfloat16(0))["n"].ravel()[-1] == 512
-    assert load(257.0, jnp.bfloat16(0))["n"].ravel()[-1] == 256
+def test_an_array_of_integers_rounds_only_with_cast(load):
+    like, source = {"n": jnp.zeros(1, "bfloat16")}, {"n": np.array([257])}
+    with pytest.raises(vp.MismatchError, match="cast=True"):
+        load(like, source)
+    assert load(like, source, cast=True)["n"].tolist() == [256]
 
 
-def test_an_integer_that_a_python_float_cannot_hold_is_a_warning():
-    with pytest.warns(vp.VarpathWarning, match="the integer 9007199254740993"):
+def test_an_integer_that_a_python_float_cannot_hold_is_an_error():
+    with pytest.raises(vp.MismatchError, match="the integer 9007199254740993"):
         vp.from_json(str(2**53 + 1), 0.0)
 
 

@@ -93,7 +93,7 @@ class Conversion(metaclass=PublicClass):
             source: The path of a safetensors file, or of the folder or index of a sharded one;
                 a mapping of names to arrays; or any tree, whose paths are then the names.
             where: The template's leaves to fill; all by default.
-            cast: Convert dtypes. Floats may round; any other change of value is an error.
+            cast: Convert dtypes. Numbers may round to a float; any other change is an error.
             allow_missing: Keep the template's value where the source has none of a leaf.
             allow_extra: Ignore tensors that the template has no place for.
             progress: Show a progress bar.

@@ -10,10 +10,10 @@ from varpath._convert.copying import Assembly, converted, with_progress
 from varpath._convert.pairing import BlockPair
 from varpath._convert.rule import ParsedRule
 from varpath._convert.sources import Source
-from varpath._core.casting import LossyError, warn_if_integer_rounds
+from varpath._core.casting import LossyError
 from varpath._core.compare import Fault, refuse
 from varpath._core.filling import copy_to_aliases, fit
-from varpath._core.leaves import dtype_kind, dtype_of, shape_of
+from varpath._core.leaves import dtype_of, shape_of
 from varpath._core.placement import allow_non_finite
 from varpath._core.sharing import same_value
 from varpath._core.types import DType, Leaf
@@ -81,8 +81,6 @@ class _Loader:
             if key not in prepared:
                 on_load = pair.rule.functions[0] if pair.rule.functions else None
                 prepared[key] = converted(tensor, assembly.dtype, on_load)
-                if on_load is None and dtype_kind(tensor.dtype) == "int":
-                    warn_if_integer_rounds(name, tensor, assembly.dtype)
             assembly.write(prepared[key], pair.tensor, pair.leaf, pair.lengths)
 
     def _finish(self, path: str) -> None:

@@ -76,7 +76,7 @@ def transfer(
             paths. A replacement of `None` drops the leaves that match.
         transform: `{where: function}` on the template's paths. The first that matches is
             applied to the source's value.
-        cast: Convert dtypes. Floats may round; any other change of value is an error.
+        cast: Convert dtypes. Numbers may round to a float; any other change is an error.
         allow_missing: Keep the template's value where the source has none.
         allow_extra: Ignore source paths that the template lacks.
         resize: In these leaves the source may be longer or shorter along any axis. The overlap

@@ -6,7 +6,6 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.errors import at, warn
 from varpath._core.leaves import FLOATING, dtype_kind
 from varpath._core.types import DType
 
@@ -123,21 +122,15 @@ def exact_integers(dtype: DType) -> int:
     return int(2 ** (jnp.finfo(dtype).nmant + 1))
 
 
-def warn_if_integer_rounds(name: str, integers: np.ndarray, dtype: DType) -> None:
-    """Warn if one of these values is an integer that a floating dtype cannot hold."""
-    is_integer = integers.dtype == object or dtype_kind(integers.dtype) == "int"
-    if not (is_integer and dtype_kind(dtype) in FLOATING):
-        return
-    limit, wide = exact_integers(dtype), integers.astype(np.float64)
-    large = np.abs(wide) >= limit
-    rounded = narrow(wide[large], jnp.finfo(dtype).dtype).astype(np.float64)
-    for before, after in zip(integers[large].tolist(), rounded.tolist(), strict=True):
+def refuse_rounded_integers(integers: list[int], dtype: DType) -> None:
+    """Raise `LossyError` for the first of these that a floating dtype cannot hold."""
+    rounded = narrow(np.array(integers, np.float64), jnp.finfo(dtype).dtype).astype(np.float64)
+    for before, after in zip(integers, rounded.tolist(), strict=True):
         if before != after:  # Python compares an int with a float exactly.
-            warn(
-                f"{at(name)}: the integer {before} becomes {after:.0f} in {dtype}. Give the "
-                "template an integer or a wider float there. If it may round, store it as a float."
+            raise LossyError(
+                f"the integer {before} would become {after:.0f} in {dtype}. Give the template an "
+                "integer or a wider float there. If it may round, pass cast=True"
             )
-            return
 
 
 def wider(a: DType, b: DType) -> DType:

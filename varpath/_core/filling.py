@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from varpath._core.casting import LossyError, convert, only_rounds, warn_if_integer_rounds
+from varpath._core.casting import LossyError, convert, only_rounds
 from varpath._core.compare import Fault, FaultKind, compare, compare_paths, differences
 from varpath._core.errors import at, brief, first_few, nearest, warn
 from varpath._core.index import IndexedTree, index_tree
@@ -244,9 +244,7 @@ def _cast(path: str, value: Leaf, dtype: DType) -> Array:
         array = to_host(path, value)
         if array.dtype == object:
             raise LossyError(f"{describe(value)} does not fit in 64 bits")
-        converted = convert(array, dtype)
-        warn_if_integer_rounds(path, array, dtype)
-        return converted
+        return convert(array, dtype)
     if only_rounds(value.dtype, dtype):
         return value.astype(dtype)
     warn(

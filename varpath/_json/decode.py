@@ -15,7 +15,7 @@ from varpath._core.casting import (
     convert,
     exact_integers,
     in_range,
-    warn_if_integer_rounds,
+    refuse_rounded_integers,
 )
 from varpath._core.errors import FormatError, at, brief, listing
 from varpath._core.leaves import FLOATING, NUMERIC, describe, dtype_kind, is_array, kind_of, spec_of
@@ -61,7 +61,7 @@ def decode_array(stored: dict[str, Json], like: Leaf = None) -> Array:
     return _as_key(array, stored["prng"], like) if "prng" in stored else array
 
 
-def decode_plain(path: str, stored: Json, like: Leaf, *, cast: bool) -> Leaf:
+def decode_plain(stored: Json, like: Leaf, *, cast: bool) -> Leaf:
     """Read an untagged value as the template's leaf `like` asks, or raise `LossyError`."""
     spec = spec_of(like)
     if isinstance(like, str) and type(stored) is str:
@@ -76,9 +76,10 @@ def decode_plain(path: str, stored: Json, like: Leaf, *, cast: bool) -> Leaf:
     if type(stored) is float and is_array(like) and in_range(spec.dtype, stored, stored):
         return np.array(stored, spec.dtype)  # The usual metric, which needs no more checks.
     array = _read_numbers(stored, spec.dtype, cast=cast)
-    if dtype_kind(spec.dtype) in FLOATING and not _all_below(array, exact_integers(spec.dtype)):
+    must_be_exact = dtype_kind(spec.dtype) in FLOATING and not cast
+    if must_be_exact and not _all_below(array, exact_integers(spec.dtype)):
         integers = [item for item in np.array(stored, object).flat if type(item) is int]
-        warn_if_integer_rounds(path, np.array(integers, object), spec.dtype)
+        refuse_rounded_integers(integers, spec.dtype)
     if not (is_array(like) or array.ndim):
         return _as_type_of(like, array.item())
     return array.reshape(spec.shape) if _is_empty_form(array, spec.shape) else array

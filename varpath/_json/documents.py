@@ -80,7 +80,7 @@ def from_json(
         text: The JSON itself. For a file, use `read_json`.
         template: A tree, concrete or abstract, that says what comes back. `...`, as the
             whole or as a leaf, takes whatever is stored there.
-        cast: Convert stored dtypes. Floats may round; any other change of value is an error.
+        cast: Convert stored dtypes. Numbers may round to a float; any other change is an error.
         allow_missing: Keep the template's value where nothing is stored; for `...`, `None`.
         allow_extra: Ignore what the template has no place for.
         max_bytes: The longest text to accept; 1 GiB by default.

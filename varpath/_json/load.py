@@ -173,7 +173,7 @@ class _Reader(Walk):
         if is_tagged(stored):
             self.found[path] = self.untyped.array(stored, path, template)
         elif not (stored is _ABSENT or (content is Content.CODE and stored is None)):
-            self.found[path] = decode_plain(path, stored, template, cast=self.options.cast)
+            self.found[path] = decode_plain(stored, template, cast=self.options.cast)
         self.expected[path] = template
 
     def _extra(self, stored: Json, path: str) -> None:
