@@ -167,10 +167,11 @@ def test_every_numpy_array_that_is_made_is_in_c_order():
     ("source", "dtype"),
     [([300, 0.5, np.nan], "int8"), ([300, 0, 1], "int8"), ([1j, 0, 0], "float32")],
 )
-def test_a_cast_that_a_trace_cannot_check_warns(source, dtype):
+def test_a_cast_that_a_trace_cannot_check_is_an_error(source, dtype):
     load = jax.jit(lambda x: vp.transfer([jnp.zeros(3, dtype)], [x], cast=True))
-    with pytest.warns(vp.VarpathWarning, match="/0 is traced, so its cast .* cannot be checked"):
-        assert load(jnp.array(source))[0].dtype == dtype
+    with pytest.raises(vp.MismatchError, match="/0: it is traced, so its cast .*astype"):
+        load(jnp.array(source))
+    assert load(jnp.int8([1, 2, 3]))[0].tolist() == [1, 2, 3]
 
 
 def test_a_transform_that_wins_no_leaf_is_an_error():

@@ -247,11 +247,10 @@ def _cast(path: str, value: Leaf, dtype: DType) -> Array:
         return convert(array, dtype)
     if only_rounds(value.dtype, dtype):
         return value.astype(dtype)
-    warn(
-        f"{at(path)} is traced, so its cast from {value.dtype} to {dtype} cannot be checked, and "
-        "may change values. Make this call outside jit, or convert it yourself with astype()."
+    raise LossyError(
+        f"it is traced, so its cast from {value.dtype} to {dtype} cannot be checked, and may "
+        "change values. Make this call outside jit, or convert it yourself with astype()"
     )
-    return (value.real if kind_of(value) == "complex" else value).astype(dtype)
 
 
 def nothing_used(source: str, wanted: Iterable[str], offered: Iterable[str]) -> str:
