@@ -222,3 +222,17 @@ def test_resize_copies_the_overlap(arrays):
         vp.transfer(template, source | {"w": source["b"]}, resize=".*")
     with pytest.raises(vp.MismatchError, match="/w is abstract"):
         vp.transfer(jax.eval_shape(lambda: template), source, resize=".*")
+
+
+def test_a_sharded_nnx_template_needs_its_mesh():
+    mesh = jax.make_mesh((1,), ("d",), (jax.sharding.AxisType.Auto,))
+    sharding = jax.NamedSharding(mesh.abstract_mesh, jax.P("d"))
+    with jax.set_mesh(mesh):
+        variable = nnx.Param(nnx.with_partitioning(jnp.zeros, ("d",))(2))
+    template = jax.tree.map(
+        lambda _: jax.ShapeDtypeStruct((2,), "f4", sharding=sharding), [variable]
+    )
+    with pytest.raises(vp.VarpathError, match="names no devices.*set_mesh"):
+        vp.transfer(template, [jnp.ones(2)])
+    with jax.set_mesh(mesh):
+        assert vp.transfer(template, [jnp.ones(2)])[0][...].sharding.spec == jax.P("d")

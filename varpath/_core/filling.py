@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from varpath._core.casting import LossyError, convert, only_rounds
 from varpath._core.compare import Fault, FaultKind, compare, compare_paths, differences
-from varpath._core.errors import at, brief, first_few, nearest, warn
+from varpath._core.errors import at, brief, first_few, nearest
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import (
     HOW_TO_REGISTER,
@@ -30,6 +30,7 @@ from varpath._core.nodes import is_box, is_flax
 from varpath._core.placement import (
     allow_non_finite,
     current_mesh,
+    missing_mesh,
     own_buffer,
     place_like,
     sharding_of,
@@ -89,10 +90,7 @@ def with_declared_sharding(box: Tree, leaf: Leaf) -> Leaf:
     mesh = metadata.get("mesh") or current_mesh()
     if mesh is None:
         if leaf.sharding is not None:
-            warn(
-                f"the template is sharded as {specs[0]} but names no devices, so it is loaded on "
-                "one. To shard it, make this call under `with jax.set_mesh(mesh):`."
-            )
+            raise missing_mesh(specs[0])
         return leaf
     return leaf.update(sharding=NamedSharding(mesh, specs[0]))
 

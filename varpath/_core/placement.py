@@ -48,16 +48,21 @@ def current_mesh() -> jax.sharding.Mesh | None:
     return getattr(sharding, "mesh", None)
 
 
+def missing_mesh(sharding: Sharding | PartitionSpec) -> VarpathError:
+    """Return the error for a template whose sharding cannot be followed."""
+    return VarpathError(
+        f"the template is sharded as {sharding} but names no devices. "
+        "Make this call under `with jax.set_mesh(mesh):`."
+    )
+
+
 def put(value: Array, sharding: Sharding | None) -> Array:
     """Give a JAX array a sharding, by the one call that works for its kind of mesh."""
     if sharding is None:
         return value
     if lacks_devices(sharding):
         if not is_traced(value) and jax.sharding.get_abstract_mesh().empty:
-            raise VarpathError(
-                f"the template is sharded as {sharding} but names no devices. "
-                "Make this call under `with jax.set_mesh(mesh):`."
-            )
+            raise missing_mesh(sharding)
         return jax.sharding.reshard(value, sharding)
     if not is_traced(value):
         return jax.device_put(value, sharding)
