@@ -15,10 +15,12 @@ NAMED = vp.to_dict(PARAMS, sep=".")
 
 
 def advice(call, pattern):
-    with pytest.raises((vp.MismatchError, vp.VarpathWarning)) as caught:  # `plan` may only warn.
-        call()
-    assert len(str(caught.value).splitlines()) == 3
-    return re.search(pattern, str(caught.value))[1]
+    try:
+        _, message = str(call()).split("\n\n")  # A plan may have it below its table.
+    except vp.MismatchError as error:
+        message = str(error)
+    assert len(message.splitlines()) == 3
+    return re.search(pattern, message)[1]
 
 
 def under(key, tree):

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
-from varpath._convert.causes import main_cause, refuse_by_cause
+from varpath._convert.causes import refuse_by_cause
 from varpath._convert.checks import FIXES, TITLE, LoadCheck, refuse_all
 from varpath._convert.copying import with_progress
 from varpath._convert.exporting import check_export, export_spec, export_values, first_pair
@@ -26,7 +26,7 @@ from varpath._convert.rule import Rule
 from varpath._convert.saving import Contents, save_contents
 from varpath._convert.sources import Source, open_source
 from varpath._convert.transfer import LOAD_THEN_RESET
-from varpath._core.errors import MismatchError, VarpathError, brief, first_few, warn
+from varpath._core.errors import MismatchError, VarpathError, brief, first_few
 from varpath._core.filling import Options, copy_to_aliases, index_template
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import dtype_kind
@@ -271,8 +271,6 @@ class Conversion(metaclass=PublicClass):
         if checked.rule_faults or fatal:
             refuse_by_cause(checked)
         refuse_all(TITLE, checked.rule_faults, fatal, FIXES)
-        if checked.faults and (message := main_cause(checked)):
-            warn(message)
         opened.check_readable(checked.tensors_needed())
         return make_plan(checked)
 

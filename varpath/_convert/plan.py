@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import html
 import types
 from collections.abc import Callable, Sequence
 
+from varpath._convert.causes import main_cause
 from varpath._convert.checks import LoadCheck
 from varpath._core.errors import at
 from varpath._core.filling import copy_to_aliases
@@ -21,15 +23,16 @@ class Plan:
     kept: tuple[str, ...]
     unused: tuple[str, ...]
     _table: Table = dataclasses.field(compare=False)
+    _note: str = dataclasses.field(compare=False)
 
     def __str__(self) -> str:
-        return self._table.text()
+        return self._table.text() + self._note
 
     def __repr__(self) -> str:
-        return self._table.short_text()
+        return self._table.short_text() + self._note
 
     def _repr_html_(self) -> str:
-        return self._table.html()
+        return self._table.html() + html.escape(self._note)
 
     def __reduce__(self) -> tuple[Callable[[], object], tuple[()]]:
         # As plain data, so that a stored plan does not depend on this private class.
@@ -60,4 +63,6 @@ def make_plan(checked: LoadCheck) -> Plan:
     loaded = tuple(path for path in arrays if path in pairs)
     kept = tuple(path for path in arrays if path not in pairs)
     unused = tuple(sorted(map(checked.source.spelled, checked.unused)))
-    return Plan(loaded, kept, unused, Table(("path", "leaf", "action", "tensors"), rows))
+    table = Table(("path", "leaf", "action", "tensors"), rows)
+    cause = main_cause(checked) if checked.faults else None
+    return Plan(loaded, kept, unused, table, f"\n\n{cause}" if cause else "")
