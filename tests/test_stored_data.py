@@ -80,10 +80,18 @@ def test_a_version_1_file_opens_whole(file):
     assert_same_in_order(vp.read_json(FOLDER / file, make()), make())
 
 
+def by_value(members):
+    """Compare small floats in their own dtype, since the format does not fix their digits."""
+    if "float" in members.get("dtype", "") and jnp.dtype(members["dtype"]).itemsize < 4:
+        return members | {"data": vp.from_json(json.dumps(members)).tobytes()}
+    return members
+
+
 @pytest.mark.parametrize("file", FILES)
 def test_the_writer_still_writes_version_1(file):
     make, options = FILES[file]
-    assert json.loads(vp.to_json(make(), **options)) == json.loads((FOLDER / file).read_bytes())
+    written = json.loads(vp.to_json(make(), **options), object_hook=by_value)
+    assert written == json.loads((FOLDER / file).read_bytes(), object_hook=by_value)
 
 
 def test_version_1_arrays_need_no_template():

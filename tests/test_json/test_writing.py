@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import json
+import re
 import types
 
 import jax
@@ -63,7 +64,10 @@ def tagged(dtype, data, **more):
         ({"b": (1, [2.5]), "a": None, "é": "ü\n"}, {"b": [1, [2.5]], "a": None, "é": "ü\n"}),
         ({1: 0.9, "macro": 0.8, np.str_("s"): np.str_("t")}, {"1": 0.9, "macro": 0.8, "s": "t"}),
         (zoo.Pair(True, ()), {"head": True, "body": []}),
-        ([jnp.float32(0.1), np.float16(0.1), jnp.bfloat16(0.1), np.True_], [0.1, 0.1, 0.1, True]),
+        (
+            [jnp.float32(0.1), np.float16(0.1), jnp.bfloat16(0.1), np.True_],
+            [0.1, 0.099975586, 0.100097656, True],
+        ),
         ([np.nan, jnp.float32(np.inf), np.float64(-np.inf)], ["NaN", "Infinity", "-Infinity"]),
         (np.array([[np.nan, 1], [2, -np.inf]]), tagged("float64", [["NaN", 1], [2, "-Infinity"]])),
         (np.zeros((0, 3), "int8"), tagged("int8", [], shape=[0, 3])),
@@ -74,9 +78,9 @@ def tagged(dtype, data, **more):
     ],
 )
 def test_layout(tree, document):
-    assert json.dumps(strict_loads(vp.to_json(tree)), default=str).replace(".0", "") == json.dumps(
-        document
-    )
+    assert re.sub(
+        r"\.0\b", "", json.dumps(strict_loads(vp.to_json(tree)), default=str)
+    ) == json.dumps(document)
 
 
 def test_an_nnx_module_shows_only_its_variables():
@@ -109,18 +113,20 @@ def test_small_dtypes_come_back_as_jax_arrays(dtype):
 @pytest.mark.parametrize(
     "name", [name for name in zoo.FLOATS if name not in ("float32", "float64")]
 )
-def test_every_value_of_every_small_float_round_trips_in_its_shortest_digits(name):
+def test_every_value_of_every_small_float_round_trips_in_the_digits_of_a_float32(name):
     dtype = np.dtype(getattr(jnp, name))
     count = 2 ** zoo.bits_of(dtype)
     values = np.arange(count).astype(f"u{dtype.itemsize}").view(dtype)
     text = vp.to_json(values)
     zoo.assert_same(vp.from_json(text), values)
-    written = json.loads(text, parse_float=str)["data"]
-    for value, digits in list(zip(values, written, strict=True))[:: count // 2000 + 1]:
-        used = len(digits.split("e")[0].replace(".", "").strip("-0"))
-        if used > 1 and digits[-1].isdigit() and abs(value) < jnp.finfo(dtype).max:
-            with np.errstate(over="ignore"):
-                assert np.float64(f"{float(value):.{used - 2}e}").astype(dtype) != value
+    with np.errstate(invalid="ignore"):
+        exact = values.astype("float32")
+    np.testing.assert_array_equal(np.array(json.loads(text)["data"], "float32"), exact)
+
+
+def test_other_tools_read_a_bfloat16_as_it_is():
+    assert vp.to_json(jnp.bfloat16(1.09375)) == "1.09375"
+    assert json.loads(vp.to_json(jnp.array([1232], jnp.bfloat16)))["data"] == [1232]
 
 
 @pytest.mark.parametrize("bits", [0x15AE43FD, 0x95AE43FD, 0x7F7FFFFF, 0xFF7FFFFF, 1, 0x80000000])

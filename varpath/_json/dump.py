@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import orjson
 
-from varpath._core.casting import LossyError, is_only_rounded, narrow
+from varpath._core.casting import LossyError
 from varpath._core.errors import FormatError, VarpathError, at, brief, listing
 from varpath._core.leaves import NUMERIC, describe, dtype_kind, is_array, kind_of
 from varpath._core.nodes import Level, Walk, is_nnx_internal, open_container
@@ -108,7 +108,7 @@ def _encode_array(leaf: Leaf, style: Style) -> Json:
     is_complex = dtype_kind(array.dtype) == "complex"
     if array.ndim == 0 and not (style.tag_scalars or is_complex):
         # A reader without a template sees only the digits. The shortest ones that restore the
-        # bfloat16 4096 spell 4100, so a whole number is written in full.
+        # float32 2**30 spell 1073741800, so a whole number is written in full.
         if kind_of(array) == "float" and abs(float(array)) < 2**53 and float(array).is_integer():
             return float(array)
         return _write_numbers(array, style)
@@ -143,10 +143,12 @@ def _rows(array: np.ndarray, row_ndim: int, style: Style) -> Json:
 
 
 def _write_numbers(array: np.ndarray, style: Style) -> orjson.Fragment:
-    """Write real numbers in the shortest digits that restore them."""
+    """Write real numbers in the shortest digits that restore them, as float32 or wider."""
     kind = dtype_kind(array.dtype)
     if kind == "float" and array.itemsize < 4:
-        array = _shortest(array.dtype)[array.view(f"u{array.itemsize}")]
+        # Fewer digits would restore these too, but other tools would take 1230 for 1232.
+        with np.errstate(invalid="ignore"):  # From a signalling NaN.
+            array = array.astype(np.float32)
     elif kind == "int" and array.dtype.kind not in "iu":
         array = array.astype(np.int8)  # orjson knows no ints under 8 bits.
     # orjson takes only contiguous arrays of one axis or more, in NumPy's own spelling of a dtype.
@@ -166,27 +168,6 @@ def _write_numbers(array: np.ndarray, style: Style) -> orjson.Fragment:
 def _name(value: float, style: Style) -> bytes:
     name = json.dumps(value).encode()  # NaN, Infinity or -Infinity.
     return name if style.bare_nan else b'"%b"' % name
-
-
-@functools.cache
-def _shortest(dtype: DType) -> np.ndarray:
-    """Map a small float's bits to the float32 that prints as its shortest restoring digits."""
-    with np.errstate(all="ignore"):
-        values = np.arange(256**dtype.itemsize).astype(f"u{dtype.itemsize}").view(dtype)
-        exact = values.astype(np.float64)
-        best = exact.astype(np.float32)
-        magnitude = np.floor(np.log10(np.abs(exact)))
-        for digits in range(5, 0, -1):  # Five restore any float of 16 bits.
-            unit = 10 ** (magnitude + 1 - digits)
-            # Above a power of two the gaps are wider, so the farther decimal may be the one to fit.
-            for count in (np.sign(exact) * np.ceil(np.abs(exact) / unit), np.round(exact / unit)):
-                decimal = count * unit
-                short = decimal.astype(np.float32)
-                fits = (narrow(decimal, dtype) == values) & (narrow(short, dtype) == values)
-                best = np.where(
-                    fits & is_only_rounded(decimal, values) & np.isfinite(short), short, best
-                )
-    return best
 
 
 def dump(tree: Tree, style: Style) -> bytes:
