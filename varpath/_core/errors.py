@@ -24,7 +24,7 @@ class MismatchError(VarpathError, ValueError):
 
 
 class IdleRuleError(NoMatchError, MismatchError):
-    """A rule or a selector wins nothing, which usually leaves two sides mismatched as well."""
+    """A rule wins nothing, which usually leaves two sides mismatched as well."""
 
 
 class FormatError(VarpathError, ValueError):

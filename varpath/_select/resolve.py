@@ -38,23 +38,29 @@ def resolve_each(wheres: Iterable[SelectorLike], indexed: IndexedTree[Tree]) -> 
     return selections
 
 
-def resolve_some(wheres: Sequence[SelectorLike], indexed: IndexedTree[Tree]) -> list[Selection]:
+def resolve_some(
+    wheres: Sequence[SelectorLike],
+    indexed: IndexedTree[Tree],
+    error: type[NoMatchError] = NoMatchError,
+) -> list[Selection]:
     """Evaluate selectors for a call that would do nothing, or miss something, if one were empty."""
     selections = resolve_each(wheres, indexed)
     for where, selection in zip(wheres, selections, strict=True):
         if not selection.marks.any():
-            refuse_empty(where, indexed)
+            refuse_empty(where, indexed, error)
     return selections
 
 
-def refuse_empty(where: SelectorLike, indexed: IndexedTree[Tree]) -> None:
+def refuse_empty(
+    where: SelectorLike, indexed: IndexedTree[Tree], error: type[NoMatchError] = NoMatchError
+) -> None:
     """Raise for a selector that has selected nothing, unless the caller allowed for that."""
     if where is None or where is ... or may_be_empty(where):
         return
     if resolve_for_any_mask(where, indexed).marks.any():  # Only a mask of `along` was all false.
         return
     shown, paths = as_typed(as_selector(where)), indexed.index.paths
-    raise IdleRuleError(
+    raise error(
         f"{shown} selects none of the {len(paths)} leaves. {some_paths(paths)} A function gets "
         "each path as such a string, and not as a tuple of keys.\n"
         "If it may select nothing, wrap it in optional()."

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from varpath._core.compare import Fault, refuse
-from varpath._core.errors import MismatchError, VarpathError, at, brief, listing
+from varpath._core.errors import IdleRuleError, MismatchError, VarpathError, at, brief, listing
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import is_python_number, shape_of
 from varpath._core.nodes import is_box
@@ -125,7 +125,7 @@ def assign(
 
 
 def _winners(wheres: Sequence[SelectorLike], indexed: IndexedTree[Tree]) -> list[int | None]:
-    return first_match(wheres, resolve_some(wheres, indexed), indexed, _ONE_VALUE)
+    return first_match(wheres, resolve_some(wheres, indexed, IdleRuleError), indexed, _ONE_VALUE)
 
 
 def _pairs(rules: object) -> list[tuple[SelectorLike, object]]:
