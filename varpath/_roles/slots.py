@@ -115,7 +115,7 @@ def _check_unmatched_state(
     states: OptimizerStates, slot_tree: SlotTree, changed: list[str]
 ) -> list[Fault]:
     """Report state that has no parameters' structure, if it may depend on a changed one."""
-    if all(map(states.is_setting, slot_tree.slots)):
+    if all(map(states.has_no_units, slot_tree.slots)):
         return []
     if slot_tree.params_root is not None:
         changed = [path for path in changed if is_under(path, slot_tree.params_root)]
@@ -216,7 +216,7 @@ def _select_with_slots(inner: Selector, optimizers: Optimizers, scope: Scope) ->
         members = range(len(states.members(slot)))
         if members and all(axis in members for axes, _ in part.lines() for axis in axes):
             marks[slot], parts[slot] = True, part  # Every slot has these axes, whatever its shape.
-        elif not states.is_setting(slot):
+        elif not states.has_no_units(slot):
             marks[slot], parts[slot], in_part[slot] = True, part, owner
     faults = slot_shape_faults(scope.indexed, in_part)
     refuse("cannot select these units in the slots", faults, {"shape": REINITIALISE_OPTIMIZER})

@@ -14,11 +14,11 @@ from varpath._select.hints import path_hint
 Optimizers = Mapping[str, str | None] | None
 
 # Fields of optax's states that do not follow the parameters. Other scalars need no listing.
-_SETTINGS = frozenset(
+SHARED_FIELDS = frozenset(
     {"count", "key", "rng_key", "ns_coeffs", "weights_memory", "hyperparams", "hyperparams_states"}
 )
-_SETTINGS_OF = {"MechanicState": frozenset("rmvs")}
-_COUNTERS = frozenset(
+SHARED_FIELDS_OF = {"MechanicState": frozenset("rmvs")}
+COUNTERS = frozenset(
     {"count", "step", "step_count", "mini_step", "notfinite_count", "steps_since_sync", "t"}
 )
 
@@ -38,7 +38,8 @@ def parent_of(path: str) -> str:
     return path.rpartition("/")[0]
 
 
-def _is_optax_state(cls: type) -> bool:
+def is_optax_state(cls: type) -> bool:
+    """Tell whether a class is that of one of optax's states."""
     return cls.__module__.startswith("optax.") and cls.__name__ != "LookaheadParams"
 
 
@@ -49,7 +50,7 @@ class OptimizerStates:
         self.indexed, self.leaves, self.index = indexed, indexed.leaves, indexed.index
         self.declared = self._checked(optimizers)
         self.types = {node.path: node.type for node in self.index.nodes if node.start < node.stop}
-        self.optax = {path for path, cls in self.types.items() if _is_optax_state(cls)}
+        self.optax = {path for path, cls in self.types.items() if is_optax_state(cls)}
         named = [path for path in self.index.spans if path.endswith("/opt_state")]
         declared = [path for path, params_root in self.declared.items() if params_root is not None]
         self.roots: list[str] = []
@@ -74,12 +75,12 @@ class OptimizerStates:
         """The slot trees of every state."""
         return [slot_tree for root in self.roots for slot_tree in self._slot_trees_in(root)]
 
-    def is_setting(self, position: int) -> bool:
+    def has_no_units(self, position: int) -> bool:
         """Tell whether a leaf is a state's counter, key or setting, or a statistic with no axes."""
         if position not in self.positions:
             return False
         shape = shape_of(self.leaves[position])
-        return shape in ((), self.members(position)) or position in self._settings
+        return shape in ((), self.members(position)) or position in self._in_shared_fields
 
     def members(self, position: int) -> Shape:
         """Return the leading axes that `vmap` gave to the state that a leaf lies in, if any."""
@@ -90,19 +91,19 @@ class OptimizerStates:
         """The shape of each state's step counter, which is a scalar unless it was vmapped."""
         members: dict[str | None, Shape] = {}
         for holder in sorted({*self.optax, *self.roots}, reverse=True):  # The outermost wins.
-            for field in sorted(_COUNTERS):
+            for field in sorted(COUNTERS):
                 i = self.index.position.get(f"{holder}/{field}")
                 if i is not None and i in self.positions and kind_of(self.leaves[i]) == "int":
                     members[self.positions[i]] = shape_of(self.leaves[i])
         return members
 
     @functools.cached_property
-    def _settings(self) -> set[int]:
-        """The positions of the leaves in the fields that `_SETTINGS` lists."""
+    def _in_shared_fields(self) -> set[int]:
+        """The positions of the leaves in the fields that `SHARED_FIELDS` lists."""
         fields = [
             f"{path}/{field}"
             for path in self.optax
-            for field in _SETTINGS | _SETTINGS_OF.get(self.types[path].__name__, set())
+            for field in SHARED_FIELDS | SHARED_FIELDS_OF.get(self.types[path].__name__, set())
         ]
         return {i for field in fields for i in self.index.below(field)}
 
@@ -119,7 +120,7 @@ class OptimizerStates:
         pending = [root]
         while pending:
             path = pending.pop()
-            if self.is_declared_unrelated(path) or self._settings.issuperset(
+            if self.is_declared_unrelated(path) or self._in_shared_fields.issuperset(
                 self.index.below(path)
             ):
                 continue

@@ -113,6 +113,6 @@ def _join_slots(
         for i in alike:
             interpreter.joiner.merge([leaves[slot].dims, leaves[i].dims])
             interpreter.uses.inherit(i, slot, len(shape))
-        if not alike or states.is_setting(slot):
+        if not alike or states.has_no_units(slot):
             for dim in filter(None, leaves[slot].dims):
                 fix(dim, Reason("it meets optimizer state that belongs to no parameter"))

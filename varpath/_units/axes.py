@@ -144,7 +144,7 @@ def find_axes(
         for selection, entry in zip(select(list(parsed)), parsed.values(), strict=True):
             for i in selection.whole(indexed.index.paths, fix).positions:
                 named[i] = named.get(i, ()) + entry
-        named = _without_settings(states, named) or named
+        named = _without_unitless(states, named) or named
     faults: list[Fault] = []
     if with_slots:
         named, faults = _add_slots(states, named)
@@ -160,14 +160,14 @@ def checked_axes(indexed: IndexedTree[Tree], axes: AxesLike) -> UnitAxes:
     return found
 
 
-def _without_settings(states: OptimizerStates, named: LeafAxes) -> LeafAxes:
-    """Leave out an optimizer's settings, which a parameter's name may match too.
+def _without_unitless(states: OptimizerStates, named: LeafAxes) -> LeafAxes:
+    """Leave out an optimizer's counters and the like, which a parameter's name may match too.
 
     They have no units. Only in a vmapped optimizer do their leading axes count its members.
     """
     kept = {}
     for i, axes in named.items():
-        if states.is_setting(i):
+        if states.has_no_units(i):
             members = states.members(i)
             has_members = shape_of(states.leaves[i])[: len(members)] == members
             axes = tuple(axis for axis in axes if has_members and 0 <= axis.axis < len(members))
@@ -218,20 +218,22 @@ def _add_slots(states: OptimizerStates, named: LeafAxes) -> tuple[LeafAxes, list
         changes[i] = {_from_zero(axis, ndim) for axis in axes}
     following, done = _follow_members(states, changes)
     found = affected_slots(states, changes, operator.eq, done)
-    owners = {slot: owner for slot, owner in found.items() if not states.is_setting(slot)}
+    owners = {slot: owner for slot, owner in found.items() if not states.has_no_units(slot)}
     # A statistic with one value for each member has the member axes of its parameter.
     statistics = {
         slot: tuple(changes[owner]) for slot, owner in found.items() if slot not in owners
     }
     slots = {slot: named[owner] for slot, owner in owners.items()}
-    for more in (following, _without_settings(states, statistics), slots):
+    for more in (following, _without_unitless(states, statistics), slots):
         named = named | {i: named.get(i, ()) + axes for i, axes in more.items()}
 
     # Slots that are named without their parameter can still be checked against each other.
     first_at: dict[tuple[str, str], int] = {}
     for slot_tree in states.slot_trees:
         for slot, suffix in slot_tree.slots.items():
-            is_settled = slot in owners or states.positions[slot] in done or states.is_setting(slot)
+            is_settled = (
+                slot in owners or states.positions[slot] in done or states.has_no_units(slot)
+            )
             if suffix and slot in named and not is_settled:
                 owners[slot] = first_at.setdefault((parent_of(slot_tree.path), suffix), slot)
     faults = slot_shape_faults(indexed, owners)
