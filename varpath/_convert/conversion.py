@@ -33,7 +33,7 @@ from varpath._core.leaves import dtype_kind
 from varpath._core.placement import place_like
 from varpath._core.public import PublicClass
 from varpath._core.types import DType, Leaves, T, Tree
-from varpath._roles.slots import warn_of_stale_copies
+from varpath._roles.copies import warn_of_stale_copies
 from varpath._select.resolve import whole_leaves
 from varpath._select.selectors import SelectorLike
 

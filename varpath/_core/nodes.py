@@ -12,7 +12,7 @@ import jax
 
 from varpath._core.errors import FormatError, at
 from varpath._core.leaves import is_array
-from varpath._core.spelling import escape, spell
+from varpath._core.spelling import escape, spell, split_path
 from varpath._core.types import Key, Tree
 
 # Each kind of JAX key entry keeps the user's key under another name.
@@ -183,3 +183,16 @@ class Walk:
     def branch(self, node: Tree, path: str, level: Level, results: list[Tree]) -> Tree:
         """Return the result for a container, given those for its children."""
         return level.rebuild(results)
+
+
+def node_at(tree: Tree, path: str) -> Tree:
+    """Return the container at a path that the tree has; for a box, what it holds."""
+    node, remaining = tree, list(split_path(path))
+    while (level := open_node(node, path)) and (level.is_box or remaining):
+        number = 0 if level.is_box else level.names(path).index(remaining.pop(0))
+        child = level.children[number]
+        if isinstance(node, Mapping) and type(child) is dict:
+            # Indexing wraps a FrozenDict's or an nnx.State's inner dicts; flattening does not.
+            child = node.get(level.keys[number], child)
+        node = child
+    return node

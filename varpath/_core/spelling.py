@@ -96,3 +96,8 @@ def split_path(path: str, /) -> tuple[str, ...]:
             "spells a key's '~' as '~0' and its '/' as '~1'; join_path(*keys) builds one."
         )
     return tuple(map(unescape, path.split("/")[1:]))
+
+
+def parent_of(path: str) -> str:
+    """Return the path of the container that something lies in."""
+    return path.rpartition("/")[0]

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 
 from varpath._core.compare import Fault, refuse
-from varpath._core.errors import at, first_few, warn
-from varpath._core.index import Index, IndexedTree
+from varpath._core.errors import at, first_few
+from varpath._core.index import IndexedTree
 from varpath._core.leaves import FLOATING, describe, kind_of, shape_of
-from varpath._core.spelling import common_subtree, is_under
+from varpath._core.spelling import common_subtree, is_under, parent_of
 from varpath._core.types import T, Tree
-from varpath._roles.states import Optimizers, OptimizerStates, SlotTree, check_optimizers, parent_of
+from varpath._roles.states import Optimizers, OptimizerStates, SlotTree, check_optimizers
 from varpath._select.matchers import Scope
 from varpath._select.selection import Selection, same_part
 from varpath._select.selectors import Selector, SelectorLike, as_selector, build, evaluate
@@ -45,7 +45,7 @@ def affected_slots(
         if not slot_tree.owners:
             faults += _check_unmatched_state(states, slot_tree, changed)
             continue
-        owners = _nearest_owners(slot_tree, states.slot_trees)
+        owners = nearest_owners(slot_tree, states.slot_trees)
         for slot, suffix in slot_tree.slots.items():
             parameters = [position[owner + suffix] for owner in owners]
             hit = [i for i in parameters if i in changes]
@@ -77,7 +77,7 @@ def parameters_of(states: OptimizerStates, root: str) -> list[int]:
             index.position[owner + suffix]
             for slot_tree in states.slot_trees
             if slot_tree.owners and is_under(slot_tree.path, path)
-            for owner in _nearest_owners(slot_tree, states.slot_trees)
+            for owner in nearest_owners(slot_tree, states.slot_trees)
             for suffix in slot_tree.slots.values()
         ]
 
@@ -99,7 +99,7 @@ def _closeness(a: str, b: str) -> int:
     return common_subtree([a, b]).count("/")
 
 
-def _nearest_owners(slot_tree: SlotTree, slot_trees: list[SlotTree]) -> list[str]:
+def nearest_owners(slot_tree: SlotTree, slot_trees: list[SlotTree]) -> list[str]:
     """Rule out the farther owners that have an optimizer of their own, nearer to them."""
     best = max((_closeness(slot_tree.path, owner) for owner in slot_tree.owners), default=0)
 
@@ -221,44 +221,3 @@ def _select_with_slots(inner: Selector, optimizers: Optimizers, scope: Scope) ->
     faults = slot_shape_faults(scope.indexed, in_part)
     refuse("cannot select these units in the slots", faults, {"shape": REINITIALISE_OPTIMIZER})
     return selection | Selection(marks, parts)
-
-
-# These optimizers compute the next parameters from a copy that they keep in their state.
-_PARAMETER_COPIES = {"ScheduleFreeState": "z", "COCOBState": "init_particles", "MadgradState": "x0"}
-
-
-def warn_of_stale_copies(indexed: IndexedTree[Tree], changed: Collection[str]) -> None:
-    """Warn if parameters are replaced, but the copy that their optimizer keeps of them is not."""
-    index = indexed.index
-    copies = index.cached("parameter copies", lambda: _parameter_copies(index))
-    stale = []
-    for copy, original in copies:
-        if original is None:
-            states = OptimizerStates(indexed)
-            owners = _nearest_owners(states.slot_tree_at(copy), states.slot_trees)
-        else:
-            owners = [original]
-        for path in index.paths[index.spans[copy]]:
-            suffix = path.removeprefix(copy)
-            if path not in changed and any(owner + suffix in changed for owner in owners):
-                stale.append(path)
-    if stale:
-        warn(
-            f"the optimizer keeps its own copy of the parameters that this call replaces "
-            f"({first_few(stale)}), so its next steps would undo the change. Replace the "
-            "parameters outside the train state, and restart the optimizer with tx.init(params). "
-            "Or use reset(state, with_slots(where), fresh) with a whole fresh state."
-        )
-
-
-def _parameter_copies(index: Index) -> list[tuple[str, str | None]]:
-    """List the sub-trees that copy parameters, each with the original if its place is known."""
-    copies: list[tuple[str, str | None]] = []
-    for path, cls, start, stop in index.nodes:
-        if start == stop or not cls.__module__.startswith("optax."):
-            continue
-        if cls.__name__ == "LookaheadParams":
-            copies.append((f"{path}/slow", f"{path}/fast"))
-        elif field := _PARAMETER_COPIES.get(cls.__name__):
-            copies.append((f"{path}/{field}", None))
-    return [(copy, original) for copy, original in copies if index.below(copy)]

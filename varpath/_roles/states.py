@@ -7,20 +7,12 @@ from typing import NamedTuple
 from varpath._core.errors import NoMatchError, VarpathError, brief
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import kind_of, shape_of
-from varpath._core.spelling import is_under
+from varpath._core.spelling import is_under, parent_of
 from varpath._core.types import Shape, Tree
+from varpath._roles.optimizers import COUNTERS, SHARED_FIELDS, SHARED_FIELDS_OF, is_optax_state
 from varpath._select.hints import path_hint
 
 Optimizers = Mapping[str, str | None] | None
-
-# Fields of optax's states that do not follow the parameters. Other scalars need no listing.
-SHARED_FIELDS = frozenset(
-    {"count", "key", "rng_key", "ns_coeffs", "weights_memory", "hyperparams", "hyperparams_states"}
-)
-SHARED_FIELDS_OF = {"MechanicState": frozenset("rmvs")}
-COUNTERS = frozenset(
-    {"count", "step", "step_count", "mini_step", "notfinite_count", "steps_since_sync", "t"}
-)
 
 
 class SlotTree(NamedTuple):
@@ -31,16 +23,6 @@ class SlotTree(NamedTuple):
     owners: list[str]  # The sub-trees of the parameters that have all those paths.
     params_root: str | None  # Where the state's parameters are known to lie, if anywhere.
     has_candidates: bool  # Whether any sub-tree has those paths, also outside `params_root`.
-
-
-def parent_of(path: str) -> str:
-    """Return the path of the container that something lies in."""
-    return path.rpartition("/")[0]
-
-
-def is_optax_state(cls: type) -> bool:
-    """Tell whether a class is that of one of optax's states."""
-    return cls.__module__.startswith("optax.") and cls.__name__ != "LookaheadParams"
 
 
 class OptimizerStates:

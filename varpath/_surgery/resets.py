@@ -16,7 +16,7 @@ from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import NUMERIC, NUMPY, describe, is_traced, jax_dtype, kind_of, spec_of
 from varpath._core.prefixes import moved_in_python, refuse_prefix
 from varpath._core.types import Array, DType, Leaves, PRNGKey, Shape, T, Tree
-from varpath._roles.slots import warn_of_stale_copies
+from varpath._roles.copies import warn_of_stale_copies
 from varpath._roles.states import OptimizerStates
 from varpath._select.resolve import resolve_some
 from varpath._select.selectors import SelectorLike

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from varpath._core.dicts import joined_names, keys_by_path, nest
 from varpath._core.errors import MAX_LISTED, NoMatchError, VarpathError, brief, first_few, listing
 from varpath._core.index import index_tree
-from varpath._core.nodes import open_node
-from varpath._core.spelling import split_path
+from varpath._core.nodes import node_at
 from varpath._core.types import IsLeaf, Leaf, Leaves, T, Tree
 from varpath._select.hints import path_hint
 from varpath._select.resolve import whole_leaves
@@ -79,13 +78,7 @@ def get(tree: Tree, path: str, /) -> Tree:
         return indexed.leaves[index.position[path]]
     if path not in index.spans:
         raise NoMatchError(f"the tree has no path {path!r}. {path_hint(path, list(index.spans))}")
-    node, remaining = tree, list(split_path(path))
-    while (level := open_node(node, path)) and (level.is_box or remaining):
-        i = 0 if level.is_box else level.names(path).index(remaining.pop(0))
-        # Indexing wraps a FrozenDict's or an nnx.State's inner dicts; flattening does not.
-        rewraps = isinstance(node, Mapping) and type(level.children[i]) is dict
-        node = node.get(level.keys[i], level.children[i]) if rewraps else level.children[i]
-    return node
+    return node_at(tree, path)
 
 
 def update(tree: T, values: Leaves, /) -> T:

@@ -17,9 +17,10 @@ from varpath._core.errors import VarpathError, at, brief
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, shape_of
 from varpath._core.public import PublicClass
+from varpath._core.spelling import parent_of
 from varpath._core.types import Shape, Tree
 from varpath._roles.slots import affected_slots, parameters_of, slot_shape_faults
-from varpath._roles.states import OptimizerStates, parent_of
+from varpath._roles.states import OptimizerStates
 from varpath._select.resolve import resolve_some
 from varpath._select.selection import Selection
 from varpath._select.selectors import Selector, as_selector

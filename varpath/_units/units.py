@@ -10,10 +10,9 @@ from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, shape_of
 from varpath._core.prefixes import PrefixChange, prefix_changes
 from varpath._core.public import PublicClass
-from varpath._core.spelling import is_under, split_path
+from varpath._core.spelling import is_under, parent_of, split_path
 from varpath._core.tables import Table
 from varpath._core.types import Leaf, Shape, Tree
-from varpath._roles.states import parent_of
 from varpath._units.runs import Frame, Run
 
 
