@@ -52,6 +52,11 @@ def common_subtree(paths: Iterable[str]) -> str:
     return "/".join(keys[0] for keys in shared)
 
 
+def shared_depth(a: str, b: str) -> int:
+    """Count the keys at the start of two paths that they have in common."""
+    return common_subtree([a, b]).count("/")
+
+
 def joined_name(path: str, sep: str) -> str:
     """Join a path's keys with `sep`, unescaped. A key that starts with `sep` brings its own."""
     first, *others = [unescape(segment) for segment in path.split("/")[1:]] or [""]

@@ -21,7 +21,7 @@ from varpath._core.leaves import (
 from varpath._core.placement import in_device_memory, private_copy, why_masked
 from varpath._core.types import Leaf, Tree
 from varpath._measure.reductions import Member, operands_of
-from varpath._roles.states import OptimizerStates
+from varpath._roles.states import optimizer_leaves
 from varpath._select.groups import Groups
 from varpath._select.selection import Part
 from varpath._units.axes import AxesLike, LeafRuns, checked_axes
@@ -209,7 +209,7 @@ def why_mixed_with_slots(
     indexed: IndexedTree[Tree], groups: Iterable[Sequence[int]], kept: LeafRuns
 ) -> str | None:
     """Explain that a unit's score would add its optimizer slots to its weights, if it would."""
-    in_states = OptimizerStates(indexed).positions
+    in_states = optimizer_leaves(indexed.index)
     for positions in groups if in_states else ():
         measured = [i for i in _floating(indexed, positions) if i in kept]
         slots = [indexed.index.paths[i] for i in measured if i in in_states]

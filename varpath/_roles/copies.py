@@ -8,8 +8,7 @@ from varpath._core.errors import first_few, warn
 from varpath._core.index import Index, IndexedTree
 from varpath._core.types import Tree
 from varpath._roles.optimizers import PARAMETER_COPIES
-from varpath._roles.slots import nearest_owners
-from varpath._roles.states import OptimizerStates
+from varpath._roles.states import find_states
 
 
 def warn_of_stale_copies(indexed: IndexedTree[Tree], changed: Collection[str]) -> None:
@@ -19,8 +18,8 @@ def warn_of_stale_copies(indexed: IndexedTree[Tree], changed: Collection[str]) -
     stale = []
     for copy, original in copies:
         if original is None:
-            states = OptimizerStates(indexed)
-            owners = nearest_owners(states.slot_tree_at(copy), states.slot_trees)
+            states = find_states(indexed)
+            owners = states.nearest_owners(states.slot_tree_at(copy))
         else:
             owners = [original]
         for path in index.paths[index.spans[copy]]:

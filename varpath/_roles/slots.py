@@ -5,13 +5,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Container, Iterator, Mapping
 
-from varpath._core.compare import Fault, refuse
+from varpath._core.compare import Fault, Fixes, refuse
 from varpath._core.errors import at, first_few
 from varpath._core.index import IndexedTree
-from varpath._core.leaves import FLOATING, describe, kind_of, shape_of
-from varpath._core.spelling import common_subtree, is_under, parent_of
+from varpath._core.leaves import describe, shape_of
+from varpath._core.spelling import is_under, parent_of
 from varpath._core.types import T, Tree
-from varpath._roles.states import Optimizers, OptimizerStates, SlotTree, check_optimizers
+from varpath._roles.states import (
+    Optimizers,
+    OptimizerStates,
+    SlotTree,
+    check_optimizers,
+    find_states,
+)
 from varpath._select.matchers import Scope
 from varpath._select.selection import Selection, same_part
 from varpath._select.selectors import Selector, SelectorLike, as_selector, build, evaluate
@@ -36,96 +42,38 @@ def affected_slots(
     `changes` says what is done to each selected leaf. A slot may have several possible owners,
     if the `same` is done to all of them. The states in `done` are passed over.
     """
-    position = states.index.position
-    changed = [states.index.paths[i] for i in changes if i not in states.positions]
-    found, faults = {}, []
-    for slot_tree in states.slot_trees if changed else []:
-        if states.positions[next(iter(slot_tree.slots))] in done:
-            continue
-        if not slot_tree.owners:
-            faults += _check_unmatched_state(states, slot_tree, changed)
-            continue
-        owners = nearest_owners(slot_tree, states.slot_trees)
-        for slot, suffix in slot_tree.slots.items():
-            parameters = [position[owner + suffix] for owner in owners]
-            hit = [i for i in parameters if i in changes]
-            if not hit:
+    parameters = [i for i in changes if i not in states.root_of]
+    owner_of: dict[int, int] = {}
+    faults: list[Fault] = []
+    for parameter in parameters:
+        for slot in states.slots_of.get(parameter, ()):
+            if slot.position in owner_of or states.root_of[slot.position] in done:
                 continue
             # If a possible owner is not selected, the slot would keep its own selection.
-            outcomes = [i if i in changes else slot for i in parameters]
-            if all(i in changes and same(changes[i], changes[hit[0]]) for i in outcomes):
-                found[slot] = hit[0]
+            outcomes = [i if i in changes else slot.position for i in slot.parameters]
+            if all(i in changes and same(changes[i], changes[parameter]) for i in outcomes):
+                owner_of[slot.position] = parameter
             else:
-                detail = f"could belong to any of {first_few(owners, 4)}"
-                faults.append(Fault("value", slot_tree.path, detail))
-                break
-    faults += _check_custom_states(states, changes)
-    refuse(
-        "cannot tell which slots go with the selection",
-        faults,
-        {"value": _DECLARE, "shape": REINITIALISE_OPTIMIZER},
-    )
-    return found
+                owners = first_few(states.nearest_owners(slot.slot_tree), 4)
+                faults.append(
+                    Fault("value", slot.slot_tree.path, f"could belong to any of {owners}")
+                )
+    for slot_tree in states.unmatched:
+        if states.root_of[min(slot_tree.suffixes)] not in done:
+            faults += _check_unmatched(slot_tree, [states.index.paths[i] for i in parameters])
+    faults += _check_lookalikes(states, changes)
+    advice: Fixes = {"value": _DECLARE, "shape": REINITIALISE_OPTIMIZER}
+    refuse("cannot tell which slots go with the selection", faults, advice)
+    return owner_of
 
 
-def parameters_of(states: OptimizerStates, root: str) -> list[int]:
-    """Return the positions of the parameters that a state may belong to."""
-    index = states.index
-
-    def owned_by(path: str) -> list[int]:
-        return [
-            index.position[owner + suffix]
-            for slot_tree in states.slot_trees
-            if slot_tree.owners and is_under(slot_tree.path, path)
-            for owner in nearest_owners(slot_tree, states.slot_trees)
-            for suffix in slot_tree.slots.values()
-        ]
-
-    # A schedule's state has no slots. It goes with the other states of its `optax.chain`.
-    is_in_chain = states.types.get(parent_of(root)) is tuple
-    if owned := owned_by(root) or (owned_by(parent_of(root)) if is_in_chain else []):
-        return owned
-    members = states.members(index.below(root)[0])
-    return [
-        i
-        for i in index.below(states.params_root(root) or "")
-        if i not in states.positions
-        and kind_of(states.leaves[i]) in FLOATING
-        and shape_of(states.leaves[i])[: len(members)] == members
-    ]
-
-
-def _closeness(a: str, b: str) -> int:
-    return common_subtree([a, b]).count("/")
-
-
-def nearest_owners(slot_tree: SlotTree, slot_trees: list[SlotTree]) -> list[str]:
-    """Rule out the farther owners that have an optimizer of their own, nearer to them."""
-    best = max((_closeness(slot_tree.path, owner) for owner in slot_tree.owners), default=0)
-
-    def is_taken(owner: str) -> bool:
-        ours = _closeness(slot_tree.path, owner)
-        others = (other for other in slot_trees if owner in other.owners)
-        return ours < best and any(_closeness(other.path, owner) > ours for other in others)
-
-    return [owner for owner in slot_tree.owners if not is_taken(owner)]
-
-
-def _check_unmatched_state(
-    states: OptimizerStates, slot_tree: SlotTree, changed: list[str]
-) -> list[Fault]:
+def _check_unmatched(slot_tree: SlotTree, changed: list[str]) -> list[Fault]:
     """Report state that has no parameters' structure, if it may depend on a changed one."""
-    if all(map(states.has_no_units, slot_tree.slots)):
-        return []
     if slot_tree.params_root is not None:
         changed = [path for path in changed if is_under(path, slot_tree.params_root)]
-    names = {
-        key
-        for suffix in slot_tree.slots.values()
-        for key in suffix.split("/")
-        if not key.isdecimal()
-    }
-    if names - {""}:  # Its keys name the parameters that it may depend on.
+    keys = set("".join(slot_tree.suffixes.values()).split("/"))
+    names = {key for key in keys if key and not key.isdecimal()}
+    if names:  # Its keys name the parameters that it may depend on.
         changed = [path for path in changed if path.rpartition("/")[2] in names]
     if not changed:
         return []
@@ -137,29 +85,25 @@ def _check_unmatched_state(
     return faults
 
 
-def _check_custom_states(states: OptimizerStates, changes: Mapping[int, object]) -> Iterator[Fault]:
-    """Report a named tuple that looks like the state of someone's own optimizer."""
+def _check_lookalikes(states: OptimizerStates, changed: Container[int]) -> Iterator[Fault]:
+    """Report a named tuple that may be the state of someone's own optimizer."""
+    if not states.lookalikes:
+        return
     index = states.index
-    tuples = [node for node in index.nodes if hasattr(node.type, "_fields")]
     # A type that holds a selected leaf is a container of parameters, or is being changed anyway.
-    selected = {n.type for n in tuples if any(i in changes for i in range(n.start, n.stop))}
-    for node in tuples:
-        if (
-            node.type in selected
-            or node.start in states.positions
-            or states.is_declared_unrelated(node.path)
-        ):
+    containers = set()
+    for node in index.nodes:
+        if hasattr(node.type, "_fields") and any(i in changed for i in index.below(node.path)):
+            containers.add(node.type)
+    for slot_tree in states.lookalikes:
+        if states.types[parent_of(slot_tree.path)] in containers:
             continue
-        for field in states.children.get(node.path, []):
-            if field in index.position and "State" not in node.type.__name__:
-                continue  # A single array may have a parameter's shape by chance.
-            slot_tree = states.slot_tree_at(field)
-            for owner in slot_tree.owners:
-                parameters = [index.position[owner + suffix] for suffix in slot_tree.slots.values()]
-                if states.fits(slot_tree.slots, owner) and any(i in changes for i in parameters):
-                    detail = f"is laid out like {at(owner)}, so it may be an optimizer's state"
-                    yield Fault("value", field, detail)
-                    break
+        for owner in slot_tree.owners:
+            paths = [owner + suffix for suffix in slot_tree.suffixes.values()]
+            if any(index.position[path] in changed for path in paths):
+                detail = f"is laid out like {at(owner)}, so it may be an optimizer's state"
+                yield Fault("value", slot_tree.path, detail)
+                break
 
 
 def slot_shape_faults(indexed: IndexedTree[Tree], owners: Mapping[int, int]) -> list[Fault]:
@@ -205,7 +149,7 @@ def with_slots(where: SelectorLike, /, *, optimizers: Optimizers = None) -> Sele
 
 def _select_with_slots(inner: Selector, optimizers: Optimizers, scope: Scope) -> Selection:
     selection = evaluate(inner, scope.for_all_leaves())
-    states = OptimizerStates(scope.indexed, optimizers)
+    states = find_states(scope.indexed, optimizers)
     changes = {i: selection.parts.get(i) for i in selection.positions}
     marks, parts, in_part = scope.nothing(), {}, {}
     for slot, owner in affected_slots(states, changes, same_part).items():

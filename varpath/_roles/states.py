@@ -1,14 +1,14 @@
-"""Finding the optimizer states in a tree, and the copies of the parameters' structure in them."""
+"""Finding the optimizer states in a tree, and the parameters that their slots may belong to."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from varpath._core.errors import NoMatchError, VarpathError, brief
-from varpath._core.index import IndexedTree
-from varpath._core.leaves import kind_of, shape_of
-from varpath._core.spelling import is_under, parent_of
-from varpath._core.types import Shape, Tree
+from varpath._core.index import Index, IndexedTree
+from varpath._core.leaves import FLOATING, Kind, is_array, kind_of, shape_of
+from varpath._core.spelling import is_under, parent_of, shared_depth
+from varpath._core.types import Leaf, Shape, Tree
 from varpath._roles.optimizers import COUNTERS, SHARED_FIELDS, SHARED_FIELDS_OF, is_optax_state
 from varpath._select.hints import path_hint
 
@@ -16,57 +16,95 @@ Optimizers = Mapping[str, str | None] | None
 
 
 class SlotTree(NamedTuple):
-    """A sub-tree of a state, such as Adam's `mu`, that should have a slot for each parameter."""
+    """A sub-tree of a state, such as Adam's `mu`, that should have a slot for each parameter.
+
+    For `/opt_state/0/mu` in a train state, the suffixes are `/head/kernel` and so on, and the only
+    owner is `/params`. An owner and a suffix together are the path of a parameter.
+    """
 
     path: str
-    slots: dict[int, str]  # Each slot's position, and its path below this sub-tree.
-    owners: list[str]  # The sub-trees of the parameters that have all those paths.
+    suffixes: dict[int, str]  # By the position of each slot.
+    owners: list[str]  # The sub-trees of the parameters that have all those suffixes.
     params_root: str | None  # Where the state's parameters are known to lie, if anywhere.
-    has_candidates: bool  # Whether any sub-tree has those paths, also outside `params_root`.
+    has_candidates: bool  # Whether any sub-tree has the suffixes, also outside `params_root`.
+
+
+class Slot(NamedTuple):
+    """A leaf of a slot tree."""
+
+    position: int
+    slot_tree: SlotTree
+    parameters: tuple[int, ...]  # It belongs to one of these. Empty if none is laid out like it.
+
+
+def state_roots(index: Index, declared: Iterable[str] = ()) -> dict[int, str]:
+    """Map each leaf of an optimizer's state to the path of the outermost state that it lies in."""
+    paths = set(declared)
+    paths.update(node.path for node in index.nodes if is_optax_state(node.type))
+    paths.update(path for path in index.spans if path.endswith("/opt_state"))
+    root_of: dict[int, str] = {}
+    for path in sorted(paths, key=lambda path: (len(path), path)):
+        below = index.below(path)
+        if below and below[0] not in root_of:
+            root_of.update(dict.fromkeys(below, path))
+    return root_of
+
+
+def optimizer_leaves(index: Index) -> Mapping[int, str]:
+    """Return `state_roots` for a tree about which nothing is declared."""
+    return index.cached(state_roots, lambda: state_roots(index))
+
+
+def find_states(indexed: IndexedTree[Tree], optimizers: Optimizers = None) -> "OptimizerStates":
+    """Return a tree's optimizer states. They are found once for each structure and its shapes."""
+    check_optimizers(optimizers)
+    index, declared = indexed.index, dict(optimizers or {})
+    forms: tuple[object, ...] = ()
+    if declared or optimizer_leaves(index):
+        forms = tuple(map(_form_of, indexed.leaves))
+    key = (OptimizerStates, forms, tuple(declared.items()))
+    return index.cached(key, lambda: OptimizerStates(indexed, declared))
+
+
+def _form_of(leaf: Leaf) -> object:
+    """Return all that `OptimizerStates` reads of a leaf, more quickly than `spec_of` would."""
+    return (leaf.shape, leaf.dtype) if is_array(leaf) else type(leaf)
 
 
 class OptimizerStates:
-    """A tree's optimizer states: optax's, whatever is named `opt_state`, and those declared."""
+    """A tree's optimizer states: optax's, whatever is named `opt_state`, and those declared.
 
-    def __init__(self, indexed: IndexedTree[Tree], optimizers: Optimizers = None) -> None:
-        self.indexed, self.leaves, self.index = indexed, indexed.leaves, indexed.index
-        self.declared = self._checked(optimizers)
+    The index keeps this object, so it must hold none of the tree's arrays.
+    """
+
+    def __init__(self, indexed: IndexedTree[Tree], declared: dict[str, str | None]) -> None:
+        self.index = indexed.index
+        self.shapes = list(map(shape_of, indexed.leaves))
+        self.kinds: list[Kind] = list(map(kind_of, indexed.leaves))
+        self.declared = declared
+        self._check_declared()
+        related = [path for path, params_root in declared.items() if params_root is not None]
+        self.root_of = state_roots(self.index, related)
+        self.roots = list(dict.fromkeys(self.root_of.values()))
         self.types = {node.path: node.type for node in self.index.nodes if node.start < node.stop}
         self.optax = {path for path, cls in self.types.items() if is_optax_state(cls)}
-        named = [path for path in self.index.spans if path.endswith("/opt_state")]
-        declared = [path for path, params_root in self.declared.items() if params_root is not None]
-        self.roots: list[str] = []
-        self.positions: dict[int, str] = {}  # Each state's leaves, with the path of the state.
-        for path in sorted({*self.optax, *named, *declared}, key=lambda path: (len(path), path)):
-            below = self.index.below(path)
-            if below and below[0] not in self.positions:
-                self.roots.append(path)
-                self.positions.update(dict.fromkeys(below, path))
 
-    def _checked(self, optimizers: Optimizers) -> dict[str, str | None]:
-        check_optimizers(optimizers)
-        declared = dict(optimizers or {})
-        for path in [*declared, *declared.values()]:
+    def _check_declared(self) -> None:
+        for path in [*self.declared, *self.declared.values()]:
             if path is not None and path not in self.index.spans:
                 hint = path_hint(path, list(self.index.spans))
                 raise NoMatchError(f"optimizers= names {path!r}, which the tree lacks. {hint}")
-        return declared
-
-    @functools.cached_property
-    def slot_trees(self) -> list[SlotTree]:
-        """The slot trees of every state."""
-        return [slot_tree for root in self.roots for slot_tree in self._slot_trees_in(root)]
 
     def has_no_units(self, position: int) -> bool:
-        """Tell whether a leaf is a state's counter, key or setting, or a statistic with no axes."""
-        if position not in self.positions:
+        """Tell whether a leaf is a state's counter, key or rate, or a statistic with no axes."""
+        if position not in self.root_of:
             return False
-        shape = shape_of(self.leaves[position])
-        return shape in ((), self.members(position)) or position in self._in_shared_fields
+        is_scalar = self.shapes[position] in ((), self.members(position))
+        return is_scalar or position in self._in_shared_fields
 
     def members(self, position: int) -> Shape:
         """Return the leading axes that `vmap` gave to the state that a leaf lies in, if any."""
-        return self._members.get(self.positions.get(position), ())
+        return self._members.get(self.root_of.get(position), ())
 
     @functools.cached_property
     def _members(self) -> dict[str | None, Shape]:
@@ -75,19 +113,24 @@ class OptimizerStates:
         for holder in sorted({*self.optax, *self.roots}, reverse=True):  # The outermost wins.
             for field in sorted(COUNTERS):
                 i = self.index.position.get(f"{holder}/{field}")
-                if i is not None and i in self.positions and kind_of(self.leaves[i]) == "int":
-                    members[self.positions[i]] = shape_of(self.leaves[i])
+                if i is not None and i in self.root_of and self.kinds[i] == "int":
+                    members[self.root_of[i]] = self.shapes[i]
         return members
+
+    def step_beside(self, root: str) -> range:
+        """Return the position of the `step` that a train state or NNX keeps beside a state."""
+        if not root.endswith("/opt_state"):
+            return range(0)
+        return self.index.below(f"{parent_of(root)}/step")
 
     @functools.cached_property
     def _in_shared_fields(self) -> set[int]:
         """The positions of the leaves in the fields that `SHARED_FIELDS` lists."""
-        fields = [
-            f"{path}/{field}"
-            for path in self.optax
-            for field in SHARED_FIELDS | SHARED_FIELDS_OF.get(self.types[path].__name__, set())
-        ]
-        return {i for field in fields for i in self.index.below(field)}
+        positions: set[int] = set()
+        for path in self.optax:
+            for field in SHARED_FIELDS | SHARED_FIELDS_OF.get(self.types[path].__name__, set()):
+                positions.update(self.index.below(f"{path}/{field}"))
+        return positions
 
     @functools.cached_property
     def children(self) -> dict[str, list[str]]:
@@ -98,13 +141,84 @@ class OptimizerStates:
                 children.setdefault(parent_of(path), []).append(path)
         return children
 
+    @functools.cached_property
+    def slot_trees(self) -> list[SlotTree]:
+        """The slot trees of every state."""
+        slot_trees: list[SlotTree] = []
+        for root in self.roots:
+            slot_trees += self._slot_trees_in(root)
+        return slot_trees
+
+    @functools.cached_property
+    def slots(self) -> dict[int, Slot]:
+        """The leaves of the slot trees, by position."""
+        slots = {}
+        for slot_tree in self.slot_trees:
+            owners = self.nearest_owners(slot_tree)
+            for i, suffix in slot_tree.suffixes.items():
+                parameters = tuple(self._parameters[owner + suffix] for owner in owners)
+                slots[i] = Slot(i, slot_tree, parameters)
+        return slots
+
+    @functools.cached_property
+    def slots_of(self) -> dict[int, list[Slot]]:
+        """The slots that may belong to each parameter, by its position."""
+        slots_of: dict[int, list[Slot]] = {}
+        for slot in self.slots.values():
+            for parameter in slot.parameters:
+                slots_of.setdefault(parameter, []).append(slot)
+        return slots_of
+
+    @functools.cached_property
+    def unmatched(self) -> list[SlotTree]:
+        """The slot trees that have units, but are laid out like no parameters, as SM3's are."""
+        ownerless = [slot_tree for slot_tree in self.slot_trees if not slot_tree.owners]
+        return [tree for tree in ownerless if not all(map(self.has_no_units, tree.suffixes))]
+
+    def nearest_owners(self, slot_tree: SlotTree) -> list[str]:
+        """Rule out the farther owners that have an optimizer of their own, nearer to them."""
+        closeness = {owner: shared_depth(slot_tree.path, owner) for owner in slot_tree.owners}
+        best = max(closeness.values(), default=0)
+        owners = []
+        for owner, depth in closeness.items():
+            rivals = [other.path for other in self.slot_trees if owner in other.owners]
+            has_nearer = any(shared_depth(rival, owner) > depth for rival in rivals)
+            if depth == best or not has_nearer:
+                owners.append(owner)
+        return owners
+
+    @functools.cached_property
+    def parameters_of(self) -> dict[str, list[int]]:
+        """The positions of the parameters that each state may belong to, by its path."""
+        return {root: self._parameters_of(root) for root in self.roots}
+
+    def _parameters_of(self, root: str) -> list[int]:
+        owned = self._owned_by(root)
+        # A schedule's state has no slots. It goes with the other states of its `optax.chain`.
+        if not owned and self.types.get(parent_of(root)) is tuple:
+            owned = self._owned_by(parent_of(root))
+        if owned:
+            return owned
+        members = self.members(self.index.below(root)[0])
+        for i in self.index.below(self.params_root(root) or ""):
+            has_members = self.shapes[i][: len(members)] == members
+            if i not in self.root_of and self.kinds[i] in FLOATING and has_members:
+                owned.append(i)
+        return owned
+
+    def _owned_by(self, path: str) -> list[int]:
+        parameters: set[int] = set()
+        for i in self.index.below(path):
+            if i in self.slots:
+                parameters.update(self.slots[i].parameters)
+        return sorted(parameters)
+
     def _slot_trees_in(self, root: str) -> Iterator[SlotTree]:
         pending = [root]
         while pending:
             path = pending.pop()
-            if self.is_declared_unrelated(path) or self._in_shared_fields.issuperset(
-                self.index.below(path)
-            ):
+            is_shared = self._in_shared_fields.issuperset(self.index.below(path))
+            if is_shared or self.is_declared_unrelated(path):
                 continue
             if any(is_under(inner, path) for inner in self.optax) or self._declares_below(path):
                 pending += self.children.get(path, [])
@@ -120,7 +234,9 @@ class OptimizerStates:
         return any(inner != path and is_under(inner, path) for inner in self.declared)
 
     def _declaration(self, path: str) -> str | None:
-        return max((p for p in self.declared if is_under(path, p)), key=len, default=None)
+        """Return the innermost declared state that a path lies in."""
+        states = [state for state in self.declared if is_under(path, state)]
+        return max(states, key=len, default=None)
 
     def is_declared_unrelated(self, path: str) -> bool:
         """Tell whether the caller declared that something belongs to no parameters here."""
@@ -129,49 +245,78 @@ class OptimizerStates:
 
     def slot_tree_at(self, path: str) -> SlotTree:
         """Read a sub-tree as slots, and find the parameters that they could belong to."""
-        slots = {i: self.index.paths[i][len(path) :] for i in self.index.below(path)}
+        suffixes = {i: self.index.paths[i].removeprefix(path) for i in self.index.below(path)}
+        candidates = self._candidates(suffixes)
         params_root = self.params_root(path)
-        if "" in slots.values():  # A single array has no keys, so it is matched by shape.
-            shape = shape_of(self.leaves[next(iter(slots))])
-            owners = [p for p, i in self._parameters.items() if shape_of(self.leaves[i]) == shape]
-            owners = owners if shape else []
-        else:
-            first = next(iter(slots.values()))
-            candidates = (p for p in self._parameters if p.endswith(first))
-            owners = [p.removesuffix(first) for p in candidates]
-            owners = [
-                o
-                for o in owners
-                if all(o + suffix in self._parameters for suffix in slots.values())
-            ]
-        has_candidates = bool(owners)
-        if params_root is not None:
-            below_root = [o for o in owners if is_under(o, params_root)]
-            if params_root in owners:
-                below_root = [params_root]
-            above_root = [o for o in owners if is_under(params_root, o)]
-            owners = below_root or above_root
-        fitting = [owner for owner in owners if self.fits(slots, owner)]
-        return SlotTree(path, slots, fitting or owners, params_root, has_candidates)
+        owners = candidates if params_root is None else _at_root(candidates, params_root)
+        fitting = [owner for owner in owners if self.fits(suffixes, owner)]
+        return SlotTree(path, suffixes, fitting or owners, params_root, bool(candidates))
 
-    def fits(self, slots: dict[int, str], owner: str) -> bool:
+    def _candidates(self, suffixes: dict[int, str]) -> list[str]:
+        """Return the sub-trees outside the optimizers that have all these paths."""
+        first, first_suffix = next(iter(suffixes.items()))
+        if not first_suffix:  # A single array has no keys, so it is matched by shape.
+            shape = self.shapes[first]
+            return [
+                path for path, i in self._parameters.items() if shape and self.shapes[i] == shape
+            ]
+        candidates = []
+        for path in self._parameters:
+            if not path.endswith(first_suffix):
+                continue
+            owner = path.removesuffix(first_suffix)
+            if all(owner + suffix in self._parameters for suffix in suffixes.values()):
+                candidates.append(owner)
+        return candidates
+
+    def fits(self, suffixes: dict[int, str], owner: str) -> bool:
         """Tell whether each slot has the shape of the parameter at its path below `owner`."""
         return all(
-            shape_of(self.leaves[i]) == shape_of(self.leaves[self._parameters[owner + suffix]])
-            for i, suffix in slots.items()
+            self.shapes[i] == self.shapes[self._parameters[owner + suffix]]
+            for i, suffix in suffixes.items()
         )
 
     @functools.cached_property
     def _parameters(self) -> dict[str, int]:
-        return {path: i for path, i in self.index.position.items() if i not in self.positions}
+        return {path: i for path, i in self.index.position.items() if i not in self.root_of}
 
     def params_root(self, path: str) -> str | None:
         """Return where the parameters of a state are known to lie, if anywhere."""
         state = self._declaration(path)
         if state is not None:
             return self.declared[state]
-        holder, found, _ = f"{path}/".partition("/opt_state/")
-        return f"{holder}/params" if found and self.index.below(f"{holder}/params") else None
+        holder, separator, _ = f"{path}/".partition("/opt_state/")
+        if separator and self.index.below(f"{holder}/params"):
+            return f"{holder}/params"
+        return None
+
+    @functools.cached_property
+    def lookalikes(self) -> list[SlotTree]:
+        """The fields of named tuples that are laid out like parameters, outside the known states.
+
+        They may be the slots of someone's own optimizer.
+        """
+        lookalikes = []
+        for node in self.index.nodes:
+            if not hasattr(node.type, "_fields") or node.start in self.root_of:
+                continue
+            if self.is_declared_unrelated(node.path):
+                continue
+            for field in self.children.get(node.path, []):
+                if field in self.index.position and "State" not in node.type.__name__:
+                    continue  # A single array may have a parameter's shape by chance.
+                slot_tree = self.slot_tree_at(field)
+                owners = [o for o in slot_tree.owners if self.fits(slot_tree.suffixes, o)]
+                lookalikes.append(slot_tree._replace(owners=owners))
+        return lookalikes
+
+
+def _at_root(owners: list[str], params_root: str) -> list[str]:
+    """Keep the owner that is `params_root`; or else those in it; or else those around it."""
+    if params_root in owners:
+        return [params_root]
+    inside = [owner for owner in owners if is_under(owner, params_root)]
+    return inside or [owner for owner in owners if is_under(params_root, owner)]
 
 
 def check_optimizers(optimizers: object) -> None:

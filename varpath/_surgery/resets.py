@@ -17,7 +17,7 @@ from varpath._core.leaves import NUMERIC, NUMPY, describe, is_traced, jax_dtype,
 from varpath._core.prefixes import moved_in_python, refuse_prefix
 from varpath._core.types import Array, DType, Leaves, PRNGKey, Shape, T, Tree
 from varpath._roles.copies import warn_of_stale_copies
-from varpath._roles.states import OptimizerStates
+from varpath._roles.states import optimizer_leaves
 from varpath._select.resolve import resolve_some
 from varpath._select.selectors import SelectorLike
 
@@ -145,7 +145,7 @@ def _key_for(key: PRNGKey, path: str) -> PRNGKey:
 
 def _warn_of_drawn_slots(indexed: IndexedTree[Tree], drawn: Leaves) -> None:
     """Warn if a selector that was meant for parameters has reached their optimizer too."""
-    in_states = OptimizerStates(indexed).positions
+    in_states = optimizer_leaves(indexed.index)
     slots = [path for path in drawn if indexed.index.position[path] in in_states]
     if len(slots) == len(drawn):
         return

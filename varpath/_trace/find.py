@@ -10,7 +10,7 @@ from varpath._core.errors import VarpathError, brief
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import check_measurable, is_array, kind_of, refuse_hidden, shape_of
 from varpath._core.types import Array, Tree
-from varpath._roles.states import OptimizerStates
+from varpath._roles.states import OptimizerStates, find_states
 from varpath._trace.algebra import fix
 from varpath._trace.interpreter import AnyJaxpr, Interpreter, Value
 from varpath._trace.reasons import INPUT, OUTPUT, Reason
@@ -61,9 +61,9 @@ def find_units(fn: Callable[..., Tree], tree: Tree, /, *args: Tree) -> UnitTable
     for result in interpreter.run(jaxpr, [*leaves.values(), *given]):
         joiner.site = result.site
         joiner.fix_all(interpreter.use(result), OUTPUT)
-    states = OptimizerStates(indexed)
+    states = find_states(indexed)
     _join_slots(interpreter, states, leaves)
-    return build_table(interpreter, states, {i: value.dims for i, value in leaves.items()})
+    return build_table(interpreter, indexed, {i: value.dims for i, value in leaves.items()})
 
 
 def _arrays(indexed: IndexedTree[Tree]) -> list[int]:
@@ -102,14 +102,14 @@ def _join_slots(
 
     A schedule-free optimizer keeps the weights for evaluation in such slots.
     """
-    read = [i for i in interpreter.uses.read if i in states.positions]
+    read = [i for i in interpreter.uses.read if i in states.root_of]
     owners: dict[int, list[int]] = {}
     for slot_tree in states.slot_trees if read else ():
-        for slot, suffix in slot_tree.slots.items():
+        for slot, suffix in slot_tree.suffixes.items():
             owners[slot] = [states.index.position[owner + suffix] for owner in slot_tree.owners]
     for slot in read:
-        shape = shape_of(states.leaves[slot])
-        alike = [i for i in owners.get(slot, []) if i in leaves and states.leaves[i].shape == shape]
+        shape = states.shapes[slot]
+        alike = [i for i in owners.get(slot, []) if i in leaves and states.shapes[i] == shape]
         for i in alike:
             interpreter.joiner.merge([leaves[slot].dims, leaves[i].dims])
             interpreter.uses.inherit(i, slot, len(shape))

@@ -3,8 +3,10 @@
 import collections
 from collections.abc import Iterable, Mapping
 
+from varpath._core.index import IndexedTree
 from varpath._core.leaves import shape_of
-from varpath._roles.states import OptimizerStates
+from varpath._core.types import Tree
+from varpath._roles.states import optimizer_leaves
 from varpath._trace.algebra import Dim
 from varpath._trace.copies import count_batch_dims
 from varpath._trace.interpreter import Interpreter
@@ -15,12 +17,12 @@ from varpath._units.units import Place, Units
 
 
 def build_table(
-    interpreter: Interpreter, states: OptimizerStates, dims_of: Mapping[int, Dims]
+    interpreter: Interpreter, indexed: IndexedTree[Tree], dims_of: Mapping[int, Dims]
 ) -> UnitTable:
     """List the free atoms that are used in some leaf, and say why the other axes have none."""
-    indexed, uses = states.indexed, interpreter.uses
+    uses, in_optimizer = interpreter.uses, optimizer_leaves(indexed.index)
     paths = indexed.index.paths
-    paths_of = {i: [paths[i]] for i in uses.read if i not in states.positions}
+    paths_of = {i: [paths[i]] for i in uses.read if i not in in_optimizer}
     for later, first in indexed.aliases().items():
         paths_of.get(first, []).append(paths[later])
 
@@ -51,7 +53,7 @@ def build_table(
     unused = [
         path
         for i, (path, leaf) in enumerate(indexed.by_path().items())
-        if shape_of(leaf) and path not in read and i not in states.positions
+        if shape_of(leaf) and path not in read and i not in in_optimizer
     ]
     return UnitTable(sets, tuple(unused), indexed, _reasons(paths_of, dims_of))
 

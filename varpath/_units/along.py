@@ -12,7 +12,7 @@ from varpath._core.errors import MismatchError, VarpathError
 from varpath._core.index import Index
 from varpath._core.leaves import is_traced
 from varpath._core.types import Array
-from varpath._roles.states import OptimizerStates
+from varpath._roles.states import find_states
 from varpath._select.matchers import Regex, Scope
 from varpath._select.patterns import Pattern, numbered, numbers_in
 from varpath._select.selection import Part, Selection
@@ -86,8 +86,10 @@ def _along_axes(chosen: Indices, axes: AxesLike, typed: object) -> Selector:
 
 def _select_units(chosen: Indices, axes: AxesLike, scope: Scope) -> Selection:
     """Select units along axes."""
-    states, scope = OptimizerStates(scope.indexed), scope.for_all_leaves()
-    found, faults = find_axes(states, axes, lambda keys: (evaluate(key, scope) for key in keys))
+    states, scope = find_states(scope.indexed), scope.for_all_leaves()
+    found, faults = find_axes(
+        scope.indexed, states, axes, lambda keys: (evaluate(key, scope) for key in keys)
+    )
     faults += chosen.faults(scope.indexed, found)
     refuse("cannot select these units", faults, AXIS_FIXES)
     marks = scope.nothing()

@@ -19,8 +19,8 @@ from varpath._core.leaves import describe, shape_of
 from varpath._core.public import PublicClass
 from varpath._core.spelling import parent_of
 from varpath._core.types import Shape, Tree
-from varpath._roles.slots import affected_slots, parameters_of, slot_shape_faults
-from varpath._roles.states import OptimizerStates
+from varpath._roles.slots import affected_slots, slot_shape_faults
+from varpath._roles.states import OptimizerStates, find_states
 from varpath._select.resolve import resolve_some
 from varpath._select.selection import Selection
 from varpath._select.selectors import Selector, as_selector
@@ -121,6 +121,7 @@ def parse_axes(axes: object) -> dict[Selector, tuple[Axis, ...]]:
 
 
 def find_axes(
+    indexed: IndexedTree[Tree],
     states: OptimizerStates,
     axes: AxesLike,
     select: Callable[[list[Selector]], Iterable[Selection]],
@@ -133,7 +134,6 @@ def find_axes(
     `select` evaluates the keys. With `with_slots`, each optimizer slot gets its parameter's axes.
     Without `needs_all`, the tree may lack some leaves of a `Units`.
     """
-    indexed = states.indexed
     named: LeafAxes = {}
     if isinstance(axes, Units):
         named.update(runs_in_tree(axes, indexed, needs_all=needs_all))
@@ -148,7 +148,7 @@ def find_axes(
         named = _without_unitless(states, named) or named
     faults: list[Fault] = []
     if with_slots:
-        named, faults = _add_slots(states, named)
+        named, faults = _add_slots(indexed, states, named)
     found, axis_faults = resolve_axes(indexed, named)
     return found, faults + axis_faults
 
@@ -156,7 +156,7 @@ def find_axes(
 def checked_axes(indexed: IndexedTree[Tree], axes: AxesLike) -> UnitAxes:
     """Evaluate `axes` on a tree, or raise. Of a `Units`, the leaves that are present count."""
     select = functools.partial(resolve_some, indexed=indexed)
-    found, faults = find_axes(OptimizerStates(indexed), axes, select, needs_all=False)
+    found, faults = find_axes(indexed, find_states(indexed), axes, select, needs_all=False)
     refuse("these axes do not count the same units", faults, AXIS_FIXES)
     return found
 
@@ -170,7 +170,7 @@ def _without_unitless(states: OptimizerStates, named: LeafAxes) -> LeafAxes:
     for i, axes in named.items():
         if states.has_no_units(i):
             members = states.members(i)
-            has_members = shape_of(states.leaves[i])[: len(members)] == members
+            has_members = states.shapes[i][: len(members)] == members
             axes = tuple(axis for axis in axes if has_members and 0 <= axis.axis < len(members))
         if axes:
             kept[i] = axes
@@ -192,14 +192,14 @@ def _follow_members(
         members = states.members(positions[0])
         if not members or states.is_declared_unrelated(root):
             continue
-        parameters = [changes.get(i, set()) for i in parameters_of(states, root)] or [set()]
+        parameters = [changes.get(i, set()) for i in states.parameters_of[root]] or [set()]
         shared = {axis for axis in set.intersection(*parameters) if axis.axis < len(members)}
         if not shared:
             continue
         if root.endswith("/opt_state"):  # A train state or an NNX optimizer counts steps here.
             positions += index.below(f"{parent_of(root)}/step")
         for i in positions:
-            if shape_of(states.leaves[i])[: len(members)] == members:
+            if states.shapes[i][: len(members)] == members:
                 named[i] = tuple(shared)
         if all(axes == shared for axes in parameters):
             done.add(root)
@@ -210,9 +210,10 @@ def _from_zero(axis: Axis | Run, ndim: int) -> Axis | Run:
     return dataclasses.replace(axis, axis=axis.axis % ndim) if isinstance(axis, Axis) else axis
 
 
-def _add_slots(states: OptimizerStates, named: LeafAxes) -> tuple[LeafAxes, list[Fault]]:
+def _add_slots(
+    indexed: IndexedTree[Tree], states: OptimizerStates, named: LeafAxes
+) -> tuple[LeafAxes, list[Fault]]:
     """Give each slot its parameter's axes. Report and drop the slots of another shape."""
-    indexed = states.indexed
     changes = {}
     for i, axes in named.items():
         ndim = max(len(shape_of(indexed.leaves[i])), 1)
@@ -231,10 +232,8 @@ def _add_slots(states: OptimizerStates, named: LeafAxes) -> tuple[LeafAxes, list
     # Slots that are named without their parameter can still be checked against each other.
     first_at: dict[tuple[str, str], int] = {}
     for slot_tree in states.slot_trees:
-        for slot, suffix in slot_tree.slots.items():
-            is_settled = (
-                slot in owners or states.positions[slot] in done or states.has_no_units(slot)
-            )
+        for slot, suffix in slot_tree.suffixes.items():
+            is_settled = slot in owners or states.root_of[slot] in done or states.has_no_units(slot)
             if suffix and slot in named and not is_settled:
                 owners[slot] = first_at.setdefault((parent_of(slot_tree.path), suffix), slot)
     faults = slot_shape_faults(indexed, owners)

@@ -16,7 +16,7 @@ from varpath._core.leaves import is_traced
 from varpath._core.placement import sharding_of
 from varpath._core.types import Array, T, Tree
 from varpath._roles.slots import REINITIALISE_OPTIMIZER
-from varpath._roles.states import Optimizers, OptimizerStates
+from varpath._roles.states import Optimizers, OptimizerStates, find_states
 from varpath._select.resolve import resolve_some
 from varpath._units.axes import AXIS_FIXES, AxesLike, LeafRuns, find_axes
 from varpath._units.cutting import Cuts, cut_leaves
@@ -70,16 +70,16 @@ def take(
         )
     check_batch_dims(batch_dims)
     indexed = index_tree(tree)
-    states = OptimizerStates(indexed, optimizers)
+    states = find_states(indexed, optimizers)
     if isinstance(axes, UnitTable):
         pairs = chosen_sets(indices, axes, batch_dims)
-        choices = [_choose(states, own, units, None) for own, units in pairs]
+        choices = [_choose(indexed, states, own, units, None) for own, units in pairs]
         sets = [units for _, units in pairs]
     else:
-        choices = [_choose(states, indices, axes, batch_dims)]
+        choices = [_choose(indexed, states, indices, axes, batch_dims)]
         sets = [axes] if isinstance(axes, Units) else []
     cuts = _cuts_by_leaf(choices)
-    _warn_of_mirror(sets, states, cuts)
+    _warn_of_mirror(sets, indexed, states, cuts)
     refuse(_TITLE, _check_shards(indexed, cuts))
     aliases = indexed.aliases()
     distinct = {i: own for i, own in cuts.items() if cuts.get(aliases.get(i, -1)) is not own}
@@ -88,12 +88,15 @@ def take(
 
 
 def _choose(
-    states: OptimizerStates, indices: Array, axes: AxesLike, batch_dims: int | None
+    indexed: IndexedTree[Tree],
+    states: OptimizerStates,
+    indices: Array,
+    axes: AxesLike,
+    batch_dims: int | None,
 ) -> tuple[LeafRuns, np.ndarray]:
     """Return the runs of one set of units, with their slots, and the units to keep."""
-    indexed = states.indexed
     select = functools.partial(resolve_some, indexed=indexed)
-    found, faults = find_axes(states, axes, select, with_slots=True)
+    found, faults = find_axes(indexed, states, axes, select, with_slots=True)
     chosen = Indices(indices, batch_dims, first_few([indexed.index.paths[i] for i in found.runs]))
     if isinstance(axes, Units):
         check_use(axes, chosen.batch_dims, is_cut=True)
@@ -103,10 +106,12 @@ def _choose(
     return found.runs, chosen.kept()
 
 
-def _warn_of_mirror(sets: list[Units], states: OptimizerStates, cuts: Mapping[int, Cuts]) -> None:
-    unread = unread_arrays(sets[0], states.indexed, {*cuts, *states.positions}) if sets else {}
+def _warn_of_mirror(
+    sets: list[Units], indexed: IndexedTree[Tree], states: OptimizerStates, cuts: Mapping[int, Cuts]
+) -> None:
+    unread = unread_arrays(sets[0], indexed, {*cuts, *states.root_of}) if sets else {}
     for units in sets if unread else ():
-        if mirror := find_mirror(units, states.indexed, unread):
+        if mirror := find_mirror(units, indexed, unread):
             old, new = map(at, mirror)
             warn(
                 f"{new} is laid out like {old}, but fn does not read it, so it is not cut. If it "
