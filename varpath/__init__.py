@@ -22,7 +22,7 @@ from varpath._json.logs import append_jsonl, read_jsonl
 from varpath._measure.matrix import unit_matrix
 from varpath._measure.norms import group_cosines, group_norms, l2_norm
 from varpath._measure.stats import group_stats
-from varpath._roles.slots import with_slots
+from varpath._roles.with_slots import with_slots
 from varpath._select.selectors import Selector, SelectorLike, exact, floating, optional
 from varpath._surgery.resets import reinit, reset
 from varpath._surgery.stacking import stack, unstack

@@ -73,6 +73,7 @@ def test_resetting_a_member_resets_all_of_its_optimizer(name):
     pop, fresh = population(name), population(name, seed=7)
     expected = jax.tree.map(lambda old, new: old.at[1].set(new[1]), pop, fresh)
     zoo.assert_same(vp.reset(pop, vp.along([1], {...: 0}), fresh), expected)
+    zoo.assert_same(vp.reset(pop, vp.with_slots(vp.along([1], {"/params": 0})), fresh), expected)
 
 
 def test_with_slots_reaches_a_members_scalar_statistics():

@@ -1,26 +1,20 @@
-"""Finding the parameter that each optimizer slot belongs to. An ambiguous case is an error."""
+"""Giving each optimizer slot what its parameter gets. An ambiguous case is an error."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
+from typing import Protocol, Self, TypeVar
 
 from varpath._core.compare import Fault, Fixes, refuse
 from varpath._core.errors import at, first_few
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, shape_of
 from varpath._core.spelling import is_under, parent_of
-from varpath._core.types import T, Tree
+from varpath._core.types import Tree
 from varpath._roles.states import (
-    Optimizers,
     OptimizerStates,
     SlotTree,
-    check_optimizers,
-    find_states,
 )
-from varpath._select.matchers import Scope
-from varpath._select.selection import Selection, same_part
-from varpath._select.selectors import Selector, SelectorLike, as_selector, build, evaluate
 
 REINITIALISE_OPTIMIZER = (
     "Change the parameters alone, and initialise this optimizer again from them."
@@ -31,16 +25,82 @@ _DECLARE = (
 )
 
 
-def affected_slots(
-    states: OptimizerStates,
-    changes: Mapping[int, T],
-    same: Callable[[T, T], bool],
-    done: Container[str] = (),
+class Change(Protocol):
+    """What a call does to one leaf: which elements it selects, or along which axes it cuts."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is done to all elements alike, and so suits a leaf of any shape."""
+
+    def same_as(self, other: Self) -> bool:
+        """Tell whether two changes are known to be the same."""
+
+    def on_members(self, count: int) -> Self | None:
+        """Return what is done to whole members, which the first `count` axes index, if anything."""
+
+
+C = TypeVar("C", bound=Change)
+
+
+def follow(
+    indexed: IndexedTree[Tree], states: OptimizerStates, changes: Mapping[int, C]
+) -> tuple[dict[int, C], list[Fault]]:
+    """Return what is done to the optimizers' leaves, and the slots whose shape does not allow it.
+
+    Take three members under `vmap`, with a kernel of shape `(3, 4, 8)`, moments of that shape, and
+    a count of shape `(3,)`. A change along axis 2 goes to the moments alone. A change along axis 0
+    goes to the count too, if all the parameters have it, and to slots of any other shape.
+    """
+    followed, done = _follow_members(states, changes)
+    needs_same_shape = {}
+    for slot, parameter in _owners(states, changes, done).items():
+        change = changes[parameter]
+        on_members = change.on_members(len(states.members(slot)))
+        if change.is_whole or (on_members and on_members.same_as(change)):
+            followed[slot] = change
+        elif not states.has_no_units(slot):
+            followed[slot] = change
+            needs_same_shape[slot] = parameter
+        elif on_members:  # A statistic with one value for each member.
+            followed[slot] = on_members
+    return followed, slot_shape_faults(indexed, needs_same_shape)
+
+
+def _follow_members(
+    states: OptimizerStates, changes: Mapping[int, C]
+) -> tuple[dict[int, C], set[str]]:
+    """Give all of a vmapped optimizer what all its parameters get along the axes of members.
+
+    Also return the states whose parameters get nothing else.
+    """
+    followed: dict[int, C] = {}
+    done = set()
+    for root in states.roots:
+        positions = states.index.below(root)
+        members = states.members(positions[0])
+        if not members or states.is_declared_unrelated(root):
+            continue
+        parameters = states.parameters_of[root]
+        if not (parameters and all(i in changes for i in parameters)):
+            continue
+        first, *others = [changes[i].on_members(len(members)) for i in parameters]
+        if not (first and all(other and other.same_as(first) for other in others)):
+            continue
+        for i in [*positions, *states.step_beside(root)]:
+            if states.shapes[i][: len(members)] == members:
+                followed[i] = first
+        if all(changes[i].same_as(first) for i in parameters):
+            done.add(root)
+    return followed, done
+
+
+def _owners(
+    states: OptimizerStates, changes: Mapping[int, C], done: Container[str]
 ) -> dict[int, int]:
     """Map the position of each slot of a changed parameter to that of the parameter.
 
-    `changes` says what is done to each selected leaf. A slot may have several possible owners,
-    if the `same` is done to all of them. The states in `done` are passed over.
+    A slot may have several possible owners, if the same is done to all of them. The states in
+    `done` are passed over.
     """
     parameters = [i for i in changes if i not in states.root_of]
     owner_of: dict[int, int] = {}
@@ -51,7 +111,7 @@ def affected_slots(
                 continue
             # If a possible owner is not selected, the slot would keep its own selection.
             outcomes = [i if i in changes else slot.position for i in slot.parameters]
-            if all(i in changes and same(changes[i], changes[parameter]) for i in outcomes):
+            if all(i in changes and changes[i].same_as(changes[parameter]) for i in outcomes):
                 owner_of[slot.position] = parameter
             else:
                 owners = first_few(states.nearest_owners(slot.slot_tree), 4)
@@ -119,49 +179,3 @@ def slot_shape_faults(indexed: IndexedTree[Tree], owners: Mapping[int, int]) -> 
         for slot, owner in sorted(owners.items())
         if shape_of(leaves[slot]) != shape_of(leaves[owner])
     ]
-
-
-def with_slots(where: SelectorLike, /, *, optimizers: Optimizers = None) -> Selector:
-    """Select what `where` does, and the optimizer slots of those parameters.
-
-    Args:
-        where: Any selector. If it takes part of a parameter, so it does of each slot.
-        optimizers: `{state's path: its parameters' path}`, for a tree that leaves this open.
-            In a train state, `params` owns `opt_state`. `None` says that a state has no
-            parameters in the tree.
-
-    Raises:
-        MismatchError: When it is used, if a slot may be affected and has no certain owner, or
-            if part of a parameter is selected and its slot has another shape.
-
-    Examples:
-        >>> params = {"b": jnp.ones(2), "w": jnp.ones(3)}
-        >>> state = {"params": params, "opt_state": optax.trace(0.9).init(params)}
-        >>> list(vp.to_dict(state, where=vp.with_slots("/params/w"), sep="/"))
-        ['opt_state/trace/w', 'params/w']
-    """
-    check_optimizers(optimizers)
-    inner, declared = as_selector(where), dict(optimizers or {})
-    select = functools.partial(_select_with_slots, inner, declared)
-    keywords = {"optimizers": declared} if declared else {}
-    return build(select, with_slots, inner, **keywords)
-
-
-def _select_with_slots(inner: Selector, optimizers: Optimizers, scope: Scope) -> Selection:
-    selection = evaluate(inner, scope.for_all_leaves())
-    states = find_states(scope.indexed, optimizers)
-    changes = {i: selection.parts.get(i) for i in selection.positions}
-    marks, parts, in_part = scope.nothing(), {}, {}
-    for slot, owner in affected_slots(states, changes, same_part).items():
-        if owner not in selection.parts:
-            marks[slot] = True
-            continue
-        part = selection.parts[owner]
-        members = range(len(states.members(slot)))
-        if members and all(axis in members for axes, _ in part.lines() for axis in axes):
-            marks[slot], parts[slot] = True, part  # Every slot has these axes, whatever its shape.
-        elif not states.has_no_units(slot):
-            marks[slot], parts[slot], in_part[slot] = True, part, owner
-    faults = slot_shape_faults(scope.indexed, in_part)
-    refuse("cannot select these units in the slots", faults, {"shape": REINITIALISE_OPTIMIZER})
-    return selection | Selection(marks, parts)

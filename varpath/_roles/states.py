@@ -59,9 +59,7 @@ def find_states(indexed: IndexedTree[Tree], optimizers: Optimizers = None) -> "O
     """Return a tree's optimizer states. They are found once for each structure and its shapes."""
     check_optimizers(optimizers)
     index, declared = indexed.index, dict(optimizers or {})
-    forms: tuple[object, ...] = ()
-    if declared or optimizer_leaves(index):
-        forms = tuple(map(_form_of, indexed.leaves))
+    forms = tuple(map(_form_of, indexed.leaves))
     key = (OptimizerStates, forms, tuple(declared.items()))
     return index.cached(key, lambda: OptimizerStates(indexed, declared))
 

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import itertools
 import numbers
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,7 +18,7 @@ from varpath._core.leaves import describe, shape_of
 from varpath._core.public import PublicClass
 from varpath._core.spelling import parent_of
 from varpath._core.types import Shape, Tree
-from varpath._roles.slots import affected_slots, slot_shape_faults
+from varpath._roles.slots import follow, slot_shape_faults
 from varpath._roles.states import OptimizerStates, find_states
 from varpath._select.resolve import resolve_some
 from varpath._select.selection import Selection
@@ -177,37 +176,24 @@ def _without_unitless(states: OptimizerStates, named: LeafAxes) -> LeafAxes:
     return kept
 
 
-def _follow_members(
-    states: OptimizerStates, changes: dict[int, set[Axis | Run]]
-) -> tuple[LeafAxes, set[str]]:
-    """Give all of a vmapped optimizer the member axes along which all its parameters change.
+class _NamedAxes(NamedTuple):
+    """The axes that are named in one leaf, counted from 0, as a `Change`."""
 
-    Also return the states whose parameters change along no other axis.
-    """
-    index = states.index
-    named: LeafAxes = {}
-    done = set()
-    for root in states.roots:
-        positions = list(index.below(root))
-        members = states.members(positions[0])
-        if not members or states.is_declared_unrelated(root):
-            continue
-        parameters = [changes.get(i, set()) for i in states.parameters_of[root]] or [set()]
-        shared = {axis for axis in set.intersection(*parameters) if axis.axis < len(members)}
-        if not shared:
-            continue
-        if root.endswith("/opt_state"):  # A train state or an NNX optimizer counts steps here.
-            positions += index.below(f"{parent_of(root)}/step")
-        for i in positions:
-            if states.shapes[i][: len(members)] == members:
-                named[i] = tuple(shared)
-        if all(axes == shared for axes in parameters):
-            done.add(root)
-    return named, done
+    axes: frozenset[Axis | Run]
+    is_whole: bool = False
+
+    def same_as(self, other: _NamedAxes) -> bool:
+        return self.axes == other.axes
+
+    def on_members(self, count: int) -> _NamedAxes | None:
+        leading = frozenset(axis for axis in self.axes if axis.axis < count)
+        return _NamedAxes(leading) if leading else None
 
 
 def _from_zero(axis: Axis | Run, ndim: int) -> Axis | Run:
-    return dataclasses.replace(axis, axis=axis.axis % ndim) if isinstance(axis, Axis) else axis
+    if isinstance(axis, Axis) and -ndim <= axis.axis < 0:
+        return dataclasses.replace(axis, axis=axis.axis + ndim)
+    return axis
 
 
 def _add_slots(
@@ -216,29 +202,31 @@ def _add_slots(
     """Give each slot its parameter's axes. Report and drop the slots of another shape."""
     changes = {}
     for i, axes in named.items():
-        ndim = max(len(shape_of(indexed.leaves[i])), 1)
-        changes[i] = {_from_zero(axis, ndim) for axis in axes}
-    following, done = _follow_members(states, changes)
-    found = affected_slots(states, changes, operator.eq, done)
-    owners = {slot: owner for slot, owner in found.items() if not states.has_no_units(slot)}
-    # A statistic with one value for each member has the member axes of its parameter.
-    statistics = {
-        slot: tuple(changes[owner]) for slot, owner in found.items() if slot not in owners
-    }
-    slots = {slot: named[owner] for slot, owner in owners.items()}
-    for more in (following, _without_unitless(states, statistics), slots):
-        named = named | {i: named.get(i, ()) + axes for i, axes in more.items()}
+        ndim = len(states.shapes[i])
+        changes[i] = _NamedAxes(frozenset(_from_zero(axis, ndim) for axis in axes))
+    followed, faults = follow(indexed, states, changes)
+    faults += _check_lone_slots(indexed, states, sorted(named.keys() - followed.keys()))
+    extended = dict(named)
+    for i, change in followed.items():
+        extended[i] = (*named.get(i, ()), *change.axes)
+    for fault in faults:
+        extended.pop(indexed.index.position[fault.path], None)
+    return extended, faults
 
-    # Slots that are named without their parameter can still be checked against each other.
-    first_at: dict[tuple[str, str], int] = {}
-    for slot_tree in states.slot_trees:
-        for slot, suffix in slot_tree.suffixes.items():
-            is_settled = slot in owners or states.root_of[slot] in done or states.has_no_units(slot)
-            if suffix and slot in named and not is_settled:
-                owners[slot] = first_at.setdefault((parent_of(slot_tree.path), suffix), slot)
-    faults = slot_shape_faults(indexed, owners)
-    at_fault = {fault.path for fault in faults}
-    return {i: axes for i, axes in named.items() if indexed.index.paths[i] not in at_fault}, faults
+
+def _check_lone_slots(
+    indexed: IndexedTree[Tree], states: OptimizerStates, positions: list[int]
+) -> list[Fault]:
+    """Compare the slots that are named without their parameter with one another."""
+    first_slots: dict[tuple[str, str], int] = {}  # By the state, and the path of the parameter.
+    compared_with = {}
+    for i in positions:
+        if i not in states.slots or states.has_no_units(i):
+            continue
+        slot_tree = states.slots[i].slot_tree
+        if suffix := slot_tree.suffixes[i]:
+            compared_with[i] = first_slots.setdefault((parent_of(slot_tree.path), suffix), i)
+    return slot_shape_faults(indexed, compared_with)
 
 
 def resolve_axes(indexed: IndexedTree[Tree], named: LeafAxes) -> tuple[UnitAxes, list[Fault]]:

@@ -1,0 +1,80 @@
+"""`with_slots`: a selection, together with the optimizer's state for it."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from varpath._core.compare import refuse
+from varpath._core.index import IndexedTree
+from varpath._core.types import Tree
+from varpath._roles.slots import REINITIALISE_OPTIMIZER, follow
+from varpath._roles.states import Optimizers, OptimizerStates, check_optimizers, find_states
+from varpath._select.matchers import Scope
+from varpath._select.selection import Part, Selection, same_part
+from varpath._select.selectors import Selector, SelectorLike, as_selector, build, evaluate
+
+
+def with_slots(where: SelectorLike, /, *, optimizers: Optimizers = None) -> Selector:
+    """Select what `where` does, and the optimizer slots of those parameters.
+
+    Args:
+        where: Any selector. If it takes part of a parameter, so it does of each slot.
+        optimizers: `{state's path: its parameters' path}`, for a tree that leaves this open.
+            In a train state, `params` owns `opt_state`. `None` says that a state has no
+            parameters in the tree.
+
+    Raises:
+        MismatchError: When it is used, if a slot may be affected and has no certain owner, or
+            if part of a parameter is selected and its slot has another shape.
+
+    Examples:
+        >>> params = {"b": jnp.ones(2), "w": jnp.ones(3)}
+        >>> state = {"params": params, "opt_state": optax.trace(0.9).init(params)}
+        >>> list(vp.to_dict(state, where=vp.with_slots("/params/w"), sep="/"))
+        ['opt_state/trace/w', 'params/w']
+    """
+    check_optimizers(optimizers)
+    inner, declared = as_selector(where), dict(optimizers or {})
+    select = functools.partial(_select_with_slots, inner, declared)
+    keywords = {"optimizers": declared} if declared else {}
+    return build(select, with_slots, inner, **keywords)
+
+
+def _select_with_slots(inner: Selector, optimizers: Optimizers, scope: Scope) -> Selection:
+    selection = evaluate(inner, scope.for_all_leaves())
+    states = find_states(scope.indexed, optimizers)
+    return selection | select_slots(scope.indexed, states, selection)
+
+
+def select_slots(
+    indexed: IndexedTree[Tree], states: OptimizerStates, selection: Selection
+) -> Selection:
+    """Select in each slot the elements that are selected in its parameter."""
+    changes = {i: _Selected(selection.parts.get(i)) for i in selection.positions}
+    followed, faults = follow(indexed, states, changes)
+    refuse("cannot select these units in the slots", faults, {"shape": REINITIALISE_OPTIMIZER})
+    marks = np.zeros_like(selection.marks)
+    marks[list(followed)] = True
+    return Selection(marks, {i: change.part for i, change in followed.items() if change.part})
+
+
+class _Selected(NamedTuple):
+    """The selected elements of one leaf, as a `Change`."""
+
+    part: Part | None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.part is None
+
+    def same_as(self, other: _Selected) -> bool:
+        return same_part(self.part, other.part)
+
+    def on_members(self, count: int) -> _Selected | None:
+        if self.part is None or not count:
+            return None
+        has_other_axes = any(max(axes, default=0) >= count for axes, _ in self.part.lines())
+        return None if has_other_axes else self
