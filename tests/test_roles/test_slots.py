@@ -289,3 +289,11 @@ def test_bad_optimizers_are_refused():
         repr(vp.with_slots("w", optimizers={"/a": "/b"}))
         == "with_slots('w', optimizers={'/a': '/b'})"
     )
+
+
+def test_a_named_tuples_name_changes_nothing():
+    class EnvState(typing.NamedTuple):
+        reward: jax.Array
+
+    cut = vp.take({"p": P, "env": EnvState(P["w"])}, ORDER, {"/p": 0})
+    assert (cut["p"]["w"].tolist(), cut["env"].reward.tolist()) == (ORDER, [0, 1, 2])

@@ -301,7 +301,7 @@ class OptimizerStates:
             if self.is_declared_unrelated(node.path):
                 continue
             for field in self.children.get(node.path, []):
-                if field in self.index.position and "State" not in node.type.__name__:
+                if field in self.index.position:
                     continue  # A single array may have a parameter's shape by chance.
                 slot_tree = self.slot_tree_at(field)
                 owners = [o for o in slot_tree.owners if self.fits(slot_tree.suffixes, o)]
