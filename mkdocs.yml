@@ -10,6 +10,7 @@ nav:
   - Tutorial: tutorial.md
   - Training:
       - Paths and selectors: selectors.md
+      - Weights and other roles: roles.md
       - Training recipes: recipes.md
       - Resets: resets.md
       - Finding and removing units: units.md

@@ -64,7 +64,7 @@ def test_every_public_name_is_documented():
     for name, thing in public():
         if name in vp.__all__:
             assert re.search(rf"^::: varpath\.{name}$|`varpath\.{name}`", reference, re.M), name
-        if name not in ("__version__", "SelectorLike", "floating"):
+        if name not in ("__version__", "SelectorLike", "floating", "weights"):
             assert thing.__doc__, name
         if inspect.isfunction(thing) and not name.endswith("__call__"):
             assert ">>> " in thing.__doc__, name

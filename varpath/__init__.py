@@ -22,6 +22,7 @@ from varpath._json.logs import append_jsonl, read_jsonl
 from varpath._measure.matrix import unit_matrix
 from varpath._measure.norms import group_cosines, group_norms, l2_norm
 from varpath._measure.stats import group_stats
+from varpath._roles.roles import weights
 from varpath._roles.with_slots import with_slots
 from varpath._select.selectors import Selector, SelectorLike, exact, floating, optional
 from varpath._surgery.resets import reinit, reset
@@ -102,12 +103,13 @@ __all__ = [
     "unstack",
     "update",
     "var_util",
+    "weights",
     "with_slots",
     "write_json",
 ]
 
 # Tracebacks then show the public names, and pickles store them, so the insides are free to move.
-for _name in set(__all__) - {"SelectorLike", "__version__", "floating", "var_util"}:
+for _name in set(__all__) - {"SelectorLike", "__version__", "floating", "var_util", "weights"}:
     if not isinstance(globals()[_name], _PublicClass):
         globals()[_name].__module__ = __name__
 

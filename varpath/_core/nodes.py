@@ -61,11 +61,19 @@ def is_box(node: Tree) -> bool:
 
 
 def is_flax(cls: type, module: str, *names: str) -> bool:
-    """Tell whether a class is one of Flax's, without importing Flax, which is slow.
+    """Tell whether a class is one of Flax's."""
+    return _is_from(cls, f"flax.{module}", names)
 
-    No such class can exist before the program has imported its module.
-    """
-    loaded = sys.modules.get(f"flax.{module}")
+
+def is_equinox(cls: type, *names: str) -> bool:
+    """Tell whether a class is Equinox's `Module`, or one of the classes in `equinox.nn`."""
+    return _is_from(cls, "equinox", names) or _is_from(cls, "equinox.nn", names)
+
+
+def _is_from(cls: type, module: str, names: Sequence[str]) -> bool:
+    # The module may be absent, or slow to import. None of its classes can exist before the
+    # program has imported it.
+    loaded = sys.modules.get(module)
     return any(issubclass(cls, getattr(loaded, name, ())) for name in names)
 
 

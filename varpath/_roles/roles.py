@@ -1,0 +1,117 @@
+"""Each leaf's role: optimizer state, model state, a setting or a weight."""
+
+import dataclasses
+import pkgutil
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from varpath._core.index import Index, IndexedTree
+from varpath._core.leaves import is_abstract, is_python_number, is_traced
+from varpath._core.nodes import is_equinox, is_flax
+from varpath._core.spelling import parent_of
+from varpath._core.types import Tree
+from varpath._roles.states import optimizer_leaves
+from varpath._select.matchers import Floating
+from varpath._select.selectors import build
+
+_COLLECTIONS = frozenset({"batch_stats", "cache", "intermediates"})
+_SCALAR_TYPES = frozenset({"bool", "float", "int", "None"})
+
+
+def optimizer_state(index: Index) -> frozenset[int]:
+    """Return the positions of the optimizers' leaves."""
+
+    def compute() -> frozenset[int]:
+        positions = set(optimizer_leaves(index))
+        for node in index.nodes:
+            if is_flax(node.type, "nnx", "OptState"):  # Such as an NNX optimizer's step.
+                positions.update(range(node.start, node.stop))
+        return frozenset(positions)
+
+    return index.cached(optimizer_state, compute)
+
+
+def model_state(index: Index) -> frozenset[int]:
+    """Return the positions of the model's statistics, caches and the like."""
+
+    def compute() -> frozenset[int]:
+        positions: set[int] = set()
+        for node in index.nodes:
+            if _is_state_type(node.type):
+                positions.update(range(node.start, node.stop))
+        for path in _state_collections(index):
+            positions.update(index.below(path))
+        return frozenset(positions - optimizer_state(index))
+
+    return index.cached(model_state, compute)
+
+
+def _is_state_type(cls: type) -> bool:
+    if is_flax(cls, "nnx", "Variable"):
+        return not is_flax(cls, "nnx", "Param")
+    return is_equinox(cls, "State", "StateIndex")
+
+
+def _state_collections(index: Index) -> Iterator[str]:
+    """Yield the paths of linen's collections of state.
+
+    A layer may be named `cache` too, so that key counts only beside other collections.
+    """
+    for path in index.spans:
+        holder, _, key = path.rpartition("/")
+        if key not in ("batch_stats", "cache") or "params" in holder.split("/"):
+            continue
+        siblings = {other.rpartition("/")[2] for other in index.spans if parent_of(other) == holder}
+        if key == "batch_stats" or "params" in siblings or siblings - {""} <= _COLLECTIONS:
+            yield path
+
+
+def settings(indexed: IndexedTree[Tree]) -> list[int]:
+    """Return the positions of the Python scalars in Equinox modules, such as a dropout rate."""
+    index = indexed.index
+    positions = []
+    for i, is_declared_scalar in index.cached(settings, lambda: _module_fields(index)).items():
+        leaf = indexed.leaves[i]
+        # Plain `jit` and `eval_shape` make an array of a scalar. Its declaration still shows it.
+        may_be_scalar = is_declared_scalar and (is_traced(leaf) or is_abstract(leaf))
+        if is_python_number(leaf) or (may_be_scalar and leaf.shape == ()):
+            positions.append(i)
+    return positions
+
+
+def _module_fields(index: Index) -> dict[int, bool]:
+    """Map each leaf that is a field of an Equinox module to whether it is declared a scalar."""
+    fields = {}
+    for node in index.nodes:
+        if not is_equinox(node.type, "Module"):
+            continue
+        for field in dataclasses.fields(node.type):
+            position = index.position.get(f"{node.path}/{field.name}")
+            if position is not None:
+                fields[position] = _names_scalars(field.type)
+    return fields
+
+
+def _names_scalars(annotation: object) -> bool:
+    """Tell whether an annotation, which may be text, is `float`, `int | None` or the like."""
+    text = annotation.__name__ if isinstance(annotation, type) else str(annotation)
+    names = set(re.findall(r"\w+", text)) - {"typing", "Optional", "Union"}
+    return names <= _SCALAR_TYPES
+
+
+def weight_marks(indexed: IndexedTree[Tree]) -> np.ndarray:
+    """Mark the floating and complex leaves that have no other role."""
+    marks = Floating().mark(indexed)
+    index = indexed.index
+    marks[[*optimizer_state(index), *model_state(index), *settings(indexed)]] = False
+    return marks
+
+
+class _Weights(Floating):
+    def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
+        return weight_marks(indexed)
+
+
+weights = build(_Weights().select, pkgutil.resolve_name, "varpath:weights")
