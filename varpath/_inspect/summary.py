@@ -25,6 +25,7 @@ from varpath._core.spelling import natural_order
 from varpath._core.tables import Table
 from varpath._core.types import Leaf, Tree
 from varpath._measure.stats import statistics_of
+from varpath._roles.roles import settings
 from varpath._select.groups import Groups, groups_by_path
 from varpath._select.resolve import resolve
 from varpath._select.selection import Part
@@ -64,7 +65,8 @@ class _Entry(NamedTuple):
 
 def _entries(indexed: IndexedTree[Tree], where: SelectorLike) -> dict[int, _Entry]:
     selection = resolve(where, indexed)
-    group = Groups([""], (selection.positions,), [selection.parts]).without_aliases(indexed)
+    group = Groups([""], (selection.positions,), [selection.parts])
+    group = group.without(settings(indexed)).without_aliases(indexed)
     (positions,), (parts,) = group.members, group.parts or [{}]
     check_measurable(indexed.by_path(positions))
     paths, leaves = indexed.index.paths, indexed.leaves
@@ -75,7 +77,7 @@ def size(tree: Tree, /, *, where: SelectorLike = None) -> int:
     """Count the selected elements of the numeric leaves. A scalar is 1.
 
     Args:
-        tree: Any pytree. PRNG keys, text and functions count for nothing.
+        tree: Any pytree. PRNG keys, text, functions and settings count for nothing.
         where: The leaves, or parts of leaves, to count; all by default.
 
     Raises:

@@ -21,6 +21,7 @@ from varpath._core.leaves import (
 from varpath._core.placement import in_device_memory, private_copy, why_masked
 from varpath._core.types import Leaf, Tree
 from varpath._measure.reductions import Member, operands_of
+from varpath._roles.roles import settings
 from varpath._roles.states import optimizer_leaves
 from varpath._select.groups import Groups
 from varpath._select.selection import Part
@@ -73,6 +74,7 @@ def measure_groups(
     `other` has a second tree's leaves, at the same positions.
     """
     check_batch_dims(batch_dims)
+    groups = groups.without(settings(indexed))
     if batch_dims:
         _check_batches(indexed, groups, batch_dims, kept or {})
     if kept:

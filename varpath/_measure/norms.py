@@ -28,6 +28,7 @@ from varpath._measure.reductions import (
     safe_sqrt,
     sum_of_squares,
 )
+from varpath._roles.roles import settings
 from varpath._select.groups import Groups, GroupsLike, find_groups, one_group
 from varpath._select.selectors import SelectorLike
 from varpath._units.axes import AxesLike
@@ -181,7 +182,9 @@ def group_cosines(
 
 def _counterparts(a: IndexedTree[Tree], groups: Groups, b: IndexedTree[Tree]) -> list[Leaf]:
     """Return `b`'s leaves in `a`'s order, after checking those that will be measured."""
-    grouped, theirs = a.by_path(groups.positions), b.by_path()
+    grouped, theirs = a.by_path(groups.without(settings(a)).positions), b.by_path()
+    for path in b.by_path(settings(b)):
+        del theirs[path]
     ours = {path: leaf for path, leaf in grouped.items() if kind_of(leaf) in FLOATING}
     floats = {path: leaf for path, leaf in theirs.items() if kind_of(leaf) in FLOATING}
     faults = compare_paths(ours, floats, lambda path: path in grouped or path not in a.index.spans)

@@ -1,7 +1,7 @@
 """Groups of leaves: by name, by the start of their paths, or by the sub-tree that matches."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from varpath._core.errors import VarpathError, brief
@@ -42,6 +42,14 @@ class Groups(NamedTuple):
             members.append(kept)
             every_parts.append(parts)
         return Groups(self.names, tuple(members), every_parts if any(every_parts) else ())
+
+    def without(self, dropped: Collection[int]) -> "Groups":
+        """Take the leaves at some positions out of every group."""
+        if not dropped:
+            return self
+        unwanted = set(dropped)
+        members = tuple(tuple(i for i in group if i not in unwanted) for group in self.members)
+        return self._replace(members=members)
 
     def without_aliases(self, indexed: IndexedTree[Tree]) -> "Groups":
         """Keep one path of each shared NNX variable in a group, with all that is selected of it."""

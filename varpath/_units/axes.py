@@ -18,6 +18,7 @@ from varpath._core.leaves import describe, shape_of
 from varpath._core.public import PublicClass
 from varpath._core.spelling import parent_of
 from varpath._core.types import Shape, Tree
+from varpath._roles.roles import settings
 from varpath._roles.slots import follow, slot_shape_faults
 from varpath._roles.states import OptimizerStates, find_states
 from varpath._select.resolve import resolve_some
@@ -144,6 +145,8 @@ def find_axes(
         for selection, entry in zip(select(list(parsed)), parsed.values(), strict=True):
             for i in selection.whole(indexed.index.paths, fix).positions:
                 named[i] = named.get(i, ()) + entry
+        for i in settings(indexed):
+            named.pop(i, None)
         named = _without_unitless(states, named) or named
     faults: list[Fault] = []
     if with_slots:

@@ -25,6 +25,7 @@ from varpath._core.leaves import (
     check_measurable,
     content_of,
     describe,
+    is_python_number,
     kind_of,
     spec_of,
 )
@@ -33,6 +34,7 @@ from varpath._core.public import PublicClass
 from varpath._core.sharing import SharedNodes, share
 from varpath._core.spelling import is_under
 from varpath._core.types import Array, Leaf, Tree
+from varpath._roles.roles import settings
 from varpath._select.resolve import refuse_empty, resolve, whole_leaves
 from varpath._select.selectors import SelectorLike, may_be_empty
 from varpath._vector.join import join
@@ -79,6 +81,9 @@ class FlatView(metaclass=PublicClass):
     ) -> None:
         indexed = index_tree(template)
         floating = [kind_of(leaf) in FLOATING for leaf in indexed.leaves]
+        is_setting = set(settings(indexed))
+        for i in is_setting:
+            floating[i] = False
         fix = "Build the view from whole leaves, and find the part in it with view.indices(where)."
         selected = whole_leaves(where, indexed, fix)
         check_measurable(indexed.by_path(selected))
@@ -86,7 +91,7 @@ class FlatView(metaclass=PublicClass):
         self._chosen = [i for i in selected if floating[i]]
         if not self._chosen:
             _refuse_empty_vector(where, indexed, selected)
-        self._skipped = [i for i in selected if not floating[i]]
+        self._skipped = [i for i in selected if not (floating[i] or i in is_setting)]
         self._layout = lay_out(indexed.by_path(self._chosen), dtype, ties)
         self._treedef = indexed.treedef
         self._index = indexed.index
@@ -164,6 +169,7 @@ class FlatView(metaclass=PublicClass):
         abstract = self._abstract.by_path()
         expected = {leaf_slice.path: abstract[leaf_slice.path] for leaf_slice in self._layout.owned}
         weights = {path for path, leaf in found.items() if _has_weights(leaf)}
+        weights -= indexed.by_path(settings(indexed)).keys()
         faults = compare_paths(expected, found, lambda p: p in weights and self._is_unknown(p))
         for path in (self._index.paths[i] for i in self._skipped):
             if path in weights:
@@ -399,9 +405,12 @@ def destructure(
     view = FlatView(tree, where, dtype=dtype, ties=ties)
     slices = view.slices
     data, static = [], []
-    for path, leaf in index_tree(tree).by_path().items():
-        # `jit` cannot trace a function, and tracing a flag would break the `if` that reads it.
-        is_static = spec_of(leaf) is None or isinstance(leaf, bool)
+    indexed = index_tree(tree)
+    setting_paths = indexed.by_path(settings(indexed))
+    for path, leaf in indexed.by_path().items():
+        # `jit` cannot trace a function, and tracing a setting would break the `if` that reads it.
+        is_setting = isinstance(leaf, bool) or (path in setting_paths and is_python_number(leaf))
+        is_static = spec_of(leaf) is None or is_setting
         data.append(None if is_static or path in slices else leaf)
         static.append(leaf if is_static else None)
     return view.flatten(tree), Restructure(view, data, tuple(static))
