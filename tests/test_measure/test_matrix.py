@@ -52,7 +52,7 @@ def test_the_rows_have_the_norms_of_the_units(batch_dims):
 @pytest.mark.parametrize(
     ("tree", "where", "message", "fix"),
     [
-        (zoo.train_state(), None, "mixes its weights with optimizer state", "/params"),
+        (zoo.train_state(), None, "would mix its weights with optimizer state", "/params"),
         (zoo.params() | {"a": {"body": np.arange(13)}}, None, "where=floating", vp.floating),
         (zoo.params(), "head/bias", "no leaf in common", None),
     ],

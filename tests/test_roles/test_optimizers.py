@@ -94,10 +94,10 @@ def test_with_slots_reaches_a_members_scalar_statistics():
         lambda state, keep: vp.group_stats(state, {"w": list(keep)}, keep=keep)["w"]["norm"],
     ],
 )
-def test_a_score_that_mixes_weights_and_slots_warns(measure):
+def test_a_score_that_mixes_weights_and_slots_is_refused(measure):
     params = {"w": jnp.array([[0.9, 2.0]])}
     state = {"params": params, "opt_state": optax.adagrad(0.1).init(params)}
-    with pytest.warns(vp.VarpathWarning, match="sum_of_squares/w.*'/params/hidden'"):
+    with pytest.raises(vp.MismatchError, match="sum_of_squares/w.*'/params/hidden'"):
         measure(state, {"w": 1})
     np.testing.assert_allclose(measure(state, {"/params/w": 1}), [0.9, 2.0], rtol=1e-6)
     np.testing.assert_allclose(measure(state, {"sum_of_squares": 1}), [0.1, 0.1], rtol=1e-6)

@@ -2,13 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 
 from varpath._core.compare import Fault, check_batch_dims, refuse, shared_batch
-from varpath._core.errors import MismatchError, NoMatchError, first_few, warn
+from varpath._core.errors import MismatchError, NoMatchError, first_few
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import (
     FLOATING,
@@ -22,10 +22,9 @@ from varpath._core.placement import in_device_memory, private_copy, why_masked
 from varpath._core.types import Leaf, Tree
 from varpath._measure.reductions import Member, operands_of
 from varpath._roles.roles import settings
-from varpath._roles.states import optimizer_leaves
 from varpath._select.groups import Groups
 from varpath._select.selection import Part
-from varpath._units.axes import AxesLike, LeafRuns, checked_axes
+from varpath._units.axes import LeafRuns
 from varpath._units.runs import Run
 
 # Leaves up to this many elements are joined and reduced together, which compiles five times
@@ -79,8 +78,6 @@ def measure_groups(
         _check_batches(indexed, groups, batch_dims, kept or {})
     if kept:
         _check_kept(indexed, groups, kept)
-        if message := why_mixed_with_slots(indexed, groups.members, kept):
-            warn(message)
     groups = groups.without_aliases(indexed)
     is_one_range = len(groups.members) == 1 and isinstance(groups.members[0], range)
     used = groups.members[0] if is_one_range else tuple(groups.positions)
@@ -205,36 +202,6 @@ def _check_kept(indexed: IndexedTree[Tree], groups: Groups, kept: LeafRuns) -> N
             faults += [Fault("value", path, f"is in group {name!r}") for path in unnamed]
     fix = "Name an axis of each in keep, or give them a group of their own."
     refuse("keep names only part of a group, and not these", faults, {"value": fix})
-
-
-def why_mixed_with_slots(
-    indexed: IndexedTree[Tree], groups: Iterable[Sequence[int]], kept: LeafRuns
-) -> str | None:
-    """Explain that a unit's score would add its optimizer slots to its weights, if it would."""
-    in_states = optimizer_leaves(indexed.index)
-    for positions in groups if in_states else ():
-        measured = [i for i in _floating(indexed, positions) if i in kept]
-        slots = [indexed.index.paths[i] for i in measured if i in in_states]
-        if 0 < len(slots) < len(measured):
-            return (
-                f"each unit's value mixes its weights with optimizer state: {first_few(slots)}. "
-                "Anchor the selectors at the parameters, as in '/params/hidden', or pass the "
-                "parameters alone. Measure the slots in a call of their own."
-            )
-    return None
-
-
-def kept_axes(indexed: IndexedTree[Tree], keep: AxesLike | None) -> LeafRuns | None:
-    """Evaluate `keep`."""
-    if keep is None:
-        return None
-    runs = checked_axes(indexed, keep).runs
-    # A shared variable is measured at one of its paths, along the axes that any of them names.
-    aliases = {later: first for later, first in indexed.aliases().items() if later in runs}
-    for later, first in aliases.items():
-        if first in runs:
-            runs[first] = tuple(sorted({*runs[first], *runs[later]}))
-    return {i: runs.get(aliases.get(i, i), own) for i, own in runs.items()}
 
 
 def why_empty(indexed: IndexedTree[Tree], positions: Sequence[int]) -> str | None:

@@ -12,11 +12,12 @@ from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import FLOATING, describe, kind_of
 from varpath._core.placement import unshard
 from varpath._core.types import Tree
-from varpath._measure.groups import Measure, kept_axes, measure_groups, why_mixed_with_slots
+from varpath._measure.groups import Measure, measure_groups
 from varpath._measure.reductions import Operand
+from varpath._measure.scores import scored
 from varpath._select.groups import Groups, find_groups
 from varpath._select.selectors import SelectorLike
-from varpath._units.axes import AxesLike, LeafRuns
+from varpath._units.axes import AxesLike
 
 
 def unit_matrix(
@@ -46,17 +47,17 @@ def unit_matrix(
                [2., 4., 6.]], dtype=float32)
     """
     indexed = index_tree(tree)
-    kept = kept_axes(indexed, axes) or {}
-    group = find_groups(0, indexed, where=where)
+    group, kept = scored(indexed, find_groups(0, indexed, where=where), axes)
+    kept = kept or {}
     paths = indexed.index.paths
     used = sorted(kept.keys() & group.positions, key=paths.__getitem__)
-    _check_leaves(indexed, used, kept)
+    _check_leaves(indexed, used)
     group = Groups([""], (tuple(used),), group.parts)
     (matrix,) = measure_groups(Measure(_rows, may_join=False), indexed, group, kept, batch_dims)
     return jnp.asarray(matrix)
 
 
-def _check_leaves(indexed: IndexedTree[Tree], used: list[int], kept: LeafRuns) -> None:
+def _check_leaves(indexed: IndexedTree[Tree], used: list[int]) -> None:
     if not used:
         raise MismatchError(
             "`axes` and `where` have no leaf in common, so the rows would be empty."
@@ -68,8 +69,6 @@ def _check_leaves(indexed: IndexedTree[Tree], used: list[int], kept: LeafRuns) -
     ]
     fix = "Convert them with astype(), or leave them out with where=floating."
     refuse("a unit's weights are floating or complex, but these are not", faults, {"dtype": fix})
-    if message := why_mixed_with_slots(indexed, [used], kept):
-        raise MismatchError(message)
 
 
 def _rows(operands: list[Operand], _: None) -> jax.Array:

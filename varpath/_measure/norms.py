@@ -12,14 +12,7 @@ from varpath._core.errors import MismatchError, warn
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import FLOATING, describe, kind_of, shape_of
 from varpath._core.types import Leaf, Tree
-from varpath._measure.groups import (
-    Measure,
-    by_name,
-    kept_axes,
-    measure_groups,
-    refuse_non_floating,
-    why_empty,
-)
+from varpath._measure.groups import Measure, by_name, measure_groups, refuse_non_floating, why_empty
 from varpath._measure.reductions import (
     Operand,
     Reduction,
@@ -28,6 +21,7 @@ from varpath._measure.reductions import (
     safe_sqrt,
     sum_of_squares,
 )
+from varpath._measure.scores import scored
 from varpath._roles.roles import settings
 from varpath._select.groups import Groups, GroupsLike, find_groups, one_group
 from varpath._select.selectors import SelectorLike
@@ -65,7 +59,7 @@ def l2_norm(
     """
     indexed = index_tree(tree)
     group = one_group(where, indexed, fixed_shape=bool(batch_dims or keep))
-    kept = kept_axes(indexed, keep)
+    group, kept = scored(indexed, group, keep)
     if kept is not None:
         group = group._replace(members=(tuple(i for i in group.members[0] if i in kept),))
     measure = Measure(_norm, bool(squared))
@@ -118,7 +112,7 @@ def group_norms(
     """
     indexed = index_tree(tree)
     found = find_groups(groups, indexed, fixed_shape=bool(batch_dims or keep), where=where)
-    kept = kept_axes(indexed, keep)
+    found, kept = scored(indexed, found, keep)
     norms = measure_groups(Measure(_norm, bool(squared)), indexed, found, kept, batch_dims)
     return by_name(found, groups, norms, lambda number: _zero(indexed, found.members[number]))
 
@@ -170,7 +164,7 @@ def group_cosines(
     indexed = index_tree(a)
     found = find_groups(groups, indexed, fixed_shape=bool(batch_dims or keep), where=where)
     other = _counterparts(indexed, found, index_tree(b))
-    kept = kept_axes(indexed, keep)
+    found, kept = scored(indexed, found, keep)
     results = measure_groups(Measure(_cosine), indexed, found, kept, batch_dims, other)
 
     def empty(number: int) -> jax.Array:

@@ -14,7 +14,7 @@ from varpath._core.errors import MismatchError, VarpathError, brief, first_few, 
 from varpath._core.index import Index, IndexedTree, index_tree
 from varpath._core.leaves import kind_of
 from varpath._core.types import Leaves, Tree
-from varpath._measure.groups import Measure, by_name, kept_axes, measure_groups, refuse_non_floating
+from varpath._measure.groups import Measure, by_name, measure_groups, refuse_non_floating
 from varpath._measure.reductions import (
     Operand,
     Reduction,
@@ -23,6 +23,7 @@ from varpath._measure.reductions import (
     safe_sqrt,
     sum_of_squares,
 )
+from varpath._measure.scores import scored
 from varpath._select.groups import Groups, GroupsLike, find_groups
 from varpath._select.selection import Part
 from varpath._select.selectors import SelectorLike
@@ -71,7 +72,7 @@ def group_stats(
     found = find_groups(groups, indexed, fixed_shape=bool(batch_dims or keep), where=where)
     if {"min", "max"} & {*names}:
         _refuse_complex(indexed, found)
-    kept = kept_axes(indexed, keep)
+    found, kept = scored(indexed, found, keep)
     results = measure_groups(Measure(_compute, names), indexed, found, kept, batch_dims)
 
     def empty(number: int) -> tuple[jax.Array, ...]:

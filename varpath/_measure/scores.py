@@ -1,0 +1,64 @@
+"""Which leaves count when each unit gets a value of its own."""
+
+from collections.abc import Sequence
+
+from varpath._core.errors import MismatchError, first_few
+from varpath._core.index import IndexedTree
+from varpath._core.leaves import FLOATING, kind_of
+from varpath._core.types import Leaf, Tree
+from varpath._roles.roles import model_state, weight_marks
+from varpath._roles.states import optimizer_leaves
+from varpath._select.groups import Groups
+from varpath._units.axes import AxesLike, LeafRuns, checked_axes
+from varpath._units.runs import Run
+from varpath._units.units import Units
+
+
+def kept_axes(indexed: IndexedTree[Tree], keep: AxesLike | None) -> LeafRuns | None:
+    """Evaluate `keep`."""
+    if keep is None:
+        return None
+    runs = checked_axes(indexed, keep).runs
+    # A shared variable is measured at one of its paths, along the axes that any of them names.
+    aliases = {later: first for later, first in indexed.aliases().items() if later in runs}
+    for later, first in aliases.items():
+        if first in runs:
+            runs[first] = tuple(sorted({*runs[first], *runs[later]}))
+    return {i: runs.get(aliases.get(i, i), own) for i, own in runs.items()}
+
+
+def scored(
+    indexed: IndexedTree[Tree], groups: Groups, keep: AxesLike | None
+) -> tuple[Groups, LeafRuns | None]:
+    """Evaluate `keep`, and take the running statistics out of each group that has weights."""
+    runs = kept_axes(indexed, keep)
+    if runs is None:
+        return groups, None
+    statistics = model_state(indexed.index) & runs.keys()
+    if not isinstance(keep, Units):
+        # A statistic has its channels last. An earlier axis counts layers, which are no units.
+        statistics = frozenset(i for i in statistics if _has_last_axis(indexed.leaves[i], runs[i]))
+    is_weight = weight_marks(indexed)
+    members = []
+    for positions in groups.members:
+        _refuse_mixed_with_slots(indexed, [i for i in positions if i in runs])
+        if any(is_weight[i] and i in runs for i in positions):
+            positions = tuple(i for i in positions if i not in statistics)
+        members.append(positions)
+    return groups._replace(members=tuple(members)), runs
+
+
+def _has_last_axis(leaf: Leaf, runs: Sequence[Run]) -> bool:
+    return any(run.axis == leaf.ndim - 1 for run in runs)
+
+
+def _refuse_mixed_with_slots(indexed: IndexedTree[Tree], positions: Sequence[int]) -> None:
+    in_optimizer = optimizer_leaves(indexed.index)
+    floating = [i for i in positions if kind_of(indexed.leaves[i]) in FLOATING]
+    slots = [indexed.index.paths[i] for i in floating if i in in_optimizer]
+    if 0 < len(slots) < len(floating):
+        raise MismatchError(
+            f"each unit's value would mix its weights with optimizer state: {first_few(slots)}. "
+            "Pass where=weights, or anchor the selectors at the parameters, as in "
+            "'/params/hidden'. Measure the slots in a call of their own."
+        )
