@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import zoo
 from jax.test_util import check_grads
@@ -214,15 +215,17 @@ def test_refusals(call, message):
         call()
 
 
-def test_a_norm_of_integers_alone_warns():
+def test_a_norm_of_integers_alone_is_refused():
     for call in (
         lambda: vp.l2_norm(INTS, where="q"),
         lambda: vp.l2_norm([INTS["q"]]),
+        lambda: vp.l2_norm({"count": 3}),
         lambda: vp.group_norms(INTS, {"q": "q"})["q"],
     ):
-        with pytest.warns(vp.VarpathWarning, match="the norm is 0.*floating"):
-            assert call() == 0
-    assert vp.l2_norm(INTS, where="q" & vp.floating) == vp.l2_norm({"count": 3}) == 0
+        with pytest.raises(vp.MismatchError, match=r"no norm.*optional\(floating\)"):
+            call()
+    assert vp.l2_norm(INTS, where="q" & vp.optional(vp.floating)) == 0
+    assert vp.l2_norm(optax.sgd(optax.constant_schedule(1)).init({"w": jnp.ones(2)})) == 0
 
 
 def test_each_function_keeps_its_order_of_groups():

@@ -209,10 +209,10 @@ def why_empty(indexed: IndexedTree[Tree], positions: Sequence[int]) -> str | Non
     numeric = [i for i in positions if kind_of(indexed.leaves[i]) in NUMERIC]
     if not numeric:
         return None
+    paths = first_few([indexed.index.paths[i] for i in numeric])
     return (
-        f"only floating and complex leaves are measured, and none is among "
-        f"{first_few([indexed.index.paths[i] for i in numeric])}. Convert them with astype(), "
-        "or leave them out with `where & floating`."
+        f"only floating and complex arrays are measured, and none is among {paths}. Convert them "
+        "with jnp.asarray(x, float). To leave them out, use `where & optional(floating)`."
     )
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from varpath._core.compare import Fault, compare_paths, refuse
-from varpath._core.errors import MismatchError, warn
+from varpath._core.errors import MismatchError
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import FLOATING, describe, kind_of, shape_of
 from varpath._core.types import Leaf, Tree
@@ -22,7 +22,7 @@ from varpath._measure.reductions import (
     sum_of_squares,
 )
 from varpath._measure.scores import scored
-from varpath._roles.roles import settings
+from varpath._roles.roles import optimizer_state, settings
 from varpath._select.groups import Groups, GroupsLike, find_groups, one_group
 from varpath._select.selectors import SelectorLike
 from varpath._units.axes import AxesLike
@@ -51,7 +51,7 @@ def l2_norm(
 
     Raises:
         NoMatchError: If part of `where` matches nothing.
-        MismatchError: If the leaves do not share `batch_dims` leading axes.
+        MismatchError: If the leaves do not share `batch_dims` leading axes, or are all integers.
 
     Examples:
         >>> float(vp.l2_norm({"w": jnp.array([3.0, 4.0]), "step": 100}))
@@ -72,8 +72,8 @@ def l2_norm(
         raise MismatchError(
             f"`keep=` matches no selected floating leaf, so there is nothing to measure: {reason}"
         )
-    if where is None:  # Integer scalars are counters, and are skipped without a warning.
-        positions = [i for i in positions if shape_of(indexed.leaves[i])]
+    if where is None:  # Some optimizers' state is only a count, and its norm is rightly 0.
+        positions = sorted(set(positions) - optimizer_state(indexed.index))
     return _zero(indexed, positions)
 
 
@@ -125,7 +125,7 @@ def _norm(operands: list[Operand], squared: bool) -> jax.Array:
 def _zero(indexed: IndexedTree[Tree], positions: Sequence[int]) -> jax.Array:
     """Return the norm of a selection with no floating leaves."""
     if reason := why_empty(indexed, positions):
-        warn(f"the norm is 0, since {reason}")
+        raise MismatchError(f"there is no norm, since {reason}")
     return jnp.zeros((), jnp.float32)
 
 
