@@ -6,6 +6,7 @@ import inspect
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import zoo
 from flax import nnx
@@ -18,6 +19,7 @@ from varpath import var_util
 KEY = jax.random.key(0)
 ROWS = vp.along([1], {"w": 0})
 SAME = vp.Conversion([("{x}", "/{x}")])
+SGD = optax.sgd(0.1).init({})
 STATS = ["norm", "rms", "max_abs", "nonfinite", "mean", "std", "min", "max", "zeros"]
 
 
@@ -55,7 +57,7 @@ MOVING = {
     "flatten_with_paths": lambda t: dict(vp.flatten_with_paths(t)),
     "optional select": lambda t: vp.select(t, ["w", vp.optional("x")]),
     "reinit": lambda t: vp.reinit(t, ROWS, jax.random.normal, KEY, batch_dims=1),
-    "reset with_slots": lambda t: vp.reset(t, vp.with_slots(ROWS) | "b", t),
+    "reset with_slots": lambda t: vp.reset([t, SGD], vp.with_slots(ROWS) | "b", [t]),
     "stack unstack": lambda t: vp.unstack(vp.stack([t, t], r"(\d)", "all"), "all", "{}"),
     "take": lambda t: vp.take(t, [3, 1], {"b|w": 0}),
     "to_dict": lambda t: vp.to_dict(t, sep="/"),
@@ -218,7 +220,7 @@ HONOURED = {
         lambda w: vp.unit_matrix(TREE, {"w": 0}, where=w),
         np.float32([[0, 0], [3, 4], [0, 0]]),
     ),
-    "with_slots": (lambda w: vp.size(TREE, where=vp.with_slots(w)), 2),
+    "with_slots": (lambda w: vp.size([TREE, SGD], where=vp.with_slots(w)), 2),
 }
 # A call, and the way forward that its error gives.
 REFUSED = {

@@ -297,3 +297,11 @@ def test_a_named_tuples_name_changes_nothing():
 
     cut = vp.take({"p": P, "env": EnvState(P["w"])}, ORDER, {"/p": 0})
     assert (cut["p"]["w"].tolist(), cut["env"].reward.tolist()) == (ORDER, [0, 1, 2])
+
+
+def test_with_slots_needs_an_optimizer_that_is_known_or_named():
+    tree = {"weights": P, "momentum": P}
+    with pytest.raises(vp.MismatchError, match="no optimizer state.*optimizers="):
+        vp.size(tree, where=vp.with_slots("weights"))
+    assert vp.size(tree, where=vp.with_slots("weights", optimizers={"/momentum": "/weights"})) == 6
+    assert vp.size((P, optax.sgd(0.1).init(P)), where=vp.with_slots("w")) == 3

@@ -55,6 +55,16 @@ def optimizer_leaves(index: Index) -> Mapping[int, str]:
     return index.cached(state_roots, lambda: state_roots(index))
 
 
+def has_optimizer(index: Index) -> bool:
+    """Tell whether a tree has an optimizer's state, even an empty one as plain SGD's is."""
+
+    def compute() -> bool:
+        has_key = any(path.endswith("/opt_state") for path in index.spans)
+        return has_key or any(is_optax_state(node.type) for node in index.nodes)
+
+    return index.cached(has_optimizer, compute)
+
+
 def find_states(indexed: IndexedTree[Tree], optimizers: Optimizers = None) -> "OptimizerStates":
     """Return a tree's optimizer states. They are found once for each structure and its shapes."""
     check_optimizers(optimizers)

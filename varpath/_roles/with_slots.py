@@ -8,10 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from varpath._core.compare import refuse
+from varpath._core.errors import MismatchError
 from varpath._core.index import IndexedTree
 from varpath._core.types import Tree
 from varpath._roles.slots import REINITIALISE_OPTIMIZER, follow
-from varpath._roles.states import Optimizers, OptimizerStates, check_optimizers, find_states
+from varpath._roles.states import (
+    Optimizers,
+    OptimizerStates,
+    check_optimizers,
+    find_states,
+    has_optimizer,
+)
 from varpath._select.matchers import Scope
 from varpath._select.selection import Part, Selection, same_part
 from varpath._select.selectors import Selector, SelectorLike, as_selector, build, evaluate
@@ -27,8 +34,9 @@ def with_slots(where: SelectorLike, /, *, optimizers: Optimizers = None) -> Sele
             parameters in the tree.
 
     Raises:
-        MismatchError: When it is used, if a slot may be affected and has no certain owner, or
-            if part of a parameter is selected and its slot has another shape.
+        MismatchError: When it is used, if the tree has no optimizer state, if a slot may be
+            affected and has no certain owner, or if part of a parameter is selected and its slot
+            has another shape.
 
     Examples:
         >>> params = {"b": jnp.ones(2), "w": jnp.ones(3)}
@@ -45,6 +53,13 @@ def with_slots(where: SelectorLike, /, *, optimizers: Optimizers = None) -> Sele
 
 def _select_with_slots(inner: Selector, optimizers: Optimizers, scope: Scope) -> Selection:
     selection = evaluate(inner, scope.for_all_leaves())
+    if not (optimizers or has_optimizer(scope.indexed.index)):
+        raise MismatchError(
+            "with_slots() finds no optimizer state: the tree has none of optax's, and no key "
+            "named opt_state. Pass the model and its optimizer's state in one tree. Name any other "
+            "optimizer with optimizers={state's path: its parameters' path}. For the parameters "
+            "alone, leave with_slots() out."
+        )
     states = find_states(scope.indexed, optimizers)
     return selection | select_slots(scope.indexed, states, selection)
 
