@@ -25,7 +25,8 @@ from varpath._measure.stats import group_stats
 from varpath._roles.roles import weights
 from varpath._roles.with_slots import with_slots
 from varpath._select.selectors import Selector, SelectorLike, exact, floating, optional
-from varpath._surgery.resets import reinit, reset
+from varpath._surgery.drawing import reinit
+from varpath._surgery.resetting import reset
 from varpath._surgery.stacking import stack, unstack
 from varpath._trace.find import find_units
 from varpath._trees.maps import tree_map, tree_map_with_path
