@@ -57,6 +57,11 @@ def shared_depth(a: str, b: str) -> int:
     return common_subtree([a, b]).count("/")
 
 
+def endings(path: str) -> list[str]:
+    """Return what is left of a path from each of its keys on: `/a/b` gives `/a/b` and `/b`."""
+    return [path[i:] for i, character in enumerate(path) if character == "/"]
+
+
 def joined_name(path: str, sep: str) -> str:
     """Join a path's keys with `sep`, unescaped. A key that starts with `sep` brings its own."""
     first, *others = [unescape(segment) for segment in path.split("/")[1:]] or [""]

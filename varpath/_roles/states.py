@@ -1,13 +1,13 @@
 """Finding the optimizer states in a tree, and the parameters that their slots may belong to."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from varpath._core.errors import NoMatchError, VarpathError, brief
 from varpath._core.index import Index, IndexedTree
 from varpath._core.leaves import FLOATING, Kind, is_array, kind_of, shape_of
-from varpath._core.spelling import is_under, parent_of, shared_depth
+from varpath._core.spelling import endings, is_under, parent_of, shared_depth
 from varpath._core.types import Leaf, Shape, Tree
 from varpath._roles.optimizers import COUNTERS, SHARED_FIELDS, SHARED_FIELDS_OF, is_optax_state
 from varpath._select.hints import path_hint
@@ -183,6 +183,29 @@ class OptimizerStates:
         ownerless = [slot_tree for slot_tree in self.slot_trees if not slot_tree.owners]
         return [tree for tree in ownerless if not all(map(self.has_no_units, tree.suffixes))]
 
+    @functools.cached_property
+    def possible_parameters(self) -> dict[int, Sequence[int]]:
+        """The parameters that each slot may depend on, also where it is not laid out like them."""
+        possible: dict[int, Sequence[int]] = {}
+        for slot in self.slots.values():
+            if slot.parameters:
+                possible[slot.position] = slot.parameters
+        for slot_tree in self.unmatched:
+            candidates = self._floating_under(slot_tree.params_root or "")
+            by_ending: dict[str, list[int]] = {}
+            for i in candidates:
+                for ending in endings(self.index.paths[i]):
+                    by_ending.setdefault(ending, []).append(i)
+            for i, suffix in slot_tree.suffixes.items():
+                # SM3 has a list for each parameter, so a slot's last key is not the parameter's.
+                named = by_ending.get(suffix) or by_ending.get(parent_of(suffix))
+                possible[i] = named or candidates
+        return possible
+
+    def _floating_under(self, path: str) -> list[int]:
+        outside = (i for i in self.index.below(path) if i not in self.root_of)
+        return [i for i in outside if self.kinds[i] in FLOATING]
+
     def nearest_owners(self, slot_tree: SlotTree) -> list[str]:
         """Rule out the farther owners that have an optimizer of their own, nearer to them."""
         closeness = {owner: shared_depth(slot_tree.path, owner) for owner in slot_tree.owners}
@@ -208,11 +231,8 @@ class OptimizerStates:
         if owned:
             return owned
         members = self.members(self.index.below(root)[0])
-        for i in self.index.below(self.params_root(root) or ""):
-            has_members = self.shapes[i][: len(members)] == members
-            if i not in self.root_of and self.kinds[i] in FLOATING and has_members:
-                owned.append(i)
-        return owned
+        candidates = self._floating_under(self.params_root(root) or "")
+        return [i for i in candidates if self.shapes[i][: len(members)] == members]
 
     def _owned_by(self, path: str) -> list[int]:
         parameters: set[int] = set()

@@ -21,7 +21,7 @@ from varpath._roles.states import (
 )
 from varpath._select.matchers import Scope
 from varpath._select.selection import Part, Selection, same_part
-from varpath._select.selectors import Selector, SelectorLike, as_selector, build, evaluate
+from varpath._select.selectors import Selector, SelectorLike, as_selector, build, calls_in, evaluate
 
 
 def with_slots(where: SelectorLike, /, *, optimizers: Optimizers = None) -> Selector:
@@ -93,3 +93,12 @@ class _Selected(NamedTuple):
             return None
         has_other_axes = any(max(axes, default=0) >= count for axes, _ in self.part.lines())
         return None if has_other_axes else self
+
+
+def declared_optimizers(where: SelectorLike) -> dict[str, str | None]:
+    """Return what the `optimizers=` of each `with_slots` in a selector says."""
+    declared = {}
+    for call in calls_in(where):
+        if call.function is with_slots:
+            declared.update(dict(call.keywords).get("optimizers", {}))
+    return declared

@@ -8,7 +8,7 @@ import operator
 import pkgutil
 import re
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeGuard, get_args
 
 from varpath._core.errors import VarpathError, brief
@@ -313,6 +313,18 @@ def may_be_empty(where: SelectorLike) -> bool:
         return may_be_empty(args[0])
     is_list = function is Selector and isinstance(args[0], list | tuple)
     return is_list and all(map(may_be_empty, args[0]))
+
+
+def calls_in(where: SelectorLike) -> Iterator[Call]:
+    """Yield the call that built a selector, and those of all the selectors inside it."""
+    pending: list[object] = [as_selector(where)]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, list):
+            pending += item
+        elif isinstance(item, Selector):
+            yield item._call
+            pending += item._call.args
 
 
 def pattern_of(where: SelectorLike) -> Pattern | None:

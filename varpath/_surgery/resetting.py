@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from varpath._core.compare import Fixes, refuse
 from varpath._core.filling import Options, fill, index_template
-from varpath._core.index import index_tree
+from varpath._core.index import Index, IndexedTree, index_tree
 from varpath._core.prefixes import moved_in_python, refuse_prefix
-from varpath._core.types import T, Tree
+from varpath._core.types import Leaf, Leaves, T, Tree
 from varpath._roles.copies import warn_of_stale_copies
+from varpath._roles.followers import with_their_slots
+from varpath._roles.states import find_states, optimizer_leaves
+from varpath._roles.with_slots import declared_optimizers
 from varpath._select.resolve import resolve_some
 from varpath._select.selectors import SelectorLike
 
@@ -20,8 +25,7 @@ _FIXES: Fixes = {
 def reset(tree: T, /, where: SelectorLike, fresh: Tree) -> T:
     """Take the selected leaves from `fresh`, by path.
 
-    A pattern matches anywhere, so on a train state it resets a layer and its optimizer moments.
-    For any other selector, use `with_slots`.
+    A weight's optimizer slots are reset with it, unless `fresh` has no optimizer state.
 
     Args:
         tree: Any pytree. The result keeps its containers and shardings.
@@ -30,7 +34,8 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree) -> T:
 
     Raises:
         NoMatchError: If `where`, or part of it, matches nothing.
-        MismatchError: If `fresh` lacks a selected leaf, or has another shape or dtype there.
+        MismatchError: If `fresh` lacks a selected leaf, or has another shape or dtype there; or
+            if it is unclear which slots belong to the selected weights.
 
     Examples:
         >>> vp.reset({"body": 1.0, "head": 2.0}, "head", {"body": 0.0, "head": 0.0})
@@ -38,9 +43,14 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree) -> T:
     """
     indexed = index_template(tree)
     (selection,) = resolve_some([where], indexed)
+    source = index_tree(fresh)
+    found = _by_path_in(indexed.index, source)
+    declared = declared_optimizers(where)
+    if declared or optimizer_leaves(indexed.index):
+        states = find_states(indexed, declared)
+        if optimizer_leaves(source.index) or _has_any(found, indexed.index, states.root_of):
+            selection = with_their_slots(indexed, states, selection)
     expected = indexed.by_path(selection.positions)
-    found = index_tree(fresh).by_path()
-    found = {indexed.index.unboxed(path): leaf for path, leaf in found.items()} | found
     values, faults = fill(expected, found, Options(allow_extra=True), indexed.alias_paths())
     if faults:
         title = "`fresh` does not match the selected leaves"
@@ -51,3 +61,15 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree) -> T:
         refuse(title, faults, _FIXES, unused)
     warn_of_stale_copies(indexed, values)
     return selection.replace(indexed, values)
+
+
+def _by_path_in(index: Index, source: IndexedTree[Tree]) -> dict[str, Leaf]:
+    """Return a tree's leaves, also by the paths that they have where `index` has boxes."""
+    leaves = source.by_path()
+    if not index.boxes:
+        return leaves
+    return {index.unboxed(path): leaf for path, leaf in leaves.items()} | leaves
+
+
+def _has_any(found: Leaves, index: Index, positions: Iterable[int]) -> bool:
+    return any(index.paths[i] in found for i in positions)

@@ -1,0 +1,85 @@
+"""What a reset takes along: slots, Equinox's statistics, and never shared state."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+import zoo
+from flax import nnx
+
+import varpath as vp
+
+ADAM = optax.adam(0.1)
+MODES = pytest.mark.parametrize("under", [lambda f: f, jax.jit], ids=["eager", "jit"])
+
+
+def used_and_fresh(tx=ADAM):
+    return zoo.train_state(tx=tx), zoo.train_state(1, tx=tx, steps=0)
+
+
+@MODES
+@pytest.mark.parametrize(
+    "where",
+    [
+        "/params/head",
+        vp.exact("/params/head"),
+        vp.weights & "head",
+        lambda p, _: p.startswith("/params/h"),
+    ],
+)
+def test_slots_follow_any_selector(where, under):
+    state, fresh = used_and_fresh()
+    result = under(lambda state, fresh: vp.reset(state, where, fresh))(state, fresh)
+    assert not vp.diff(result, vp.transfer(state, fresh, where="head"))
+    assert vp.l2_norm(result.opt_state, where="head") == 0
+
+
+def test_slots_follow_a_class_and_a_part():
+    def pair(seed):
+        model = zoo.Net(seed)
+        return model, nnx.Optimizer(model, ADAM, wrt=nnx.Param)
+
+    used = vp.tree_map(lambda x: x + 1, pair(0), where="mu|nu")
+    assert not vp.diff(
+        vp.reset(used, nnx.BatchNorm, pair(1)), vp.transfer(used, pair(1), where="norm")
+    )
+    result = vp.reset(used, vp.along([1], {"/0/head/bias": 0}), pair(1))
+    assert vp.get(result, "/1/opt_state/0/nu/head/bias").tolist() == [1, 0]
+
+
+def test_a_fresh_tree_with_no_optimizer_replaces_only_the_selection():
+    state, fresh = used_and_fresh()
+    result = vp.reset(state, "/params/head", {"params": fresh.params})
+    assert vp.diff(state, result).value == ("/params/head/bias", "/params/head/kernel")
+    with pytest.raises(vp.MismatchError, match="mu/head/bias: missing"):
+        vp.reset(state, "head", {"params": fresh.params})
+
+
+def test_a_flattened_optimizer_is_refused_and_the_advice_works():
+    state, fresh = used_and_fresh(optax.flatten(ADAM))
+    with pytest.raises(vp.MismatchError, match=r"(?s)not laid out like.*transfer\(tree"):
+        vp.reset(state, "head", fresh)
+    assert not vp.diff(vp.transfer(state, fresh, where="head"), state, where="opt_state")
+    assert not vp.diff(vp.reset(state, ["head", "opt_state"], fresh), fresh, where="opt_state")
+
+
+def test_selected_slots_are_obeyed_where_their_owner_or_layout_is_unclear():
+    state, fresh = used_and_fresh(optax.sm3(0.1))
+    assert not vp.diff(vp.reset(state, "head", fresh), vp.transfer(state, fresh, where="head"))
+    with pytest.raises(vp.MismatchError, match="not laid out like"):
+        vp.reset(state, "/params/head", fresh)
+
+    params = {"w": jnp.ones(2)}
+    fresh = {"actor": params, "critic": params, "a": ADAM.init(params), "c": ADAM.init(params)}
+    agent = jax.tree.map(lambda x: x + 1, fresh)
+    assert not vp.diff(vp.reset(agent, ["critic", "c"], fresh), fresh, where=["critic", "c"])
+    with pytest.raises(vp.MismatchError, match=r"with_slots\(where, optimizers="):
+        vp.reset(agent, "critic", fresh)
+    named = vp.with_slots("critic", optimizers={"/a": "/actor", "/c": "/critic"})
+    assert vp.diff(agent, vp.reset(agent, named, fresh)).value == (
+        "/c/0/mu/w",
+        "/c/0/nu/w",
+        "/critic/w",
+    )
+    unrelated = vp.with_slots("critic", optimizers={"/a": None, "/c": None})
+    assert vp.diff(agent, vp.reset(agent, unrelated, fresh)).value == ("/critic/w",)
