@@ -19,7 +19,7 @@ def test_reset_takes_the_selected_leaves_from_fresh(name):
 def test_reset_matches_train_states_from_separate_optimizers():
     state, fresh = zoo.train_state(), zoo.train_state(1, steps=0)
     assert jax.tree.structure(state) != jax.tree.structure(fresh)
-    result = jax.jit(lambda s: vp.reset(s, ["head", "step"], fresh))(state)
+    result = jax.jit(lambda s: vp.reset(vp.reset(s, "head", fresh), "step", fresh))(state)
     assert vp.diff(state, result).value == (
         "/step",
         *(f"/{root}/head/{leaf}" for root in ROOTS for leaf in ("bias", "kernel")),

@@ -83,3 +83,46 @@ def test_selected_slots_are_obeyed_where_their_owner_or_layout_is_unclear():
     )
     unrelated = vp.with_slots("critic", optimizers={"/a": None, "/c": None})
     assert vp.diff(agent, vp.reset(agent, unrelated, fresh)).value == ("/critic/w",)
+
+
+SCHEDULE = optax.linear_schedule(0.1, 0, 9)
+
+
+def branches(head, body):
+    return optax.multi_transform(
+        {"head": head, "body": body},
+        lambda params: vp.labels(params, {"head": "head"}, default="body"),
+    )
+
+
+@MODES
+@pytest.mark.parametrize(
+    "tx",
+    [ADAM, optax.adam(SCHEDULE), optax.sgd(SCHEDULE), optax.inject_hyperparams(optax.adam)(0.1)],
+)
+@pytest.mark.parametrize(
+    "form", [lambda state: state, lambda state: (state.params, state.opt_state)]
+)
+def test_a_count_is_not_reset_for_some_layers_only(tx, form, under):
+    state, fresh = map(form, used_and_fresh(tx))
+    where = ~vp.Selector("body")
+    with pytest.raises(vp.MismatchError, match=r"(?s)count: also serves \S*/body/bias.*& weights"):
+        under(lambda state: vp.reset(state, where, fresh))(state)
+    assert not vp.diff(vp.reset(state, where & vp.weights, fresh), vp.reset(state, "head", fresh))
+    assert not vp.diff(vp.reset(state, "count", fresh), fresh, where="count")
+    assert not vp.diff(vp.reset(state, None, fresh), fresh)
+
+
+def test_a_count_may_go_with_all_the_slots_and_a_step_may_not_go_with_some():
+    state, fresh = used_and_fresh(optax.adam(SCHEDULE))
+    assert not vp.diff(vp.reset(state, ["head", "opt_state"], fresh), fresh, where="opt_state")
+    with pytest.raises(vp.MismatchError, match="/step: also serves"):
+        vp.reset(state, ["head", "step"], fresh)
+
+
+@pytest.mark.parametrize("head", [optax.adam(SCHEDULE), optax.sgd(SCHEDULE)])
+@pytest.mark.parametrize("body", [optax.adam(SCHEDULE), optax.set_to_zero()])
+def test_each_branch_is_an_optimizer_of_its_own(head, body):
+    state, fresh = used_and_fresh(branches(head, body))
+    result = vp.reset(state, "head", fresh)
+    assert not vp.diff(result, vp.transfer(state, fresh, where="head"))

@@ -21,3 +21,8 @@ def is_optax_state(cls: type) -> bool:
 
 # These optimizers compute the next parameters from a copy that they keep in their state.
 PARAMETER_COPIES = {"ScheduleFreeState": "z", "COCOBState": "init_particles", "MadgradState": "x0"}
+
+
+def is_branch(cls: type | None) -> bool:
+    """Tell whether a state is for only some parameters, as in a branch of `multi_transform`."""
+    return cls is not None and is_optax_state(cls) and cls.__name__ == "MaskedState"

@@ -191,7 +191,7 @@ class OptimizerStates:
             if slot.parameters:
                 possible[slot.position] = slot.parameters
         for slot_tree in self.unmatched:
-            candidates = self._floating_under(slot_tree.params_root or "")
+            candidates = self.floating_under(slot_tree.params_root or "")
             by_ending: dict[str, list[int]] = {}
             for i in candidates:
                 for ending in endings(self.index.paths[i]):
@@ -202,7 +202,8 @@ class OptimizerStates:
                 possible[i] = named or candidates
         return possible
 
-    def _floating_under(self, path: str) -> list[int]:
+    def floating_under(self, path: str) -> list[int]:
+        """Return the floating leaves at or below a path, but for the optimizers' own."""
         outside = (i for i in self.index.below(path) if i not in self.root_of)
         return [i for i in outside if self.kinds[i] in FLOATING]
 
@@ -231,7 +232,7 @@ class OptimizerStates:
         if owned:
             return owned
         members = self.members(self.index.below(root)[0])
-        candidates = self._floating_under(self.params_root(root) or "")
+        candidates = self.floating_under(self.params_root(root) or "")
         return [i for i in candidates if self.shapes[i][: len(members)] == members]
 
     def _owned_by(self, path: str) -> list[int]:

@@ -11,6 +11,7 @@ from varpath._core.prefixes import moved_in_python, refuse_prefix
 from varpath._core.types import Leaf, Leaves, T, Tree
 from varpath._roles.copies import warn_of_stale_copies
 from varpath._roles.followers import with_their_slots
+from varpath._roles.shared_state import check_shared_state
 from varpath._roles.states import find_states, optimizer_leaves
 from varpath._roles.with_slots import declared_optimizers
 from varpath._select.resolve import resolve_some
@@ -34,8 +35,9 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree) -> T:
 
     Raises:
         NoMatchError: If `where`, or part of it, matches nothing.
-        MismatchError: If `fresh` lacks a selected leaf, or has another shape or dtype there; or
-            if it is unclear which slots belong to the selected weights.
+        MismatchError: If `fresh` lacks a selected leaf, or has another shape or dtype there;
+            if it is unclear which slots belong to the selected weights; or if an optimizer's
+            count is selected with only some of the parameters that it serves.
 
     Examples:
         >>> vp.reset({"body": 1.0, "head": 2.0}, "head", {"body": 0.0, "head": 0.0})
@@ -50,6 +52,7 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree) -> T:
         states = find_states(indexed, declared)
         if optimizer_leaves(source.index) or _has_any(found, indexed.index, states.root_of):
             selection = with_their_slots(indexed, states, selection)
+        check_shared_state(states, selection)
     expected = indexed.by_path(selection.positions)
     values, faults = fill(expected, found, Options(allow_extra=True), indexed.alias_paths())
     if faults:
