@@ -1,5 +1,6 @@
 """What a reset takes along: slots, Equinox's statistics, and never shared state."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
@@ -126,3 +127,31 @@ def test_each_branch_is_an_optimizer_of_its_own(head, body):
     state, fresh = used_and_fresh(branches(head, body))
     result = vp.reset(state, "head", fresh)
     assert not vp.diff(result, vp.transfer(state, fresh, where="head"))
+
+
+class TwoNorms(eqx.Module):
+    bn: eqx.nn.BatchNorm
+    other: eqx.nn.BatchNorm
+
+    def __init__(self):
+        self.bn, self.other = (eqx.nn.BatchNorm(2, "batch", mode="ema") for _ in range(2))
+
+
+@pytest.mark.parametrize("under", [lambda f: f, eqx.filter_jit])
+def test_equinoxs_statistics_follow_their_layer(under):
+    model, start = fresh = eqx.nn.make_with_state(TwoNorms)()
+    used = vp.tree_map(lambda x: x + 1, start, where=vp.floating)
+    _, state = under(lambda tree: vp.reset(tree, "bn", fresh))((model, used))
+    zoo.assert_same(state.get(model.bn.ema_state_index), start.get(model.bn.ema_state_index))
+    zoo.assert_same(state.get(model.other.ema_state_index), used.get(model.other.ema_state_index))
+    assert not vp.diff(vp.reset((model, used), "bn/weight", fresh)[1], used)
+    assert not vp.diff(vp.reset((model, used), "bn", [model])[1], used)
+
+
+def test_a_layer_takes_the_nearest_state_or_is_refused():
+    model, start = fresh = eqx.nn.make_with_state(TwoNorms)()
+    used = vp.tree_map(lambda x: x + 1, start, where=vp.floating)
+    first, second = vp.reset([(model, used), (model, used)], "/1/0", [fresh, fresh])
+    assert not vp.diff([first[1], second[1]], [used, start])
+    with pytest.raises(vp.MismatchError, match="could be any of /1/"):
+        vp.reset([model, used, used], "bn", [model, start, start])

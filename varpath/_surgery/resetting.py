@@ -10,7 +10,7 @@ from varpath._core.index import Index, IndexedTree, index_tree
 from varpath._core.prefixes import moved_in_python, refuse_prefix
 from varpath._core.types import Leaf, Leaves, T, Tree
 from varpath._roles.copies import warn_of_stale_copies
-from varpath._roles.followers import with_their_slots
+from varpath._roles.followers import with_their_slots, with_their_state
 from varpath._roles.shared_state import check_shared_state
 from varpath._roles.states import find_states, optimizer_leaves
 from varpath._roles.with_slots import declared_optimizers
@@ -26,7 +26,8 @@ _FIXES: Fixes = {
 def reset(tree: T, /, where: SelectorLike, fresh: Tree) -> T:
     """Take the selected leaves from `fresh`, by path.
 
-    A weight's optimizer slots are reset with it, unless `fresh` has no optimizer state.
+    A weight's optimizer slots are reset with it, unless `fresh` has no optimizer state. An Equinox
+    layer's running statistics follow it in the same way.
 
     Args:
         tree: Any pytree. The result keeps its containers and shardings.
@@ -47,6 +48,7 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree) -> T:
     (selection,) = resolve_some([where], indexed)
     source = index_tree(fresh)
     found = _by_path_in(indexed.index, source)
+    selection = with_their_state(indexed, selection, found)
     declared = declared_optimizers(where)
     if declared or optimizer_leaves(indexed.index):
         states = find_states(indexed, declared)
