@@ -1,5 +1,14 @@
 """What is known of particular optimizers. No other file names one."""
 
+import contextlib
+import types
+from collections.abc import Iterator
+
+from varpath._core.index import IndexedTree
+from varpath._core.nodes import node_at
+from varpath._core.spelling import is_under, parent_of, spell, split_path
+from varpath._core.types import Tree
+
 # Fields of optax's states that do not follow the parameters. Other scalars need no listing.
 SHARED_FIELDS = frozenset(
     {"count", "key", "rng_key", "ns_coeffs", "weights_memory", "hyperparams", "hyperparams_states"}
@@ -26,3 +35,50 @@ PARAMETER_COPIES = {"ScheduleFreeState": "z", "COCOBState": "init_particles", "M
 def is_branch(cls: type | None) -> bool:
     """Tell whether a state is for only some parameters, as in a branch of `multi_transform`."""
     return cls is not None and is_optax_state(cls) and cls.__name__ == "MaskedState"
+
+
+# These set their slots up in the step whose count is 0, so zeroed slots are not enough. Two of them
+# share their state's class with Adam and AdaBelief, so they are known by their update function.
+_STATES_THAT_START_AT_ZERO = {"GaLoreState"}
+_UPDATES_THAT_START_AT_ZERO = {
+    "scale_by_acprop": "ScaleByBeliefState",
+    "scale_by_adopt": "ScaleByAdamState",
+}
+
+
+def states_that_start_at_zero(indexed: IndexedTree[Tree]) -> list[str]:
+    """Return the paths of the states whose slots can only be reset together with their count."""
+    index = indexed.index
+    states = [node for node in index.nodes if is_optax_state(node.type)]
+    paths = [node.path for node in states if node.type.__name__ in _STATES_THAT_START_AT_ZERO]
+    for root in (path for path in index.spans if path.endswith("/opt_state")):
+        tx = getattr(node_at(indexed.tree, parent_of(root)), "tx", None)
+        for name, labels in _transformations_in(tx):
+            for node in states:
+                is_in_branch = is_under(node.path, root) and labels <= set(split_path(node.path))
+                if is_in_branch and node.type.__name__ == _UPDATES_THAT_START_AT_ZERO.get(name):
+                    paths.append(node.path)
+    return paths
+
+
+def _transformations_in(tx: object) -> Iterator[tuple[str, frozenset[str]]]:
+    """Yield the name of each optax function that built `tx`, and the labels of its branch.
+
+    A transformation is a pair of closures, which hold the transformations that it is made of.
+    """
+    pending: list[tuple[object, frozenset[str]]] = [(tx, frozenset())]
+    seen = set()
+    while pending:
+        part, labels = pending.pop()
+        if (id(part), labels) in seen:
+            continue
+        seen.add((id(part), labels))
+        if isinstance(part, dict):
+            pending += [(inner, labels | {spell(label)}) for label, inner in part.items()]
+        elif isinstance(part, list | tuple):
+            pending += [(inner, labels) for inner in part]
+        elif isinstance(part, types.FunctionType) and (part.__module__ or "").startswith("optax."):
+            yield part.__qualname__.partition(".")[0], labels
+            for cell in part.__closure__ or ():
+                with contextlib.suppress(ValueError):  # A variable that was never assigned.
+                    pending.append((cell.cell_contents, labels))

@@ -4,8 +4,10 @@ import numpy as np
 
 from varpath._core.compare import Fault, refuse
 from varpath._core.errors import first_few
+from varpath._core.index import IndexedTree
 from varpath._core.spelling import parent_of
-from varpath._roles.optimizers import is_branch
+from varpath._core.types import Tree
+from varpath._roles.optimizers import is_branch, states_that_start_at_zero
 from varpath._roles.roles import model_state
 from varpath._roles.states import OptimizerStates
 from varpath._select.selection import Selection
@@ -91,3 +93,22 @@ def _served_weights(states: OptimizerStates, optimizer: str) -> list[_Served]:
         weights = set(states.floating_under(model or "")) - model_state(index)
         served.append([[i] for i in sorted(weights - states.slots_of.keys())])
     return served
+
+
+def check_fresh_slots(
+    indexed: IndexedTree[Tree], states: OptimizerStates, selection: Selection
+) -> None:
+    """Raise if slots are reset without the count that their optimizer needs to set them up."""
+    index = indexed.index
+    faults = []
+    for path in index.cached(states_that_start_at_zero, lambda: states_that_start_at_zero(indexed)):
+        slots = [i for i in index.below(path) if i in states.possible_parameters]
+        counts = index.below(f"{path}/count")
+        if selection.marks[slots].any() and not selection.marks[counts].all():
+            faults.append(Fault("value", path, f"is a {states.types[path].__name__}"))
+    advice = (
+        "Give the layer an optimizer of its own, with optax.multi_transform and the layer's name "
+        "as its label. That name then selects its count too."
+    )
+    title = "this optimizer sets its slots up when its count is 0, but the count is not reset"
+    refuse(title, faults, {"value": advice})

@@ -11,7 +11,7 @@ from varpath._core.prefixes import moved_in_python, refuse_prefix
 from varpath._core.types import Leaf, Leaves, T, Tree
 from varpath._roles.copies import warn_of_stale_copies
 from varpath._roles.followers import with_their_slots, with_their_state
-from varpath._roles.shared_state import check_shared_state
+from varpath._roles.shared_state import check_fresh_slots, check_shared_state
 from varpath._roles.states import find_states, optimizer_leaves
 from varpath._roles.with_slots import declared_optimizers
 from varpath._select.resolve import resolve_some
@@ -55,6 +55,7 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree) -> T:
         if optimizer_leaves(source.index) or _has_any(found, indexed.index, states.root_of):
             selection = with_their_slots(indexed, states, selection)
         check_shared_state(states, selection)
+        check_fresh_slots(indexed, states, selection)
     expected = indexed.by_path(selection.positions)
     values, faults = fill(expected, found, Options(allow_extra=True), indexed.alias_paths())
     if faults:

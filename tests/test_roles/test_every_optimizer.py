@@ -1,0 +1,44 @@
+"""Each of optax's optimizers is asked how it behaves, so that a new kind fails a test."""
+
+import jax
+import optax
+import pytest
+import zoo
+from flax.training.train_state import TrainState
+from optimizers import FACTORIES, build
+
+import varpath as vp
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Some names are going.
+PARAMS = {"body": zoo.normal(0, 3, 3), "head": zoo.normal(1, 3, 3)}
+
+
+def new_state(tx, params=PARAMS):
+    return TrainState.create(apply_fn=None, params=params, tx=tx)
+
+
+@pytest.mark.parametrize("name", FACTORIES)
+def test_a_layer_is_reset_unless_its_optimizer_needs_a_count_of_zero(name):
+    state = new_state(build(name, FACTORIES[name]))
+    if name.removeprefix("scale_by_") in ("acprop", "adopt", "galore"):
+        with pytest.raises(vp.MismatchError, match="an optimizer of its own"):
+            vp.reset(state, "head", state)
+    elif name == "flatten":
+        with pytest.raises(vp.MismatchError, match="not laid out like"):
+            vp.reset(state, "head", state)
+    else:
+        assert not vp.diff(vp.reset(state, "head", state), state)
+
+
+@pytest.mark.parametrize("name", sorted({"acprop", "adopt", "galore"} & FACTORIES.keys()))
+@pytest.mark.parametrize("body", [None, optax.adam(0.1), optax.adabelief(0.1)])
+def test_an_optimizer_of_its_own_gives_a_layer_a_true_fresh_start(name, body):
+    tx = build(name, FACTORIES[name])
+    fresh = new_state(
+        optax.multi_transform({"head": tx, "body": body or tx}, {k: k for k in PARAMS})
+    )
+    step = jax.jit(lambda state: state.apply_gradients(grads=PARAMS))
+    restarted = vp.reset(step(step(fresh)), "head", fresh)
+    vp.assert_close(step(step(restarted)), step(step(fresh)), where="head")
+    if body:
+        vp.reset(restarted, "/params/body", fresh)
