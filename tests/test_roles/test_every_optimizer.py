@@ -1,6 +1,7 @@
 """Each of optax's optimizers is asked how it behaves, so that a new kind fails a test."""
 
 import jax
+import numpy as np
 import optax
 import pytest
 import zoo
@@ -42,3 +43,17 @@ def test_an_optimizer_of_its_own_gives_a_layer_a_true_fresh_start(name, body):
     vp.assert_close(step(step(restarted)), step(step(fresh)), where="head")
     if body:
         vp.reset(restarted, "/params/body", fresh)
+
+
+@pytest.mark.parametrize("name", FACTORIES)
+def test_parameters_are_replaced_unless_their_optimizer_keeps_a_copy(name):
+    state = new_state(build(name, FACTORIES[name]))
+    is_copied = any(np.array_equal(x, PARAMS["head"]) for x in zoo.floats(state.opt_state))
+    source = {"params": {"head": PARAMS["body"]}}
+    if is_copied or name == "mechanize":  # Which takes its copy in the first step.
+        with pytest.raises(vp.MismatchError, match="keeps its own copy"):
+            vp.transfer(state, source, where="/params/head")
+    else:
+        zoo.assert_same(
+            vp.transfer(state, source, where="/params/head").params["head"], PARAMS["body"]
+        )

@@ -121,14 +121,15 @@ def new_state(tx, params):
     [
         lambda state: vp.transfer(state, FIVE, where="/params"),
         lambda state: vp.reset(state, "/params/w", FIVE),
+        lambda state: vp.from_json(vp.to_json(FIVE), state, allow_missing=True),
         lambda state: vp.reinit(state, "/params", jax.nn.initializers.ones, jax.random.key(0)),
         lambda state: vp.Conversion([("w", "/params/w")]).load(
             state, FIVE["params"], where="/params"
         ),
     ],
 )
-def test_replacing_parameters_beside_their_copy_warns(name, replace):
-    with pytest.warns(vp.VarpathWarning, match=r"own copy.*tx\.init\(params\).*with_slots"):
+def test_replacing_parameters_beside_their_copy_is_refused(name, replace):
+    with pytest.raises(vp.MismatchError, match=r"own copy.*tx\.init\(params\).*reset"):
         replace(new_state(COPYING[name], {"w": jnp.zeros(2)}))
     replace(new_state(optax.adam(0.1), {"w": jnp.zeros(2)}))
 
@@ -139,13 +140,13 @@ def test_the_advice_on_a_copy_of_the_parameters_works(name):
     state = new_state(tx, {"w": jnp.zeros(2)}).apply_gradients(grads=grads)
     params = vp.transfer(state.params, FIVE["params"])
     restarted = state.replace(params=params, opt_state=tx.init(params))
-    for fixed in (restarted, vp.reset(state, vp.with_slots("/params"), new_state(tx, params))):
+    for fixed in (restarted, vp.reset(state, "/params", new_state(tx, params))):
         np.testing.assert_allclose(fixed.apply_gradients(grads=grads).params["w"], 5, atol=0.1)
 
 
 def test_lookaheads_slow_parameters_are_such_a_copy():
     params = optax.LookaheadParams.init_synced({"w": jnp.zeros(2)})
-    with pytest.warns(vp.VarpathWarning, match="/slow/w"):
+    with pytest.raises(vp.MismatchError, match="/slow/w"):
         vp.reset(params, "fast", params)
     vp.reset(params, "w", params)
 

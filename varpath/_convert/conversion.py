@@ -33,7 +33,7 @@ from varpath._core.leaves import dtype_kind
 from varpath._core.placement import place_like
 from varpath._core.public import PublicClass
 from varpath._core.types import DType, Leaves, T, Tree
-from varpath._roles.copies import warn_of_stale_copies
+from varpath._roles.copies import refuse_stale_copies
 from varpath._select.resolve import whole_leaves
 from varpath._select.selectors import SelectorLike
 
@@ -134,10 +134,10 @@ class Conversion(metaclass=PublicClass):
                 )
             opened.check_readable(checked.tensors_needed())
             filled = copy_to_aliases(checked.pairs, expected, indexed.alias_paths())
+            refuse_stale_copies(indexed, filled)
             grown = [i for i in resized if is_longer(indexed.leaves[i], sized.leaves[i])]
             indexed = initialised(indexed, filled, grown, init)
             values = load_values(checked, opened, progress)
-        warn_of_stale_copies(indexed, values)
         overlap = resize_all(values, indexed, resized)
         for path, leaf in indexed.by_path(resized).items():
             if path in values:

@@ -33,7 +33,7 @@ from varpath._core.leaves import describe
 from varpath._core.prefixes import PrefixChange, moved_in_python, refuse_prefix
 from varpath._core.spelling import join_path, joined_name
 from varpath._core.types import Leaf, Leaves, T, Tree
-from varpath._roles.copies import warn_of_stale_copies
+from varpath._roles.copies import refuse_stale_copies
 from varpath._select.patterns import Pattern, compile_regex
 from varpath._select.resolve import first_match, resolve_some, some_whole_leaves
 from varpath._select.selectors import SelectorLike
@@ -123,7 +123,7 @@ def transfer(
         advice = "Map its names with rename=..., or pass the sub-tree that has the weights."
         complaint = nothing_used("the source", expected, offered or source_leaves)
         raise MismatchError(f"{complaint} {advice}")
-    warn_of_stale_copies(indexed, values)
+    refuse_stale_copies(indexed, values)
     return overlap.replace(initialised(indexed, values, overlap.parts, init), values)
 
 

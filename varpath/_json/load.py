@@ -15,7 +15,7 @@ from varpath._core.filling import (
     nothing_used,
     with_declared_sharding,
 )
-from varpath._core.index import index_with_holes
+from varpath._core.index import index_tree, index_with_holes
 from varpath._core.leaves import Content, content_of
 from varpath._core.nodes import Level, Walk, open_container
 from varpath._core.spelling import escape
@@ -30,6 +30,8 @@ from varpath._json.decode import (
     members_of,
 )
 from varpath._json.format import MAX_DEPTH, Json, too_deep
+from varpath._roles.copies import refuse_stale_copies
+from varpath._roles.optimizers import is_lookahead, is_optax_state
 
 _ABSENT: Json = object()
 _PLAIN = frozenset({bool, int, float, str})
@@ -59,6 +61,8 @@ def load_record(document: Json, template: Tree, options: Options) -> Loaded:
     aliases = indexed.alias_paths() if indexed else None
     values, faults = fill(reader.expected, reader.found, options, aliases)
     refuse("the document does not match the template", reader.faults + faults, OPTION_FIXES)
+    if options.allow_missing and reader.expected.keys() - values.keys() and reader.has_optimizer:
+        refuse_stale_copies(index_tree(template), values)
     tree = reader.build(root, reader.expected | values)
     if indexed:
         tree = indexed.rebuild(indexed.treedef.flatten_up_to(tree))
@@ -104,6 +108,7 @@ class _Reader(Walk):
         self.branches: list[_Branch] = []  # Children come before their parent.
         self.boxes: dict[int, Tree] = {}
         self.has_shared_boxes = False
+        self.has_optimizer = False
 
     def is_done(self, child: Tree) -> bool:
         return type(child) is not _Stored
@@ -121,6 +126,7 @@ class _Reader(Walk):
         if depth == MAX_DEPTH and template is not None:
             raise too_deep(path)
 
+        self.has_optimizer |= is_optax_state(type(template)) or is_lookahead(type(template))
         members, names = members_of(stored), level.names(path)
         if members is None:
             members = {}

@@ -2,47 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Container
 
-from varpath._core.errors import first_few, warn
+from varpath._core.errors import MismatchError, first_few
 from varpath._core.index import Index, IndexedTree
 from varpath._core.types import Tree
-from varpath._roles.optimizers import PARAMETER_COPIES
+from varpath._roles.optimizers import PARAMETER_COPIES, is_lookahead, is_optax_state
 from varpath._roles.states import find_states
 
 
-def warn_of_stale_copies(indexed: IndexedTree[Tree], changed: Collection[str]) -> None:
-    """Warn if parameters are replaced, but the copy that their optimizer keeps of them is not."""
-    index = indexed.index
-    copies = index.cached("parameter copies", lambda: _parameter_copies(index))
+def refuse_stale_copies(indexed: IndexedTree[Tree], changed: Container[str]) -> None:
+    """Raise if parameters are replaced, but the copy that their optimizer keeps of them is not."""
     stale = []
-    for copy, original in copies:
-        if original is None:
-            states = find_states(indexed)
-            owners = states.nearest_owners(states.slot_tree_at(copy))
-        else:
-            owners = [original]
-        for path in index.paths[index.spans[copy]]:
-            suffix = path.removeprefix(copy)
-            if path not in changed and any(owner + suffix in changed for owner in owners):
-                stale.append(path)
+    for copy, originals in parameter_copies(indexed).items():
+        if copy not in changed and any(original in changed for original in originals):
+            stale.append(copy)
     if stale:
-        warn(
+        raise MismatchError(
             f"the optimizer keeps its own copy of the parameters that this call replaces "
             f"({first_few(stale)}), so its next steps would undo the change. Replace the "
             "parameters outside the train state, and restart the optimizer with tx.init(params). "
-            "Or use reset(state, with_slots(where), fresh) with a whole fresh state."
+            "Or use reset(state, where, fresh) with a whole fresh state."
         )
 
 
-def _parameter_copies(index: Index) -> list[tuple[str, str | None]]:
+def parameter_copies(indexed: IndexedTree[Tree]) -> dict[str, list[str]]:
+    """Map the path of each copy of a parameter to the paths that the original may have."""
+    index = indexed.index
+    copies = {}
+    for subtree, original in index.cached(parameter_copies, lambda: _copied_subtrees(index)):
+        owners = [original]
+        if original is None:
+            states = find_states(indexed)
+            owners = list(states.nearest_owners(states.slot_tree_at(subtree)))
+        for path in index.paths[index.spans[subtree]]:
+            copies[path] = [f"{owner}{path.removeprefix(subtree)}" for owner in owners]
+    return copies
+
+
+def _copied_subtrees(index: Index) -> list[tuple[str, str | None]]:
     """List the sub-trees that copy parameters, each with the original if its place is known."""
     copies: list[tuple[str, str | None]] = []
-    for path, cls, start, stop in index.nodes:
-        if start == stop or not cls.__module__.startswith("optax."):
-            continue
-        if cls.__name__ == "LookaheadParams":
-            copies.append((f"{path}/slow", f"{path}/fast"))
-        elif field := PARAMETER_COPIES.get(cls.__name__):
-            copies.append((f"{path}/{field}", None))
-    return [(copy, original) for copy, original in copies if index.below(copy)]
+    for node in index.nodes:
+        if is_lookahead(node.type):
+            copies.append((f"{node.path}/slow", f"{node.path}/fast"))
+        elif is_optax_state(node.type) and node.type.__name__ in PARAMETER_COPIES:
+            copies.append((f"{node.path}/{PARAMETER_COPIES[node.type.__name__]}", None))
+    return [(subtree, original) for subtree, original in copies if index.below(subtree)]

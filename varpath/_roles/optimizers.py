@@ -25,11 +25,26 @@ COUNTERS = frozenset(
 
 def is_optax_state(cls: type) -> bool:
     """Tell whether a class is that of one of optax's states."""
-    return cls.__module__.startswith("optax.") and cls.__name__ != "LookaheadParams"
+    return cls.__module__.startswith("optax.") and not is_lookahead(cls)
 
 
-# These optimizers compute the next parameters from a copy that they keep in their state.
-PARAMETER_COPIES = {"ScheduleFreeState": "z", "COCOBState": "init_particles", "MadgradState": "x0"}
+def is_lookahead(cls: type) -> bool:
+    """Tell whether a class is Lookahead's pair of fast and slow parameters."""
+    return cls.__module__.startswith("optax.") and cls.__name__ == "LookaheadParams"
+
+
+# These compute their next step from a copy of the parameters, in this field of their state.
+PARAMETER_COPIES = {
+    "COCOBState": "init_particles",
+    "DoGState": "init_params",
+    "DoWGState": "init_params",
+    "MadgradState": "x0",
+    "MechanicState": "x0",
+    "ProdigyState": "params0",
+    "SAMState": "cache",
+    "ScaleByDistanceOverGradientsState": "init_params",
+    "ScheduleFreeState": "z",
+}
 
 
 def is_branch(cls: type | None) -> bool:

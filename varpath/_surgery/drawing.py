@@ -15,7 +15,7 @@ from varpath._core.filling import fill, index_template
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import NUMERIC, NUMPY, describe, is_traced, jax_dtype, kind_of, spec_of
 from varpath._core.types import Array, DType, Leaves, PRNGKey, Shape, T, Tree
-from varpath._roles.copies import warn_of_stale_copies
+from varpath._roles.copies import parameter_copies, refuse_stale_copies
 from varpath._roles.states import optimizer_leaves
 from varpath._select.resolve import resolve_some
 from varpath._select.selectors import SelectorLike
@@ -80,7 +80,8 @@ def reinit(
     refuse("cannot re-initialise", faults + mismatches, {"value": fix})
     if initializer is not jax.nn.initializers.zeros:
         _warn_of_drawn_slots(indexed, drawn)
-    warn_of_stale_copies(indexed, values)
+    # A copy that is drawn too gets other values, so it is no better than one that stays.
+    refuse_stale_copies(indexed, values.keys() - parameter_copies(indexed).keys())
     return selection.replace(indexed, values)
 
 

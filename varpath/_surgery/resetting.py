@@ -9,7 +9,7 @@ from varpath._core.filling import Options, fill, index_template
 from varpath._core.index import Index, IndexedTree, index_tree
 from varpath._core.prefixes import moved_in_python, refuse_prefix
 from varpath._core.types import Leaf, Leaves, T, Tree
-from varpath._roles.copies import warn_of_stale_copies
+from varpath._roles.copies import refuse_stale_copies
 from varpath._roles.followers import with_their_slots, with_their_state
 from varpath._roles.shared_state import check_fresh_slots, check_shared_state
 from varpath._roles.states import find_states, optimizer_leaves
@@ -65,7 +65,7 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree) -> T:
             title, faults, unused, lambda c: f"Pass {moved_in_python('fresh', c)} as `fresh`."
         )
         refuse(title, faults, _FIXES, unused)
-    warn_of_stale_copies(indexed, values)
+    refuse_stale_copies(indexed, values)
     return selection.replace(indexed, values)
 
 
