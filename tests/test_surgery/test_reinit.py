@@ -1,7 +1,9 @@
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import zoo
 from flax import nnx
@@ -82,10 +84,20 @@ def test_batch_dims_give_each_layer_the_deviation_of_one():
         vp.reinit([jnp.zeros(3)], "0", NORMAL, KEY, batch_dims=2)
 
 
-def test_drawing_optimizer_slots_with_their_parameters_warns():
+@pytest.mark.parametrize("tx", [optax.adam(0.1), optax.rprop(0.1), optax.sm3(0.1)])
+@pytest.mark.parametrize("under", [lambda f: f, jax.jit])
+def test_the_slots_of_a_drawn_weight_stay(tx, under):
+    state = zoo.train_state(tx=tx)
+    result = under(lambda state: vp.reinit(state, "head/kernel", NORMAL, KEY))(state)
+    assert vp.diff(state, result).value == ("/params/head/kernel",)
+
+
+def test_slots_are_drawn_if_their_weight_is_not():
     state = zoo.make("train_state")
-    with pytest.warns(vp.VarpathWarning, match="optimizer slots too: /opt_state/0/mu/head/bias"):
-        vp.reinit(state, "head", NORMAL, KEY)
-    vp.reinit(state, "head", lambda _, shape, dtype: jnp.zeros(shape, dtype), KEY)
-    jax.jit(lambda s: vp.reinit(s, "head", nn.initializers.zeros, KEY))(state)
-    vp.reinit(state, "mu/head", NORMAL, KEY)
+    result = vp.reinit(state, ["mu/head/bias", "body/bias"], NORMAL, KEY)
+    assert vp.diff(state, result).value == ("/params/body/bias", "/opt_state/0/mu/head/bias")
+
+
+def test_settings_are_not_drawn():
+    layer = eqx.nn.MultiheadAttention(1, 2, dropout_p=0.1, key=KEY)
+    assert vp.reinit(layer, vp.floating, NORMAL, KEY).dropout.p == 0.1

@@ -10,14 +10,16 @@ import jax
 import numpy as np
 
 from varpath._core.compare import Fault, check_batch_dims, refuse, shared_batch
-from varpath._core.errors import VarpathError, first_few, warn
+from varpath._core.errors import VarpathError
 from varpath._core.filling import fill, index_template
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import NUMERIC, NUMPY, describe, is_traced, jax_dtype, kind_of, spec_of
-from varpath._core.types import Array, DType, Leaves, PRNGKey, Shape, T, Tree
+from varpath._core.types import Array, DType, PRNGKey, Shape, T, Tree
 from varpath._roles.copies import parameter_copies, refuse_stale_copies
-from varpath._roles.states import optimizer_leaves
+from varpath._roles.roles import settings
+from varpath._roles.states import find_states, optimizer_leaves
 from varpath._select.resolve import resolve_some
+from varpath._select.selection import Selection
 from varpath._select.selectors import SelectorLike
 
 Initializer = Callable[..., Array]
@@ -29,7 +31,7 @@ def reinit(
     """Draw new values for the selected leaves.
 
     A leaf's key depends on `key` and its path alone: not on the process, nor on what else
-    is selected.
+    is selected. The optimizer slots of a drawn weight, and settings, are left as they are.
 
     Args:
         tree: Any pytree, concrete or abstract.
@@ -57,7 +59,7 @@ def reinit(
     indexed = index_template(tree)
     (selection,) = resolve_some([where], indexed)
     expected, drawn, faults = {}, {}, []
-    for path, leaf in indexed.by_path(selection.positions).items():
+    for path, leaf in indexed.by_path(_to_draw(indexed, selection)).items():
         spec = spec_of(leaf)
         if spec is None or kind_of(leaf) not in NUMERIC:
             faults.append(Fault("value", path, f"{describe(leaf)} holds no numbers"))
@@ -78,8 +80,6 @@ def reinit(
     values, mismatches = fill(expected, drawn, aliases=indexed.alias_paths())
     fix = "Pass an initializer, such as normal(0.02), and select only the leaves that suit it."
     refuse("cannot re-initialise", faults + mismatches, {"value": fix})
-    if initializer is not jax.nn.initializers.zeros:
-        _warn_of_drawn_slots(indexed, drawn)
     # A copy that is drawn too gets other values, so it is no better than one that stays.
     refuse_stale_copies(indexed, values.keys() - parameter_copies(indexed).keys())
     return selection.replace(indexed, values)
@@ -102,16 +102,15 @@ def _key_for(key: PRNGKey, path: str) -> PRNGKey:
     return key
 
 
-def _warn_of_drawn_slots(indexed: IndexedTree[Tree], drawn: Leaves) -> None:
-    """Warn if a selector that was meant for parameters has reached their optimizer too."""
-    in_states = optimizer_leaves(indexed.index)
-    slots = [path for path in drawn if indexed.index.position[path] in in_states]
-    if len(slots) == len(drawn):
-        return
-    nonzero = [path for path in slots if is_traced(drawn[path]) or np.any(drawn[path])]
-    if nonzero:
-        warn(
-            f"reinit draws values for optimizer slots too: {first_few(nonzero)}. A negative second "
-            "moment makes the next update NaN. Anchor the selector, as in '/params/head', and "
-            "treat the slots in a call of their own, or use reset() with a fresh state."
-        )
+def _to_draw(indexed: IndexedTree[Tree], selection: Selection) -> list[int]:
+    """Return the selected leaves, but for those that the name of a weight matches by the way."""
+    in_optimizer = optimizer_leaves(indexed.index)
+    selected = sorted(set(selection.positions) - set(settings(indexed))) or selection.positions
+    drawn = {i for i in selected if i not in in_optimizer}
+    if not drawn or len(drawn) == len(selected):
+        return selected
+    possible_parameters = find_states(indexed).possible_parameters
+    for i in selected:
+        if i in possible_parameters and drawn.isdisjoint(possible_parameters[i]):
+            drawn.add(i)
+    return sorted(drawn)
