@@ -9,24 +9,46 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from varpath._core.compare import Fault, check_batch_dims, refuse, shared_batch
+from varpath._core.compare import Fault, Fixes, check_batch_dims, refuse, shared_batch
 from varpath._core.errors import VarpathError
 from varpath._core.filling import fill, index_template
 from varpath._core.index import IndexedTree
-from varpath._core.leaves import NUMERIC, NUMPY, describe, is_traced, jax_dtype, kind_of, spec_of
-from varpath._core.types import Array, DType, PRNGKey, Shape, T, Tree
+from varpath._core.leaves import (
+    NUMERIC,
+    NUMPY,
+    describe,
+    dtype_of,
+    is_traced,
+    jax_dtype,
+    kind_of,
+    shape_of,
+    spec_of,
+)
+from varpath._core.types import Array, DType, Leaf, Leaves, PRNGKey, Shape, T, Tree
 from varpath._roles.copies import parameter_copies, refuse_stale_copies
 from varpath._roles.roles import settings
 from varpath._roles.states import find_states, optimizer_leaves
 from varpath._select.resolve import resolve_some
 from varpath._select.selection import Selection
 from varpath._select.selectors import SelectorLike
+from varpath._surgery.kernels import LayoutCheck
 
 Initializer = Callable[..., Array]
 
+_ADVICE: Fixes = {
+    "value": "Pass an initializer, such as normal(0.02), and select only the leaves that suit it.",
+    "shape": "If the initializer is right for these shapes as they are, pass batch_dims=0.",
+}
+
 
 def reinit(
-    tree: T, /, where: SelectorLike, initializer: Initializer, key: PRNGKey, *, batch_dims: int = 0
+    tree: T,
+    /,
+    where: SelectorLike,
+    initializer: Initializer,
+    key: PRNGKey,
+    *,
+    batch_dims: int | None = None,
 ) -> T:
     """Draw new values for the selected leaves.
 
@@ -39,11 +61,13 @@ def reinit(
         initializer: `initializer(key, shape, dtype)`, as in JAX and Flax.
         key: A PRNG key.
         batch_dims: How many leading axes count layers or members. Each index gets its own
-            draw, with the fan-in of one layer, as `nn.scan` would make.
+            draw, with the fan-in of one layer, as `nn.scan` would make. With 0, the initializer
+            gets each leaf's shape as it is, and is not checked against the leaf's layout.
 
     Raises:
         NoMatchError: If `where`, or part of it, matches nothing.
-        MismatchError: If the initializer fails on a leaf, or gives another shape or dtype.
+        MismatchError: If the initializer fails on a leaf, gives another shape or dtype, or would
+            take its scale from the wrong axes.
 
     Examples:
         >>> zeros = jax.nn.initializers.zeros
@@ -55,34 +79,52 @@ def reinit(
             "reinit(tree, where, initializer, key) takes a function and then a key such as "
             f"jax.random.key(0), but found {describe(initializer)} and {describe(key)}."
         )
-    check_batch_dims(batch_dims)
+    check_batch_dims(batch_dims or 0)
     indexed = index_template(tree)
     (selection,) = resolve_some([where], indexed)
-    expected, drawn, faults = {}, {}, []
-    for path, leaf in indexed.by_path(_to_draw(indexed, selection)).items():
-        spec = spec_of(leaf)
-        if spec is None or kind_of(leaf) not in NUMERIC:
-            faults.append(Fault("value", path, f"{describe(leaf)} holds no numbers"))
-            continue
-        if len(spec.shape) < batch_dims:
-            faults += shared_batch({path: leaf}, {path: batch_dims})[1]
-            continue
-        leaf_key, dtype = _key_for(key, path), jax_dtype(spec.dtype)
+    expected = indexed.by_path(_to_draw(indexed, selection))
+    faults = _check_leaves(indexed, expected, initializer, batch_dims)
+    for fault in faults:
+        del expected[fault.path]
+    drawn = {}
+    for path, leaf in list(expected.items()):
         try:
-            value = _draw(initializer, spec.shape, dtype, batch_dims, leaf_key)
+            drawn[path] = _draw_like(leaf, initializer, batch_dims or 0, _key_for(key, path))
         except (TypeError, ValueError, IndexError) as error:
-            faults.append(Fault("value", path, f"the initializer fails on {spec}: {error}"))
-            continue
-        # Without x64, JAX draws 32 bits for a 64-bit NumPy leaf.
-        if isinstance(leaf, NUMPY) and dtype != spec.dtype and not is_traced(value):
-            value = np.asarray(value, spec.dtype)
-        expected[path], drawn[path] = leaf, value
+            faults.append(
+                Fault("value", path, f"the initializer fails on {spec_of(leaf)}: {error}")
+            )
+            del expected[path]
     values, mismatches = fill(expected, drawn, aliases=indexed.alias_paths())
-    fix = "Pass an initializer, such as normal(0.02), and select only the leaves that suit it."
-    refuse("cannot re-initialise", faults + mismatches, {"value": fix})
+    refuse("cannot re-initialise", sorted(faults, key=lambda f: f.path) + mismatches, _ADVICE)
     # A copy that is drawn too gets other values, so it is no better than one that stays.
     refuse_stale_copies(indexed, values.keys() - parameter_copies(indexed).keys())
     return selection.replace(indexed, values)
+
+
+def _check_leaves(
+    indexed: IndexedTree[Tree], leaves: Leaves, initializer: Initializer, batch_dims: int | None
+) -> list[Fault]:
+    """Report the leaves that cannot be drawn, each once."""
+    layouts = LayoutCheck(indexed, initializer, batch_dims)
+    faults = []
+    for path, leaf in leaves.items():
+        if kind_of(leaf) not in NUMERIC:
+            faults.append(Fault("value", path, f"{describe(leaf)} holds no numbers"))
+        elif batch_dims and len(shape_of(leaf)) < batch_dims:
+            faults += shared_batch({path: leaf}, {path: batch_dims})[1]
+        else:
+            faults += layouts.faults(path, shape_of(leaf))
+    return faults
+
+
+def _draw_like(leaf: Leaf, initializer: Initializer, batch_dims: int, key: PRNGKey) -> Array:
+    dtype = dtype_of(leaf)
+    value = _draw(initializer, shape_of(leaf), jax_dtype(dtype), batch_dims, key)
+    # Without x64, JAX draws 32 bits for a 64-bit NumPy leaf.
+    if isinstance(leaf, NUMPY) and jax_dtype(dtype) != dtype and not is_traced(value):
+        return np.asarray(value, dtype)
+    return value
 
 
 def _draw(
