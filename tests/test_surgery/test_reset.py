@@ -1,3 +1,4 @@
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -89,3 +90,37 @@ def test_a_result_shares_no_memory_with_a_numpy_source(like):
     source[:] = 7
     assert type(result) is type(like)
     assert result.max() == 1
+
+
+def test_when_resets_every_few_steps_of_a_scan():
+    state, fresh = zoo.train_state(), zoo.train_state(1, steps=0)
+
+    def step(state, _):
+        state = state.apply_gradients(grads=state.params)
+        state = vp.reset(state, "head", fresh, when=state.step % 3 == 0)
+        return state, vp.l2_norm(state.opt_state, where="head") == 0
+
+    assert jax.lax.scan(step, state, length=5)[1].tolist() == [False, True, False, False, True]
+
+
+@pytest.mark.parametrize("when", [True, False])
+@pytest.mark.parametrize("form", [bool, np.bool_, jnp.asarray])
+def test_when_may_be_known_or_traced(name, when, form):
+    tree, fresh = zoo.make(name), zoo.make(name, 1)
+    result = eqx.filter_jit(lambda tree, when: vp.reset(tree, None, fresh, when=when))(
+        tree, form(when)
+    )
+    assert not vp.diff(result, fresh if when else tree)
+
+
+def test_when_chooses_the_members_of_a_population():
+    def population(seed):
+        return jax.tree.map(lambda x: jnp.stack([x, x]), zoo.train_state(seed, steps=1 - seed))
+
+    old, fresh = population(0), population(1)
+    result = jax.jit(lambda when: vp.reset(old, None, fresh, when=when))(jnp.array([False, True]))
+    assert not vp.diff(result, vp.tree_map(lambda a, b: jnp.stack([a[0], b[1]]), old, fresh))
+    with pytest.raises(vp.MismatchError, match=r"(?s)shape \(3,\).*/params/head/bias"):
+        vp.reset(old, "head", fresh, when=[True, False, True])
+    with pytest.raises(vp.VarpathError, match="Compare it"):
+        vp.reset(old, "head", fresh, when=old.step % 3)

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from varpath._core.compare import Fixes, refuse
+import numpy as np
+
+from varpath._core.compare import Fault, Fixes, refuse
+from varpath._core.errors import VarpathError
 from varpath._core.filling import Options, fill, index_template
 from varpath._core.index import Index, IndexedTree, index_tree
+from varpath._core.leaves import describe, is_array, is_traced, kind_of, shape_of, spec_of
 from varpath._core.prefixes import moved_in_python, refuse_prefix
-from varpath._core.types import Leaf, Leaves, T, Tree
+from varpath._core.types import Array, Leaf, Leaves, T, Tree
 from varpath._roles.copies import refuse_stale_copies
 from varpath._roles.followers import with_their_slots, with_their_state
+from varpath._roles.roles import settings
 from varpath._roles.shared_state import check_fresh_slots, check_shared_state
 from varpath._roles.states import find_states, optimizer_leaves
 from varpath._roles.with_slots import declared_optimizers
 from varpath._select.resolve import resolve_some
+from varpath._select.selection import Part, Selection
 from varpath._select.selectors import SelectorLike
 
 _FIXES: Fixes = {
@@ -23,7 +29,7 @@ _FIXES: Fixes = {
 }
 
 
-def reset(tree: T, /, where: SelectorLike, fresh: Tree) -> T:
+def reset(tree: T, /, where: SelectorLike, fresh: Tree, *, when: Array | bool = True) -> T:
     """Take the selected leaves from `fresh`, by path.
 
     A weight's optimizer slots are reset with it, unless `fresh` has no optimizer state. An Equinox
@@ -33,6 +39,8 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree) -> T:
         tree: Any pytree. The result keeps its containers and shardings.
         where: The leaves, or parts of leaves, to replace.
         fresh: A tree with those paths, in containers of any type.
+        when: Whether to reset. It may be traced, as `step % 100 == 0` is. With one bool for each
+            member of a population, it resets those members.
 
     Raises:
         NoMatchError: If `where`, or part of it, matches nothing.
@@ -66,6 +74,9 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree) -> T:
         )
         refuse(title, faults, _FIXES, unused)
     refuse_stale_copies(indexed, values)
+    if when is not True:
+        selection = selection & _chosen_by(when, indexed, selection)
+        values = {p: values[p] for p in indexed.by_path(selection.positions) if p in values}
     return selection.replace(indexed, values)
 
 
@@ -79,3 +90,28 @@ def _by_path_in(index: Index, source: IndexedTree[Tree]) -> dict[str, Leaf]:
 
 def _has_any(found: Leaves, index: Index, positions: Iterable[int]) -> bool:
     return any(index.paths[i] in found for i in positions)
+
+
+def _chosen_by(when: Array | bool, indexed: IndexedTree[Tree], selection: Selection) -> Selection:
+    """Select the members, or all the elements, for which `when` is true."""
+    flags = when if is_array(when) else np.asarray(when)
+    if kind_of(flags) != "bool":
+        raise VarpathError(
+            f"when is a bool, or one for each member, not {describe(flags)}. Compare it, as in "
+            "`step % 100 == 0`."
+        )
+    shape = shape_of(flags)
+    # Functions and settings are part of the program, so a traced value cannot choose them.
+    arrays = [i for i in selection.positions if spec_of(indexed.leaves[i])]
+    arrays = sorted(set(arrays) - set(settings(indexed)))
+    if not (shape or is_traced(flags)):
+        return Selection(np.full_like(selection.marks, bool(flags)))
+    faults = []
+    for path, leaf in indexed.by_path(arrays).items():
+        if shape_of(leaf)[: len(shape)] != shape:
+            faults.append(Fault("shape", path, f"is {describe(leaf)}"))
+    advice = "Select only the leaves whose leading axes count the members."
+    refuse(f"`when` has shape {shape}, but these do not start with it", faults, {"shape": advice})
+    marks = np.zeros_like(selection.marks)
+    marks[arrays] = True
+    return Selection(marks, dict.fromkeys(arrays, Part({tuple(range(len(shape))): flags})))
