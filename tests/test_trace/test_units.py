@@ -251,7 +251,7 @@ def test_weights_that_fn_reads_from_the_optimizer_move_with_the_parameters():
     assert table.find("/params/body/bias", 0).outgoing.paths == ("/params/head/kernel",)
 
 
-def test_an_unread_copy_warns_and_the_advice_cuts_both():
+def test_an_unread_copy_is_refused_and_the_advice_cuts_both():
     tree = {
         "online": networks.members(),
         "target": networks.members(),
@@ -261,8 +261,10 @@ def test_an_unread_copy_warns_and_the_advice_cuts_both():
     table = vp.find_units(lambda t, x: two_layers(t["online"], x), tree, ROWS)
     assert table.unused == ("/target/bias", "/target/down", "/target/up")
     assert "unused: /target/bias" in str(table)
-    with pytest.warns(vp.VarpathWarning, match="/target is laid out like /online.*jax.vmap"):
+    with pytest.raises(vp.MismatchError, match="(?s)/target/up: is laid out like /online/up.*vmap"):
         vp.take(tree, [0], table.find("bias", 0))
+    alone = vp.take(vp.select(tree, ~vp.exact("/target")), [0], table.find("bias", 0))
+    assert alone["online"]["bias"].shape == (1,)
     with pytest.raises(vp.NoMatchError, match="fn reads none of /target/bias"):
         table.find("target/bias", 0)
 
@@ -441,3 +443,20 @@ def test_mistakes(mistake, message):
 
 def test_the_table_is_a_mapping():
     assert (TABLE.get("nothing"), "nothing" in TABLE, len(TABLE)) == (None, False, 1)
+
+
+def test_an_unread_array_is_refused_beside_its_like_but_not_in_another_layer():
+    def apply(tree, x):
+        return (x @ tree["in"]["w"] - tree["ema"]["average"]) @ tree["out"]["w"]
+
+    tree = {
+        "in": {"w": jnp.ones((2, 4))},
+        "ema": {"average": jnp.ones(4)},
+        "out": {"w": jnp.ones((4, 3))},
+    }
+    tree["second_head"] = tree["out"]
+    (units,) = vp.find_units(apply, tree, jnp.ones(2)).values()
+    assert vp.take(tree, [0], units)["second_head"]["w"].shape == (4, 3)
+    tree["ema"]["hidden"] = jnp.ones(4)  # As in Haiku's BatchNorm.
+    with pytest.raises(vp.MismatchError, match="/ema/hidden: is laid out like /ema/average"):
+        vp.take(tree, [0], units)

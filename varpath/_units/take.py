@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from varpath._core.compare import Fault, check_batch_dims, refuse
-from varpath._core.errors import VarpathError, at, first_few, warn
+from varpath._core.errors import VarpathError, first_few
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import is_traced
 from varpath._core.placement import sharding_of
@@ -21,9 +21,10 @@ from varpath._select.resolve import resolve_some
 from varpath._units.axes import AXIS_FIXES, AxesLike, LeafRuns, find_axes
 from varpath._units.cutting import Cuts, cut_leaves
 from varpath._units.indices import Indices
+from varpath._units.mirrors import refuse_mirrors
 from varpath._units.runs import Run, cut_positions
 from varpath._units.unit_table import UnitTable, chosen_sets
-from varpath._units.units import Units, check_use, find_mirror, unread_arrays
+from varpath._units.units import Units, check_use
 
 _TITLE = "cannot take these units"
 
@@ -55,7 +56,8 @@ def take(
     Raises:
         NoMatchError: If part of a selector matches nothing.
         MismatchError: If an axis does not exist, the lengths differ, an index is out of
-            range, or an optimizer slot has no certain owner, or another shape than it.
+            range, or an optimizer slot has no certain owner, or another shape than it. Also if an
+            array that `fn` does not read looks like a copy of one that is cut.
 
     Examples:
         >>> net = {"hidden": {"kernel": jnp.ones((7, 13))}, "out": {"kernel": jnp.ones((13, 5))}}
@@ -79,7 +81,7 @@ def take(
         choices = [_choose(indexed, states, indices, axes, batch_dims)]
         sets = [axes] if isinstance(axes, Units) else []
     cuts = _cuts_by_leaf(choices)
-    _warn_of_mirror(sets, indexed, states, cuts)
+    refuse_mirrors(indexed, sets, cuts.keys() | states.root_of.keys())
     refuse(_TITLE, _check_shards(indexed, cuts))
     aliases = indexed.aliases()
     distinct = {i: own for i, own in cuts.items() if cuts.get(aliases.get(i, -1)) is not own}
@@ -104,22 +106,6 @@ def _choose(
     refuse(_TITLE, faults, {"shape": REINITIALISE_OPTIMIZER, **AXIS_FIXES})
     chosen.refuse_mask_of_ints(found.units)
     return found.runs, chosen.kept()
-
-
-def _warn_of_mirror(
-    sets: list[Units], indexed: IndexedTree[Tree], states: OptimizerStates, cuts: Mapping[int, Cuts]
-) -> None:
-    unread = unread_arrays(sets[0], indexed, {*cuts, *states.root_of}) if sets else {}
-    for units in sets if unread else ():
-        if mirror := find_mirror(units, indexed, unread):
-            old, new = map(at, mirror)
-            warn(
-                f"{new} is laid out like {old}, but fn does not read it, so it is not cut. If it "
-                "is a target network or a moving average, have fn read both at once: "
-                "jax.vmap(apply, (0, None))(jax.tree.map(lambda *w: jnp.stack(w), online, target), "
-                "x). To leave it as it is, cut a tree without it."
-            )
-            return
 
 
 def _cuts_by_leaf(choices: list[tuple[LeafRuns, np.ndarray]]) -> dict[int, Cuts]:

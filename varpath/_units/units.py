@@ -1,7 +1,7 @@
 """`Units`: one set of interchangeable units, and the places in a tree that count them."""
 
 import dataclasses
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from varpath._core.compare import Fault, refuse
@@ -10,9 +10,9 @@ from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, shape_of
 from varpath._core.prefixes import PrefixChange, prefix_changes
 from varpath._core.public import PublicClass
-from varpath._core.spelling import is_under, parent_of, split_path
+from varpath._core.spelling import is_under, split_path
 from varpath._core.tables import Table
-from varpath._core.types import Leaf, Shape, Tree
+from varpath._core.types import Leaf, Tree
 from varpath._units.runs import Frame, Run
 
 
@@ -205,26 +205,6 @@ def _advice_on_paths(units: Units, indexed: IndexedTree[Tree], needs_all: bool) 
     return "Pass the tree that find_units was given, or call find_units on this one."
 
 
-def unread_arrays(
-    units: Units, indexed: IndexedTree[Tree], ignored: Container[int]
-) -> dict[str, Shape]:
-    """Return the shapes of a tree's arrays that the function of a set does not read, by path."""
-    return {
-        path: shape_of(leaf)
-        for i, (path, leaf) in enumerate(indexed.by_path().items())
-        if path not in units._read and i not in ignored and shape_of(leaf)
-    }
-
-
-def find_mirror(
-    units: Units, indexed: IndexedTree[Tree], unread: Mapping[str, Shape]
-) -> PrefixChange | None:
-    """Find a sub-tree of unread arrays that is laid out like the leaves of a set."""
-    shapes = {path: shape_of(indexed.leaves[indexed.index.position[path]]) for path in units.paths}
-    for change in prefix_changes(units.paths, unread):
-        mirrored = [path for path in units.paths if is_under(path, change.old)]
-        # One layer may look like another by chance, as a second head does.
-        is_several = len(set(map(parent_of, mirrored))) > 1 or len(mirrored) == len(shapes)
-        if is_several and all(unread.get(change.apply(p)) == shapes[p] for p in mirrored):
-            return change
-    return None
+def paths_read(units: Units) -> frozenset[str]:
+    """Return the paths of all the leaves that a set's function reads."""
+    return units._read
