@@ -96,7 +96,8 @@ def test_the_errors_lead_to_resize_and_init(fill):
         fill(template, resize="embedding", init=Tagger)
     with pytest.raises(vp.MismatchError, match="(?s)new elements.*pass init="):
         fill(
-            jax.eval_shape(lambda: vp.to_dict(Tagger(), where="embed|body/kernel")), resize="embed"
+            jax.eval_shape(lambda: vp.select(vp.to_dict(Tagger()), "embed|body/kernel")),
+            resize="embed",
         )
     with pytest.raises(vp.MismatchError, match="(?s)`init` builds.*expected float32 .5, 4."):
         fill(template, **options | {"init": lambda: Tagger(6)})

@@ -32,7 +32,7 @@ def no_collector():
         vp.summarize,
         lambda tree: vp.from_json(vp.to_json(tree), tree),
         lambda tree: vp.diff(tree, tree),
-        lambda tree: vp.mask(tree, vp.with_slots("w")),
+        lambda tree: vp.mask((tree, optax.EmptyState()), vp.with_slots("w")),
         lambda tree: vp.transfer(tree, tree),
         lambda tree: vp.Conversion([("{a}", "/{a}/w")]).export(tree),
     ],

@@ -1,9 +1,10 @@
-"""What an NNX model shares stays shared, or there is a warning."""
+"""What an NNX model shares stays shared."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import zoo
 from flax import nnx
 
 import varpath as vp
@@ -43,6 +44,12 @@ REBUILDS = {
     "unflatten": lambda m: through_a_vector(m, None),
     "unflatten on a base": lambda m: through_a_vector(m, m),
     "destructure": lambda m: (lambda v, back: back(v))(*vp.destructure(m, ties=TIES)),
+    "destructure untied": lambda m: (lambda v, back: back(v))(*vp.destructure(m, "/b")),
+    "map of one path": lambda m: vp.tree_map(jnp.zeros_like, m, where="/a"),
+    "update of one path": lambda m: vp.update(m, {"/b/kernel": KERNEL}),
+    "reset of one path": lambda m: vp.reset(m, "/b", Tied(1)),
+    "reset when": nnx.jit(lambda m: vp.reset(m, "/b", Tied(1), when=m.a.bias[0] == 0)),
+    "reinit": lambda m: vp.reinit(m, "kernel", jax.random.normal, jax.random.key(0)),
     "inside nnx.jit": nnx.jit(lambda m: vp.tree_map(jnp.sin, m, where="kernel")),
     "load": lambda m: vp.Conversion([("w", "/a/kernel")]).load(m, {"w": KERNEL}, where="kernel"),
 }
@@ -70,22 +77,42 @@ def test_a_shared_module_stays_one():
     assert not vp.diff(model, Tied(1, whole=True))
 
 
+def test_a_selector_acts_on_the_variable():
+    model = Tied()
+    assert list(vp.to_dict(model, where="/b", sep="/")) == ["a/kernel", "b/bias", "b/kernel"]
+    assert list(vp.to_dict(model, where=~vp.Selector("/b"), sep="/")) == ["a/bias"]
+    assert vp.size(model, where=vp.Selector("/a") & "/b") == 9
+    row_and_column = vp.along([0], {"/a/kernel": 0}) | vp.along([0], {"/b/kernel": 1})
+    assert vp.size(model, where=row_and_column) == 5
+    drawn = [vp.reinit(model, x, jax.random.normal, jax.random.key(0)) for x in ("/a", "/b")]
+    assert not vp.diff(*drawn, where="kernel")
+
+
+def test_the_vector_has_it_once():
+    assert vp.FlatView(Tied()).fingerprint == vp.FlatView(Tied(), ties=TIES).fingerprint
+    zoo.assert_same(vp.FlatView(Tied()).flatten(nnx.state(Tied())), vp.destructure(Tied())[0])
+    assert vp.FlatView(Tied()).size == 15
+
+
+def kernels(a, b):
+    return {"a": {"kernel": a}, "b": {"kernel": b}}
+
+
 @pytest.mark.parametrize(
-    "part",
+    "call",
     [
-        lambda m: vp.tree_map(jnp.zeros_like, m, where="/a"),
-        lambda m: vp.update(m, {"/b/kernel": KERNEL}),
-        lambda m: vp.reinit(m, "kernel", jax.random.normal, jax.random.key(0)),
-        lambda m: vp.transfer(
-            m, {"a": {"kernel": KERNEL}, "b": {"kernel": -KERNEL}}, where="kernel"
-        ),
-        lambda m: (lambda v, back: back(v))(*vp.destructure(m)),
+        lambda m, source: vp.transfer(m, source, where="kernel").b.kernel[...],
+        lambda m, source: vp.reset(m, "kernel", source).b.kernel[...],
+        lambda m, source: vp.tree_map(lambda _, x: x, m, source, where="kernel").b.kernel[...],
+        lambda m, source: vp.FlatView(m, "kernel").flatten(source).reshape(3, 3),
     ],
 )
-def test_parting_a_shared_variable_warns(part):
-    with pytest.warns(vp.VarpathWarning, match=r"/b/kernel.*nnx.state\(model\)"):
-        result = part(Tied())
-    assert result.a.kernel is not result.b.kernel
+def test_two_values_are_refused_unless_they_are_equal_or_traced(call):
+    with pytest.raises(vp.MismatchError, match=r"(?s)/b/kernel: is one variable.*to_dict"):
+        call(Tied(), kernels(KERNEL, -KERNEL))
+    np.testing.assert_array_equal(call(Tied(), kernels(KERNEL, KERNEL.copy())), KERNEL)
+    traced = jax.jit(lambda source: call(Tied(), source))(kernels(KERNEL, -KERNEL))
+    np.testing.assert_array_equal(traced, KERNEL)
 
 
 def test_a_conversion_refuses_to_part_one_and_exports_it_once():

@@ -121,17 +121,17 @@ class LoadCheck:
         return {rule for _, rule in claims} - selected
 
     def _check_leaves(self) -> None:
-        aliases = self.indexed.alias_paths()
+        aliases = self.indexed.path_aliases
         offered = {
             path for path, pairs in self.pairing.pairs.items() if any(map(self._is_offered, pairs))
         }
-        loaded_variables = {aliases.get(path, path) for path in offered if path in self.expected}
+        loaded_variables = {aliases.first(path) for path in offered if path in self.expected}
         for path, leaf in self.expected.items():
             if path in self.pairing.faults:
                 self.faults.append(self.pairing.faults[path])
             elif path in offered:
                 self._check_pairs(path)
-            elif aliases.get(path, path) not in loaded_variables:
+            elif aliases.first(path) not in loaded_variables:
                 self._report_absent(path, check({path: leaf}, {}, self.options))
 
     def _report_absent(self, path: str, faults: list[Fault]) -> None:

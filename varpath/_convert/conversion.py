@@ -27,7 +27,7 @@ from varpath._convert.saving import Contents, save_contents
 from varpath._convert.sources import Source, open_source
 from varpath._convert.transfer import LOAD_THEN_RESET
 from varpath._core.errors import MismatchError, VarpathError, brief, first_few
-from varpath._core.filling import Options, copy_to_aliases, index_template
+from varpath._core.filling import Options, index_template
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import dtype_kind
 from varpath._core.placement import place_like
@@ -133,7 +133,7 @@ class Conversion(metaclass=PublicClass):
                     f"to {first_few(list(expected)) or 'a selected leaf'}. See plan()."
                 )
             opened.check_readable(checked.tensors_needed())
-            filled = copy_to_aliases(checked.pairs, expected, indexed.alias_paths())
+            filled = indexed.path_aliases.spread(checked.pairs)
             refuse_stale_copies(indexed, filled)
             grown = [i for i in resized if is_longer(indexed.leaves[i], sized.leaves[i])]
             indexed = initialised(indexed, filled, grown, init)

@@ -38,8 +38,8 @@ def check_export(
     """Return the pairs that make up each tensor, or raise for every fault at once."""
     refuse_hidden(chosen)
     pairing = Pairing(rules, numeric_shapes(indexed))
-    aliases = indexed.alias_paths()
-    exported = {aliases.get(path, path) for path in chosen if pairing.claims.get(path)}
+    aliases = indexed.path_aliases
+    exported = {aliases.first(path) for path in chosen if pairing.claims.get(path)}
     tensors: Tensors = {}
     faults = []
     for path, leaf in chosen.items():
@@ -51,7 +51,7 @@ def check_export(
                 faults.append(Fault("value", path, reason))
             for pair in pairing.pairs.get(path, []):
                 tensors.setdefault(pair.tensor.name, {}).setdefault(pair.rule, []).append(pair)
-        elif spec_of(leaf) and aliases.get(path, path) not in exported:
+        elif spec_of(leaf) and aliases.first(path) not in exported:
             faults.append(Fault("extra", path, f"{describe(leaf)}, but no rule has it as a target"))
     for name, by_rule in tensors.items():
         if problem := _why_not(name, by_rule, rules, chosen):

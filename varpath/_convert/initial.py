@@ -7,7 +7,7 @@ import jax
 
 from varpath._core.compare import Fault, refuse
 from varpath._core.errors import MismatchError, VarpathError, at, brief, listing
-from varpath._core.filling import NO_VALUE_TO_KEEP, Options, copy_to_aliases, fill, unfilled
+from varpath._core.filling import NO_VALUE_TO_KEEP, Options, fill, unfilled
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import is_abstract
 from varpath._core.placement import place_like
@@ -63,8 +63,8 @@ def initialised(
     if init is None:
         lines = [f"{at(path)} is abstract, and longer than its source" for path in needed]
         raise MismatchError(listing("nothing fills the new elements", lines, _PASS_INIT))
-    aliases = indexed.alias_paths()
-    distinct = {path: leaf for path, leaf in needed.items() if aliases.get(path) not in needed}
+    aliases = indexed.path_aliases
+    distinct = {path: needed[path] for path in aliases.distinct(needed)}
 
     @jax.jit  # XLA drops all the work for the leaves that are not returned.
     def compute() -> dict[str, Leaf]:
@@ -74,5 +74,5 @@ def initialised(
         return values
 
     values = {path: place_like(value, distinct[path]) for path, value in compute().items()}
-    values = dict(copy_to_aliases(values, needed, aliases))
+    values = aliases.spread(values)
     return indexed.with_leaves(list(map(values.get, indexed.index.paths, indexed.leaves)))

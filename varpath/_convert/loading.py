@@ -12,10 +12,10 @@ from varpath._convert.rule import ParsedRule
 from varpath._convert.sources import Source
 from varpath._core.casting import LossyError
 from varpath._core.compare import Fault, refuse
-from varpath._core.filling import copy_to_aliases, fit
+from varpath._core.filling import fit
 from varpath._core.leaves import dtype_of, shape_of
 from varpath._core.placement import allow_non_finite
-from varpath._core.sharing import same_value
+from varpath._core.sharing import conflicts
 from varpath._core.types import DType, Leaf
 
 
@@ -25,14 +25,10 @@ def load_values(checked: LoadCheck, source: Source, progress: bool) -> dict[str,
     with allow_non_finite():
         for name in with_progress(list(loader.by_tensor), "loading", progress):
             loader.take(name)
-    values, aliases = loader.values, checked.indexed.alias_paths()
-    for later, first in aliases.items():
-        if later in values and first in values and not same_value(values[later], values[first]):
-            loader.faults.append(
-                Fault("value", later, f"is one variable with {first}, but gets other values")
-            )
-    refuse("the checkpoint's values cannot be loaded", loader.faults)
-    return dict(copy_to_aliases(values, checked.expected, aliases))
+    aliases = checked.indexed.path_aliases
+    faults = loader.faults + conflicts(aliases, loader.values)
+    refuse("the checkpoint's values cannot be loaded", faults)
+    return aliases.spread(loader.values)
 
 
 class _Loader:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from varpath._convert.causes import main_cause
 from varpath._convert.checks import LoadCheck
 from varpath._core.errors import at
-from varpath._core.filling import copy_to_aliases
 from varpath._core.leaves import describe, spec_of
 from varpath._core.spelling import natural_order
 from varpath._core.tables import Table
@@ -42,7 +41,7 @@ class Plan:
 
 def make_plan(checked: LoadCheck) -> Plan:
     """List what a checked load would fill, keep, drop and leave unused."""
-    pairs = copy_to_aliases(checked.pairs, checked.expected, checked.indexed.alias_paths())
+    pairs = checked.indexed.path_aliases.spread(checked.pairs)
     arrays = {path: leaf for path, leaf in checked.expected.items() if spec_of(leaf)}
 
     def tensors(names: Sequence[str]) -> str:

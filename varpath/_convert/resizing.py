@@ -18,12 +18,10 @@ from varpath._select.selectors import SelectorLike
 
 
 def resizable(where: SelectorLike, indexed: IndexedTree[Tree]) -> Sequence[int]:
-    """Evaluate `resize`. A shared variable is resized at all its paths."""
+    """Evaluate `resize`."""
     if where is None:
         return ()
-    aliases = indexed.aliases()
-    chosen = {aliases.get(i, i) for i in whole_leaves(where, indexed, "Name the leaves that grow.")}
-    return sorted(chosen | {later for later, first in aliases.items() if first in chosen})
+    return whole_leaves(where, indexed, "Name the leaves that grow.")
 
 
 def resize_all(
@@ -70,14 +68,13 @@ def as_in_checkpoint(
     if not chosen:
         return indexed
     pairing, leaves = Pairing(rules, numeric_shapes(indexed)), list(indexed.leaves)
-    aliases = indexed.aliases()
-    shapes = {}  # By variable, since the checkpoint may have only one of a shared one's paths.
+    shapes = {}
     for i in chosen:
         if shape := pairing.shape_in(specs, indexed.index.paths[i]):
-            shapes[aliases.get(i, i)] = shape
-    for i in chosen:
-        if shape := shapes.get(aliases.get(i, i)):
-            leaves[i] = empty_like(Spec(shape, dtype_of(leaves[i])))
+            shapes[i] = shape
+    # The checkpoint may have only one of a shared variable's paths.
+    for i, shape in indexed.aliases.spread(shapes).items():
+        leaves[i] = empty_like(Spec(shape, dtype_of(leaves[i])))
     return indexed.with_leaves(leaves)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 import pathlib
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -21,6 +21,7 @@ from varpath._convert.writing import CheckpointWriter, is_one_file
 from varpath._core.compare import Fault, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import Spec, dtype_kind
+from varpath._core.sharing import Aliases
 from varpath._core.spelling import natural_order
 from varpath._core.types import DType, Leaves, Tree
 
@@ -61,7 +62,7 @@ class Contents:
         ]
         faults = []
         if like is not None:
-            faults += self._leave_out_ties(like, indexed.alias_paths())
+            faults += self._leave_out_ties(like, indexed.path_aliases)
             faults += self._spell_like(like, keeps_floats=dtype is not None)
             faults += self._copy_others(like, rules, indexed)
         for entry in self.entries:
@@ -72,12 +73,12 @@ class Contents:
         refuse("cannot save these tensors", faults)
         self.entries.sort(key=lambda entry: natural_order(entry.spelling))
 
-    def _leave_out_ties(self, like: Source, aliases: Mapping[str, str]) -> list[Fault]:
+    def _leave_out_ties(self, like: Source, aliases: Aliases[str]) -> list[Fault]:
         """Drop the tensors that `like` lacks. Another rule of a tie must save their values."""
 
         def variables(name: str) -> set[tuple[str, str, ParsedRule]]:
             pairs = (pair for own in self.tensors[name].values() for pair in own)
-            return {(aliases.get(p.leaf.name, p.leaf.name), p.leaf.name, p.rule) for p in pairs}
+            return {(aliases.first(p.leaf.name), p.leaf.name, p.rule) for p in pairs}
 
         absent = [name for name in self.tensors if name not in like.specs]
         present = set().union(*(variables(name) for name in self.tensors if name in like.specs))

@@ -20,14 +20,7 @@ from varpath._core.errors import (
     listing,
     nearest,
 )
-from varpath._core.filling import (
-    OPTION_FIXES,
-    Options,
-    copy_to_aliases,
-    fill,
-    index_template,
-    nothing_used,
-)
+from varpath._core.filling import OPTION_FIXES, Options, fill, index_template, nothing_used
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import describe
 from varpath._core.prefixes import PrefixChange, moved_in_python, refuse_prefix
@@ -106,13 +99,13 @@ def transfer(
     source_leaves = index_tree(source).by_path()
     offered, faults = _by_template_path(source_leaves, indexed, rename, sep)
     is_unselected = indexed.index.position.keys() - expected.keys()
-    aliases = indexed.alias_paths()
+    aliases = indexed.path_aliases
     found = {path: leaf for path, leaf in offered.items() if path not in is_unselected}
 
     for fault in _transform(found, indexed, {} if transform is None else transform):
         faults.append(fault)
         del found[fault.path], expected[fault.path]
-    found = dict(copy_to_aliases(found, expected, aliases))
+    found = aliases.spread(found)
     overlap = resize_all(found, indexed, resizable(resize, indexed))
     values, mismatches = fill(expected, found, Options(cast, allow_missing, allow_extra), aliases)
     faults = with_unfilled(faults + mismatches, indexed, values, init)

@@ -1,6 +1,6 @@
 """Filling a template's leaves with values from elsewhere: checked first, then fitted."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -38,7 +38,7 @@ from varpath._core.placement import (
     why_masked,
     why_unplaceable,
 )
-from varpath._core.sharing import once_per_variable, same_value
+from varpath._core.sharing import Aliases, conflicts
 from varpath._core.spelling import is_under
 from varpath._core.types import Array, DType, Leaf, Leaves, T, Tree
 
@@ -59,6 +59,7 @@ class Options(NamedTuple):
 
 
 STRICT = Options()
+NO_ALIASES: Aliases[str] = Aliases({})
 
 
 def index_template(template: T) -> IndexedTree[T]:
@@ -96,46 +97,25 @@ def with_declared_sharding(box: Tree, leaf: Leaf) -> Leaf:
 
 
 def fill(
-    expected: Leaves,
-    found: Leaves,
-    options: Options = STRICT,
-    aliases: Mapping[str, str] | None = None,
+    expected: Leaves, found: Leaves, options: Options = STRICT, aliases: Aliases[str] = NO_ALIASES
 ) -> tuple[dict[str, Leaf], list[Fault]]:
     """Fit the found values to the expected leaves; return them by path, and the faults.
 
-    `aliases` maps the later paths of a shared variable to its first. One value fills them all.
+    A value at one path of a shared variable fills all its paths.
     """
-    aliases = aliases or {}
-    if aliases:
-        found = copy_to_aliases(found, expected, aliases)
-    faults = check(expected, found, options)
+    found = aliases.spread(found)
+    faults = check(expected, found, options) or conflicts(aliases, found)
     at_fault = {fault.path for fault in faults}
-
-    def fitted(path: str) -> Leaf:
-        try:
-            return own_buffer(fit(path, found[path], expected[path]), found[path])
-        except LossyError as error:
-            faults.append(Fault("value", path, str(error)))
-            at_fault.add(path)
-            return None
-
-    def is_same(later: str, first: str) -> bool:
-        return first not in at_fault and same_value(found[later], found[first])
-
-    paths = [path for path in expected if path in found and path not in at_fault]
+    values = {}
     with allow_non_finite():
-        values = once_per_variable(paths, aliases, fitted, is_same)
-    return {path: value for path, value in values.items() if path not in at_fault}, faults
-
-
-def copy_to_aliases(found: Leaves, expected: Leaves, aliases: Mapping[str, str]) -> Leaves:
-    """Add the expected paths of shared variables that were found under another path."""
-    by_first_path = {aliases.get(path, path): found[path] for path in found}
-    firsts = {path: aliases.get(path, path) for path in expected if path not in found}
-    return {
-        **found,
-        **{path: by_first_path[first] for path, first in firsts.items() if first in by_first_path},
-    }
+        for path in aliases.distinct(expected):
+            if path not in found or path in at_fault:
+                continue
+            try:
+                values[path] = own_buffer(fit(path, found[path], expected[path]), found[path])
+            except LossyError as error:
+                faults.append(Fault("value", path, str(error)))
+    return aliases.spread(values), faults
 
 
 def check(expected: Leaves, found: Leaves, options: Options) -> list[Fault]:

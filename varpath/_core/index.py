@@ -8,14 +8,15 @@ from typing import Any, Generic, NamedTuple
 import jax
 
 from varpath._core.cache import StructureCache
-from varpath._core.errors import FormatError, at, first_few, warn
+from varpath._core.compare import refuse
+from varpath._core.errors import FormatError, at
 from varpath._core.leaves import Content, content_of, non_jax_types
 from varpath._core.nodes import Level, Walk, is_box_type, open_node
 from varpath._core.sharing import (
+    Aliases,
     SharedNodes,
+    conflicts,
     find_shared_nodes,
-    once_per_variable,
-    same_value,
     share,
 )
 from varpath._core.spelling import prefix, unescape
@@ -138,29 +139,20 @@ class IndexedTree(Generic[T]):
             return {}
         return find_shared_nodes(self.tree, self.is_leaf)
 
-    def aliases(self) -> dict[int, int]:
-        """Map the later positions of each shared variable to its first."""
-        aliases: dict[int, int] = {}
+    @functools.cached_property
+    def aliases(self) -> Aliases[int]:
+        """The positions that hold the same NNX variable."""
+        first_of: dict[int, int] = {}
         for later, first in self.shared_nodes.items():
             for i, j in zip(self.index.below(later), self.index.below(first), strict=True):
-                aliases[i] = aliases.get(j, j)
-        return aliases
+                first_of[i] = first_of.get(j, j)
+        return Aliases(first_of)
 
-    def alias_paths(self) -> dict[str, str]:
-        """Return `aliases`, by path."""
-        return {self.index.paths[i]: self.index.paths[j] for i, j in self.aliases().items()}
-
-    def rebuild_with(
-        self,
-        positions: Iterable[int],
-        compute: Callable[[int], Leaf],
-        is_same: Callable[[int, int], bool],
-    ) -> T:
-        """Rebuild the tree with a computed leaf at some positions, as `once_per_variable` does."""
-        leaves = list(self.leaves)
-        for i, leaf in once_per_variable(positions, self.aliases(), compute, is_same).items():
-            leaves[i] = leaf
-        return self.rebuild(leaves)
+    @functools.cached_property
+    def path_aliases(self) -> Aliases[str]:
+        """The paths that hold the same NNX variable."""
+        paths = self.index.paths
+        return Aliases({paths[i]: paths[j] for i, j in self.aliases.first_of.items()})
 
     def with_leaves(self, leaves: list[Leaf]) -> "IndexedTree[T]":
         """Return the same structure with other leaves, which stand for these."""
@@ -173,29 +165,18 @@ class IndexedTree(Generic[T]):
         return self.treedef.unflatten(values)
 
     def rebuild(self, leaves: Sequence[Leaf]) -> T:
-        """Build the tree with other leaves. What it shared stays shared, or there is a warning."""
+        """Build the tree with other leaves. What it shared stays shared."""
         tree: T = self.treedef.unflatten(leaves)
         if not self.shared_nodes:
             return tree
-        unshared = {i: j for i, j in self.aliases().items() if not same_value(leaves[i], leaves[j])}
-        if unshared:
-            paths = self.index.paths
-            pairs = [f"{paths[i]} and {paths[j]}" for i, j in unshared.items()]
-            warn(
-                f"{first_few(pairs)} were one variable, but get different values, so the result "
-                "has two. Select both and treat them alike, or work on nnx.state(model), which "
-                "lists a shared variable once, and put it back with nnx.update."
-            )
-        whole = {
-            later: first
-            for later, first in self.shared_nodes.items()
-            if unshared.keys().isdisjoint([*self.index.below(later), *self.index.below(first)])
-        }
-        return share(tree, whole)
+        values = dict(zip(self.index.paths, leaves, strict=True))
+        refuse("a shared variable would be split", conflicts(self.path_aliases, values))
+        return share(tree, self.shared_nodes)
 
     def replace(self, values: Leaves) -> T:
-        """Rebuild the tree, with new leaves at some paths."""
-        return self.rebuild(list(map(values.get, self.index.paths, self.leaves)))
+        """Rebuild the tree with new leaves at some paths. A shared variable needs only one."""
+        spread = self.path_aliases.spread(values)
+        return self.rebuild(list(map(spread.get, self.index.paths, self.leaves)))
 
 
 def index_tree(tree: T, is_leaf: IsLeaf = None) -> IndexedTree[T]:

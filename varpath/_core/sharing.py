@@ -1,16 +1,63 @@
 """NNX variables and modules that lie at several paths. JAX's `unflatten` makes a copy for each."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from typing import Generic
 
+import jax
 import numpy as np
 
+from varpath._core.cache import same_structure
+from varpath._core.compare import Fault
 from varpath._core.leaves import is_array, spec_of
 from varpath._core.nodes import Level, Walk, is_flax, open_node
 from varpath._core.placement import to_host, why_unreadable
 from varpath._core.spelling import prefix
-from varpath._core.types import H, IsLeaf, Leaf, T, Tree
+from varpath._core.types import H, IsLeaf, Leaf, Leaves, T, Tree
 
 SharedNodes = Mapping[str, str]  # A shared node's later path, to its first.
+
+_ONE_VALUE = (
+    "Give a shared variable one value. To treat its paths separately, work on to_dict(model), in "
+    "which nothing is shared."
+)
+
+
+class Aliases(Generic[H]):
+    """Which leaves are one variable. The keys are all positions, or all paths.
+
+    If `/embed/table` and `/head/kernel` are shared, then `first("/head/kernel")` is
+    `"/embed/table"`, and `spread({"/head/kernel": x})` gives `x` to both.
+    """
+
+    def __init__(self, first_of: Mapping[H, H]) -> None:
+        self.first_of = first_of  # Only the later keys are in it.
+
+    def __bool__(self) -> bool:
+        return bool(self.first_of)
+
+    def first(self, key: H) -> H:
+        """Return the first key of a variable, in JAX's order."""
+        return self.first_of.get(key, key)
+
+    def distinct(self, keys: Iterable[H]) -> list[H]:
+        """Keep one key for each variable: the first that is given."""
+        if not self.first_of:
+            return list(keys)
+        by_variable: dict[H, H] = {}
+        for key in keys:
+            by_variable.setdefault(self.first(key), key)
+        return list(by_variable.values())
+
+    def spread(self, values: Mapping[H, T]) -> dict[H, T]:
+        """Give the keys that have no value that of another key of their variable."""
+        spread = dict(values)
+        for later, first in self.first_of.items():
+            if later in values:
+                spread.setdefault(first, values[later])
+        for later, first in self.first_of.items():
+            if first in spread:
+                spread.setdefault(later, spread[first])
+        return spread
 
 
 def find_shared_nodes(tree: Tree, is_leaf: IsLeaf) -> SharedNodes:
@@ -83,21 +130,27 @@ def same_value(a: Leaf, b: Leaf) -> bool:
     return np.array_equal(left, right)
 
 
-def once_per_variable(
-    keys: Iterable[H],
-    aliases: Mapping[H, H],
-    compute: Callable[[H], Leaf],
-    is_same: Callable[[H, H], bool],
-) -> dict[H, Leaf]:
-    """Compute a new leaf for each key, so that a shared variable stays shared where it can.
+def conflicts(aliases: Aliases[str], values: Leaves) -> list[Fault]:
+    """Report the paths that would give a shared variable a second value.
 
-    The keys are positions or paths, in JAX's order. `aliases` maps the later keys of a variable to
-    its first. A later key gets the first one's result if `is_same(later, first)`.
+    Traced values cannot be compared, so of those the first counts.
     """
-    results: dict[H, Leaf] = {}
-    for key in keys:
-        if key in aliases and aliases[key] in results and is_same(key, aliases[key]):
-            results[key] = results[aliases[key]]
-        else:
-            results[key] = compute(key)
-    return results
+    faults = []
+    spread = aliases.spread(values)
+    for later, first in aliases.first_of.items():
+        if later in values and _are_known_to_differ(spread[first], values[later]):
+            detail = f"is one variable with {first}, but gets other values"
+            faults.append(Fault("value", later, detail, _ONE_VALUE))
+    return faults
+
+
+def _are_known_to_differ(a: Tree, b: Tree) -> bool:
+    if not same_structure(jax.tree.structure(a), jax.tree.structure(b)):
+        return True
+    for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
+        if spec_of(x) != spec_of(y) or (spec_of(x) is None and x != y):
+            return True
+        is_readable = not any(is_array(leaf) and why_unreadable(leaf) for leaf in (x, y))
+        if spec_of(x) and is_readable and not same_value(x, y):
+            return True
+    return False

@@ -7,6 +7,7 @@ from varpath._core.casting import LossyError
 from varpath._core.compare import Fault, refuse
 from varpath._core.errors import MismatchError
 from varpath._core.filling import (
+    NO_ALIASES,
     OPTION_FIXES,
     STRICT,
     Options,
@@ -18,6 +19,7 @@ from varpath._core.filling import (
 from varpath._core.index import index_tree, index_with_holes
 from varpath._core.leaves import Content, content_of
 from varpath._core.nodes import Level, Walk, open_container
+from varpath._core.sharing import share
 from varpath._core.spelling import escape
 from varpath._core.types import Leaf, Tree
 from varpath._json.decode import (
@@ -58,14 +60,14 @@ def load_record(document: Json, template: Tree, options: Options) -> Loaded:
     root = reader.visit(_Stored(template, document))
     reader.untyped.check()
     indexed = index_with_holes(template) if reader.has_shared_boxes else None
-    aliases = indexed.alias_paths() if indexed else None
+    aliases = indexed.path_aliases if indexed else NO_ALIASES
     values, faults = fill(reader.expected, reader.found, options, aliases)
     refuse("the document does not match the template", reader.faults + faults, OPTION_FIXES)
     if options.allow_missing and reader.expected.keys() - values.keys() and reader.has_optimizer:
         refuse_stale_copies(index_tree(template), values)
     tree = reader.build(root, reader.expected | values)
     if indexed:
-        tree = indexed.rebuild(indexed.treedef.flatten_up_to(tree))
+        tree = share(tree, indexed.shared_nodes)
     if values or reader.took_a_value or not (reader.expected and reader.ignored):
         return Loaded(tree, None)
     complaint = nothing_used("the document", reader.expected, reader.ignored)

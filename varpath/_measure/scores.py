@@ -14,26 +14,13 @@ from varpath._units.runs import Run
 from varpath._units.units import Units
 
 
-def kept_axes(indexed: IndexedTree[Tree], keep: AxesLike | None) -> LeafRuns | None:
-    """Evaluate `keep`."""
-    if keep is None:
-        return None
-    runs = checked_axes(indexed, keep).runs
-    # A shared variable is measured at one of its paths, along the axes that any of them names.
-    aliases = {later: first for later, first in indexed.aliases().items() if later in runs}
-    for later, first in aliases.items():
-        if first in runs:
-            runs[first] = tuple(sorted({*runs[first], *runs[later]}))
-    return {i: runs.get(aliases.get(i, i), own) for i, own in runs.items()}
-
-
 def scored(
     indexed: IndexedTree[Tree], groups: Groups, keep: AxesLike | None
 ) -> tuple[Groups, LeafRuns | None]:
     """Evaluate `keep`, and take the running statistics out of each group that has weights."""
-    runs = kept_axes(indexed, keep)
-    if runs is None:
+    if keep is None:
         return groups, None
+    runs = checked_axes(indexed, keep).runs
     statistics = model_state(indexed.index) & runs.keys()
     if not isinstance(keep, Units):
         # A statistic has its channels last. An earlier axis counts layers, which are no units.

@@ -52,24 +52,12 @@ class Groups(NamedTuple):
         return self._replace(members=members)
 
     def without_aliases(self, indexed: IndexedTree[Tree]) -> "Groups":
-        """Keep one path of each shared NNX variable in a group, with all that is selected of it."""
-        aliases = indexed.aliases()
-        if not aliases:
+        """Keep one path of each shared NNX variable in a group."""
+        if not indexed.aliases:
             return self
-        members, every_parts = [], []
-        for number, positions in enumerate(self.members):
-            parts = dict(self.parts[number]) if self.parts else {}
-            kept: dict[int, int] = {}
-            for i in positions:
-                first = kept.setdefault(aliases.get(i, i), i)
-                if first == i:
-                    continue
-                part, other = parts.pop(first, None), parts.pop(i, None)
-                if part and other:
-                    parts[first] = part.joined(other, needs_all=False)
-            members.append(tuple(kept.values()))
-            every_parts.append(parts)
-        return Groups(self.names, tuple(members), every_parts if any(every_parts) else ())
+        return self._replace(
+            members=tuple(tuple(indexed.aliases.distinct(x)) for x in self.members)
+        )
 
 
 def find_groups(

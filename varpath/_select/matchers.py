@@ -238,9 +238,8 @@ class NnxFilter(Matcher):
         marks = np.zeros(len(indexed.leaves), bool)
         for path, (keys, variable) in variables_of(indexed).items():
             marks[indexed.index.spans[path]] = bool(self.value(keys, variable))
-        for later, first in indexed.aliases().items():  # NNX asks about the first path only.
-            marks[later] = marks[first]
-        return marks
+        # NNX asks about the first path of a shared variable only.
+        return marks[[indexed.aliases.first(i) for i in range(len(marks))]]
 
     def select(self, scope: Scope) -> Selection:
         selection = super().select(scope)

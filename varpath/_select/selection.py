@@ -32,6 +32,7 @@ from varpath._core.placement import (
     sharding_of,
     unshard,
 )
+from varpath._core.sharing import Aliases
 from varpath._core.types import Array, Leaf, Leaves, Shape, T
 
 Axes = tuple[int, ...]  # Some of a leaf's axes, in order.
@@ -202,18 +203,28 @@ class Selection:
 
     def replace(self, indexed: IndexedTree[T], values: Leaves) -> T:
         """Rebuild a tree with new leaves, of which only the selected elements are used."""
-        paths, position = indexed.index.paths, indexed.index.position
+        chosen = dict(values)
+        for i, part in self.parts.items():
+            path = indexed.index.paths[i]
+            if path in values:
+                chosen[path] = part.choose(path, values[path], indexed.leaves[i])
+        return indexed.replace(chosen)
 
-        def new_leaf(i: int) -> Leaf:
-            if i not in self.parts:
-                return values[paths[i]]
-            return self.parts[i].choose(paths[i], values[paths[i]], indexed.leaves[i])
-
-        def is_same(later: int, first: int) -> bool:
-            same_new = values[paths[later]] is values[paths[first]]
-            return same_new and same_part(self.parts.get(later), self.parts.get(first))
-
-        return indexed.rebuild_with(sorted(position[path] for path in values), new_leaf, is_same)
+    def spread(self, aliases: Aliases[int]) -> "Selection":
+        """Select at each path of a shared variable what is selected at any."""
+        if not aliases:
+            return self
+        first_of = np.array([aliases.first(i) for i in range(len(self.marks))])
+        is_whole = np.isin(first_of, first_of[self.whole_marks()])
+        parts: dict[int, Part] = {}
+        for i, part in self.parts.items():
+            first = aliases.first(i)
+            if is_whole[i]:
+                continue
+            if first in parts and not same_part(parts[first], part):
+                part = parts[first].joined(part, needs_all=False)
+            parts[first] = part
+        return Selection(np.isin(first_of, first_of[self.marks]), aliases.spread(parts))
 
     def __invert__(self) -> "Selection":
         return Selection(~self.whole_marks(), {i: ~part for i, part in self.parts.items()})

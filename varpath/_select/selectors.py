@@ -145,8 +145,11 @@ def build(
 
 
 def evaluate(selector: Selector, scope: Scope) -> Selection:
-    """Evaluate a selector, and note in the scope which of its parts matched."""
-    return selector._evaluate(scope)
+    """Evaluate a selector, and note in the scope which of its parts matched.
+
+    What is selected at one path of a shared variable is selected at all of them.
+    """
+    return selector._evaluate(scope).spread(scope.indexed.aliases)
 
 
 def as_selector(x: object) -> Selector:

@@ -82,7 +82,7 @@ def reinit(
     check_batch_dims(batch_dims or 0)
     indexed = index_template(tree)
     (selection,) = resolve_some([where], indexed)
-    expected = indexed.by_path(_to_draw(indexed, selection))
+    expected = indexed.by_path(indexed.aliases.distinct(_to_draw(indexed, selection)))
     faults = _check_leaves(indexed, expected, initializer, batch_dims)
     for fault in faults:
         del expected[fault.path]
@@ -95,7 +95,7 @@ def reinit(
                 Fault("value", path, f"the initializer fails on {spec_of(leaf)}: {error}")
             )
             del expected[path]
-    values, mismatches = fill(expected, drawn, aliases=indexed.alias_paths())
+    values, mismatches = fill(expected, drawn)
     refuse("cannot re-initialise", sorted(faults, key=lambda f: f.path) + mismatches, _ADVICE)
     # A copy that is drawn too gets other values, so it is no better than one that stays.
     refuse_stale_copies(indexed, values.keys() - parameter_copies(indexed).keys())

@@ -65,7 +65,7 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree, *, when: Array | bool = 
         check_shared_state(states, selection)
         check_fresh_slots(indexed, states, selection)
     expected = indexed.by_path(selection.positions)
-    values, faults = fill(expected, found, Options(allow_extra=True), indexed.alias_paths())
+    values, faults = fill(expected, found, Options(allow_extra=True), indexed.path_aliases)
     if faults:
         title = "`fresh` does not match the selected leaves"
         unused = [path for path in found if path not in indexed.index.position]

@@ -68,21 +68,17 @@ def find_units(fn: Callable[..., Tree], tree: Tree, /, *args: Tree) -> UnitTable
 
 def _arrays(indexed: IndexedTree[Tree]) -> list[int]:
     """Return the positions of the leaves that are traced, with each shared variable once."""
-    aliases = indexed.aliases()
-    return [
-        i
-        for i, leaf in enumerate(indexed.leaves)
-        if is_array(leaf) and kind_of(leaf) != "other" and i not in aliases
-    ]
+    arrays = [i for i, x in enumerate(indexed.leaves) if is_array(x) and kind_of(x) != "other"]
+    return indexed.aliases.distinct(arrays)
 
 
 def _trace(
     fn: Callable[..., Tree], indexed: IndexedTree[Tree], inputs: IndexedTree[Tree]
 ) -> AnyJaxpr:
     def rebuilt(original: IndexedTree[Tree], tracers: list[Array]) -> Tree:
-        traced, aliases = dict(zip(_arrays(original), tracers, strict=True)), original.aliases()
-        leaves = [traced.get(aliases.get(i, i), leaf) for i, leaf in enumerate(original.leaves)]
-        return original.rebuild(leaves)
+        return original.replace(
+            dict(zip(original.by_path(_arrays(original)), tracers, strict=True))
+        )
 
     def on_arrays(ours: list[Array], theirs: list[Array]) -> list[Array]:
         result = index_tree(fn(rebuilt(indexed, ours), *rebuilt(inputs, theirs)))

@@ -23,7 +23,7 @@ def build_table(
     uses, in_optimizer = interpreter.uses, optimizer_leaves(indexed.index)
     paths = indexed.index.paths
     paths_of = {i: [paths[i]] for i in uses.read if i not in in_optimizer}
-    for later, first in indexed.aliases().items():
+    for later, first in indexed.aliases.first_of.items():
         paths_of.get(first, []).append(paths[later])
 
     places: dict[Dim, list[Place]] = {}

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from varpath._core.compare import Fault, compare_paths, differences, refuse
 from varpath._core.errors import VarpathError, brief
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import describe
-from varpath._core.sharing import once_per_variable
 from varpath._core.types import IsLeaf, Leaf, T, Tree
 from varpath._select.resolve import resolve
 from varpath._select.selection import Selection
@@ -74,29 +73,31 @@ def _map(
         raise VarpathError(f"the function comes first, then the tree, but found {brief(f)} there.")
     indexed = index_tree(tree, is_leaf)
     selection = None if where is None else resolve(where, indexed)
-    chosen = range(len(indexed.leaves)) if selection is None else selection.positions
+    chosen: Sequence[int] = range(len(indexed.leaves)) if selection is None else selection.positions
     columns: list[Sequence[Leaf]] = [indexed.leaves]
     if with_path:
         columns.insert(0, indexed.index.paths)
     for number, other in enumerate(rest, 2):
         columns.append(_align(indexed, chosen, index_tree(other, is_leaf), number))
 
-    def has_same_arguments(later: int, first: int) -> bool:
-        return all(column[later] is column[first] for column in columns)
-
-    if aliases := indexed.aliases():
-        results: Iterable[Leaf] = once_per_variable(
-            chosen, aliases, lambda i: f(*[column[i] for column in columns]), has_same_arguments
-        ).values()
-    else:  # The same calls, with no Python frame around each.
-        results = map(f, *[[column[i] for i in chosen] for column in columns])
+    if indexed.aliases:
+        chosen = [i for i in chosen if not _repeats_a_call(columns, i, indexed.aliases.first(i))]
+    results = map(f, *[[column[i] for i in chosen] for column in columns])
     leaves = list(indexed.leaves)
     for i, result in zip(chosen, results, strict=True):
         leaves[i] = result
+    if indexed.aliases:
+        for i, result in indexed.aliases.spread({i: leaves[i] for i in chosen}).items():
+            leaves[i] = result
     if selection is not None and selection.parts:
         _check_kept_form(indexed, selection, leaves)
         return selection.replace(indexed, {indexed.index.paths[i]: leaves[i] for i in chosen})
     return indexed.rebuild(leaves)
+
+
+def _repeats_a_call(columns: list[Sequence[Leaf]], position: int, first: int) -> bool:
+    """Tell whether a later path of a shared variable has the arguments of its first."""
+    return position != first and all(column[position] is column[first] for column in columns)
 
 
 def _check_kept_form(indexed: IndexedTree[Tree], selection: Selection, results: list[Leaf]) -> None:

@@ -262,11 +262,9 @@ def nnx_filter(model: Tree, /, where: SelectorLike) -> Callable[[tuple[Key, ...]
     indexed = index_tree(model)
     fix = "A filter passes whole variables. To freeze units, zero their updates with tree_map()."
     chosen = set(some_whole_leaves(where, indexed, fix))
-    aliases = indexed.aliases()
-    firsts = {aliases.get(i, i) for i in chosen}
     passing, faults = [], []
     for path, (keys, _) in variables_of(indexed).items():
-        answers = {aliases.get(i, i) in firsts for i in indexed.index.below(path)}
+        answers = {i in chosen for i in indexed.index.below(path)}
         if len(answers) > 1:
             faults.append(Fault("value", path, "only some of its leaves are selected"))
         elif True in answers:

@@ -83,10 +83,8 @@ def take(
     cuts = _cuts_by_leaf(choices)
     refuse_mirrors(indexed, sets, cuts.keys() | states.root_of.keys())
     refuse(_TITLE, _check_shards(indexed, cuts))
-    aliases = indexed.aliases()
-    distinct = {i: own for i, own in cuts.items() if cuts.get(aliases.get(i, -1)) is not own}
-    leaves = cut_leaves(indexed.leaves, distinct)
-    return indexed.rebuild_with(cuts, leaves.__getitem__, lambda i, j: cuts[i] is cuts[j])
+    leaves = cut_leaves(indexed.leaves, {i: cuts[i] for i in indexed.aliases.distinct(cuts)})
+    return indexed.replace({indexed.index.paths[i]: leaf for i, leaf in leaves.items()})
 
 
 def _choose(

@@ -57,7 +57,7 @@ class UnitTable(Mapping[str, Units], metaclass=PublicClass):
         self._sets = {units.name: units for units in sets}
         self._unused = unused
         self._reasons = reasons  # For each axis of each leaf that is read.
-        self._aliases = frozenset(indexed.alias_paths())
+        self._aliases = frozenset(indexed.path_aliases.first_of)
         leaves = [_abstract(leaf) for leaf in indexed.leaves]  # So that no weights are kept alive.
         self._indexed = IndexedTree(indexed.with_values(leaves), leaves, None, indexed.index)
 

@@ -13,6 +13,7 @@ from varpath._core.casting import holds_exactly
 from varpath._core.compare import Fault, refuse
 from varpath._core.errors import VarpathError, brief
 from varpath._core.leaves import FLOATING, Spec, dtype_kind, is_array, is_weak, jax_dtype, spec_of
+from varpath._core.sharing import Aliases
 from varpath._core.types import DType, Leaf, Leaves, Shape
 from varpath._select.hints import path_hint
 
@@ -69,10 +70,10 @@ class Layout:
         return self._hash
 
 
-def lay_out(leaves: Leaves, dtype: DType, ties: Ties) -> Layout:
+def lay_out(leaves: Leaves, dtype: DType, ties: Ties, aliases: Aliases[str]) -> Layout:
     """Give each floating leaf a slice, in order."""
     specs = {path: _spec(leaf) for path, leaf in leaves.items()}
-    first_of = _tied_to(specs, ties)
+    first_of = _joined(list(specs), [*_tied_to(specs, ties).items(), *aliases.first_of.items()])
     leaf_slices: dict[str, LeafSlice] = {}
     owners, stop = [], 0
     for i, (path, spec) in enumerate(specs.items()):
@@ -115,6 +116,18 @@ def _tied_to(specs: dict[str, Spec], ties: Ties) -> dict[str, str]:
             seen.add(path)
     refuse("cannot tie these leaves", faults)
     return first_of
+
+
+def _joined(paths: list[str], pairs: list[tuple[str, str]]) -> dict[str, str]:
+    """Map each path that some pairs link to an earlier one to the first that it is linked to."""
+    order = {path: i for i, path in enumerate(paths)}
+    groups: dict[str, set[str]] = {}
+    for a, b in pairs:
+        if a in order:
+            group = groups.get(a, {a}) | groups.get(b, {b})
+            groups.update(dict.fromkeys(group, group))
+    firsts = {path: min(group, key=order.__getitem__) for path, group in groups.items()}
+    return {path: first for path, first in firsts.items() if path != first}
 
 
 def _vector_dtype(specs: dict[str, Spec], asked: DType) -> DType:

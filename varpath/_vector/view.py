@@ -17,7 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from varpath._core.cache import same_structure
 from varpath._core.compare import Fault, Fixes, compare_paths, refuse
-from varpath._core.errors import NoMatchError, VarpathError, first_few, warn
+from varpath._core.errors import NoMatchError, VarpathError, first_few
 from varpath._core.index import IndexedTree, index_tree, index_with_holes
 from varpath._core.leaves import (
     FLOATING,
@@ -31,7 +31,7 @@ from varpath._core.leaves import (
 )
 from varpath._core.placement import put, sharding_of
 from varpath._core.public import PublicClass
-from varpath._core.sharing import SharedNodes, share
+from varpath._core.sharing import Aliases, conflicts, share
 from varpath._core.spelling import is_under
 from varpath._core.types import Array, Leaf, Tree
 from varpath._roles.roles import settings
@@ -56,7 +56,8 @@ class FlatView(metaclass=PublicClass):
         template: A tree, concrete or abstract, that gives the paths, shapes and dtypes.
         where: The leaves to cover; all by default.
         dtype: The vector's dtype; by default the narrowest that holds every leaf exactly.
-        ties: Groups of leaf paths that share one slice. `flatten` reads the first of each.
+        ties: Groups of leaf paths that share one slice. `flatten` reads the first of each. A
+            variable that an NNX model shares needs no listing.
 
     Raises:
         NoMatchError: If part of `where` matches nothing, or it selects no floating leaf.
@@ -92,35 +93,26 @@ class FlatView(metaclass=PublicClass):
         if not self._chosen:
             _refuse_empty_vector(where, indexed, selected)
         self._skipped = [i for i in selected if not (floating[i] or i in is_setting)]
-        self._layout = lay_out(indexed.by_path(self._chosen), dtype, ties)
+        self._layout = lay_out(indexed.by_path(self._chosen), dtype, ties, indexed.path_aliases)
         self._treedef = indexed.treedef
         self._index = indexed.index
         self._is_whole = len(self._chosen) == sum(floating)
         self._shardings = _shardings(indexed.at(self._chosen))
-        self._shared_nodes = self._still_shared(indexed)
-
-    def _still_shared(self, indexed: IndexedTree[Tree]) -> SharedNodes:
-        """Return the shared variables that stay one in the vector, and warn of the others."""
-        slices = self.slices if indexed.shared_nodes else {}
-        aliases = indexed.alias_paths()
-        untied = [
-            later for later, first in aliases.items() if slices.get(later) != slices.get(first)
-        ]
-        if untied:
-            tie = (aliases[untied[0]], untied[0])
-            warn(
-                f"the template shares {first_few(untied)} with another path, but the view would "
-                f"give each its own slice. Cover both and pass ties=[{tie}], or build the view "
-                "from nnx.state(model), which lists a shared variable once."
-            )
-        pairs = indexed.shared_nodes.items()
-        return {
-            later: first for later, first in pairs if not any(is_under(p, later) for p in untied)
-        }
+        self._shared_nodes = indexed.shared_nodes
 
     @functools.cached_property
     def _owners(self) -> list[int]:
         return [self._chosen[i] for i in self._layout.owners]
+
+    @functools.cached_property
+    def _path_aliases(self) -> Aliases[str]:
+        """The leaves of the vector that are one variable in the template."""
+        first_of = {}
+        for later, first in self._shared_nodes.items():
+            for path in self.slices:
+                if is_under(path, later):
+                    first_of[path] = first + path.removeprefix(later)
+        return Aliases(first_of)
 
     @property
     def size(self) -> int:
@@ -162,6 +154,9 @@ class FlatView(metaclass=PublicClass):
             (64, 6)
         """
         indexed = index_tree(tree)
+        if self._shared_nodes:
+            faults = conflicts(self._path_aliases, indexed.by_path())
+            refuse("the view has one slice for a shared variable", faults)
         is_alike = indexed.index.paths == self._index.paths
         if is_alike and not any(_has_weights(indexed.leaves[i]) for i in self._skipped):
             return join(indexed.at(self._owners), self._layout)
@@ -219,10 +214,12 @@ class FlatView(metaclass=PublicClass):
                 indexed.index.position[leaf_slice.path] for leaf_slice in self._layout.leaf_slices
             ]
         shardings = self._shardings or _shardings([indexed.leaves[i] for i in places])
-        new = dict(zip(places, self._leaves(vector, shardings, cast), strict=True))
-        slices = self._layout.leaf_slices if indexed.shared_nodes else ()
-        span_at = {i: leaf_slice.span for i, leaf_slice in zip(places, slices, strict=False)}
-        return indexed.rebuild_with(sorted(new), new.get, lambda i, j: span_at[i] == span_at[j])
+        leaves = list(indexed.leaves)
+        for i, leaf in zip(places, self._leaves(vector, shardings, cast), strict=True):
+            leaves[i] = leaf
+        if indexed.aliases:  # The vector may have only one of a shared variable's paths.
+            return indexed.replace(indexed.with_leaves(leaves).by_path(places))
+        return indexed.rebuild(leaves)
 
     def _unflatten_around(self, vector: ArrayLike, others: list[Leaf], cast: bool = True) -> Tree:
         """Build the template's structure from a vector, and a list of the other leaves."""
