@@ -128,7 +128,7 @@ def plain(seed=0):
 
 
 def assert_agree(actual, expected):
-    vp.assert_close(actual, expected, check_dtype=False, equal_nan=True)
+    vp.assert_close([actual], [expected], check_dtype=False, equal_nan=True)
 
 
 def test_every_function_is_in_the_table_of_modes():

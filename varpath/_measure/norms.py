@@ -18,9 +18,9 @@ from varpath._measure.reductions import (
     Reduction,
     product,
     reduce_group,
-    safe_sqrt,
     sum_of_squares,
 )
+from varpath._measure.rescaling import root_of_squares
 from varpath._measure.scores import scored
 from varpath._roles.roles import optimizer_state, settings
 from varpath._select.groups import Groups, GroupsLike, find_groups, one_group
@@ -118,8 +118,10 @@ def group_norms(
 
 
 def _norm(operands: list[Operand], squared: bool) -> jax.Array:
-    total = sum_of_squares(operands)
-    return total if squared else safe_sqrt(total)
+    if squared:
+        return sum_of_squares(operands)
+    norm, _ = root_of_squares(operands)
+    return norm
 
 
 def _zero(indexed: IndexedTree[Tree], positions: Sequence[int]) -> jax.Array:
@@ -195,8 +197,7 @@ def _cosine(operands: list[Operand], _: None) -> jax.Array:
     scales = [_scale(operands, tree) for tree in (0, 1)]
 
     def scaled(operand: Operand, tree: int) -> jax.Array:
-        values = operand.values(tree)
-        return values * operand.broadcast(scales[tree], values).astype(values.dtype)
+        return operand.scaled(scales[tree], tree)
 
     def dot(left: int, right: int) -> jax.Array:
         return reduce_group(

@@ -77,6 +77,14 @@ class Operand(NamedTuple):
             reduced, axes = jnp.asarray(self.kept.spread(reduced)), (*axes, self.kept.axis)
         return jnp.asarray(expand_to_leaf(reduced, axes, values.ndim))
 
+    def times(self, values: jax.Array, factors: jax.Array) -> jax.Array:
+        """Multiply the values by a factor for each element of the result."""
+        return values * self.broadcast(factors, values).astype(values.dtype)
+
+    def scaled(self, factors: jax.Array, tree: int = 0) -> jax.Array:
+        """Return one tree's values, times a factor for each element of the result."""
+        return self.times(self.values(tree), factors)
+
 
 def operands_of(members: Sequence[Member], batch_dims: int, join_up_to: int) -> list[Operand]:
     """Lay out a group. Leaves of up to `join_up_to` elements are joined, if they count whole."""

@@ -21,8 +21,8 @@ from varpath._measure.reductions import (
     product,
     reduce_group,
     safe_sqrt,
-    sum_of_squares,
 )
+from varpath._measure.rescaling import root_of_squares
 from varpath._measure.scores import scored
 from varpath._select.groups import Groups, GroupsLike, find_groups
 from varpath._select.selection import Part
@@ -124,8 +124,13 @@ class _Statistics:
         self.total = sum(map(math.prod, shapes))  # For each index of the batch axes.
 
     @functools.cached_property
-    def _squares(self) -> jax.Array:
-        return sum_of_squares(self.operands)
+    def _norm_and_scale(self) -> tuple[jax.Array, jax.Array]:
+        return root_of_squares(self.operands)
+
+    @property
+    def _scale(self) -> jax.Array:
+        """A factor after which neither sums nor squares overflow or vanish. It is usually 1."""
+        return self._norm_and_scale[1]
 
     @functools.cached_property
     def _count(self) -> jax.Array:
@@ -151,22 +156,24 @@ class _Statistics:
 
     @functools.cached_property
     def _centre(self) -> jax.Array:
-        return self._average(Operand.values)
+        """The mean of the scaled values."""
+        return self._average(lambda operand: operand.scaled(self._scale))
 
     def _or_nan(self, value: jax.Array) -> jax.Array:
         return jnp.where(self._count > 0, value, jnp.nan)
 
     def _extreme(self, f: Callable[[Operand], jax.Array], how: Reduction) -> jax.Array:
         # XLA's min and max can drop a NaN, in a large array and between shards. A sum cannot.
-        return jnp.where(jnp.isnan(self._squares), jnp.nan, reduce_group(self.operands, f, how))
+        return jnp.where(jnp.isnan(self.norm), jnp.nan, reduce_group(self.operands, f, how))
 
     @property
     def norm(self) -> jax.Array:
-        return safe_sqrt(self._squares)
+        return self._norm_and_scale[0]
 
     @property
     def rms(self) -> jax.Array:
-        return safe_sqrt(self._squares / jnp.maximum(self._count, 1))
+        rms, _ = root_of_squares(self.operands, jnp.maximum(self._count, 1))
+        return rms
 
     @property
     def max_abs(self) -> jax.Array:
@@ -182,19 +189,20 @@ class _Statistics:
 
     @property
     def mean(self) -> jax.Array:
-        return self._or_nan(self._centre)
+        return self._or_nan(self._centre / self._scale.astype(self._centre.dtype))
 
     @property
     def std(self) -> jax.Array:
         # E[x²] - E[x]² loses all its digits when the mean is far from 0, so the deviations from
         # the mean are squared instead. Their own mean measures the rounding error of the first.
         def deviation(operand: Operand) -> jax.Array:
-            values = operand.values().astype(self._centre.dtype)
+            values = operand.scaled(self._scale).astype(self._centre.dtype)
             return values - operand.broadcast(self._centre, values)
 
         drift = self._average(deviation)
         squares = self._average(lambda operand: product(deviation(operand), deviation(operand)))
-        return self._or_nan(safe_sqrt(jnp.maximum(squares - product(drift, drift), 0)))
+        variance = jnp.maximum(squares - product(drift, drift), 0)
+        return self._or_nan(safe_sqrt(variance) / self._scale)
 
     @property
     def min(self) -> jax.Array:
