@@ -1,6 +1,7 @@
 """`where` and `batch_dims` on the group measures."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import zoo
@@ -76,3 +77,21 @@ def test_batch_axes_that_differ_name_the_leaf():
     with pytest.raises(vp.MismatchError, match=r"/c: expected leading axes \(2,\)"):
         vp.group_stats(tree, 0, batch_dims=1)
     assert vp.group_stats(tree, 0, batch_dims=1, where="a|b")[""]["rms"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("groups", "default", "squares"),
+    [
+        (["a", "b|c"], None, {"a": 2, "b|c": 26}),
+        (["a"], "rest", {"a": 2, "rest": 26}),
+        ("a", "rest", {"/a": 2, "rest": 26}),
+        ({"x": "a", "y": "b"}, "y", {"x": 2, "y": 26}),
+        ({"first": vp.along([0], {"a|b": 0})}, "rest", {"first": 5, "rest": 23}),
+        (["a|b|c"], "rest", {"a|b|c": 28}),
+    ],
+)
+def test_a_list_names_its_groups_and_a_default_takes_the_rest(groups, default, squares):
+    tree = {"a": jnp.ones(2), "b": jnp.full(2, 2.0), "c": jnp.full(2, 3.0), "step": 7}
+    assert vp.group_norms(tree, groups, squared=True, default=default) == squares
+    assert list(vp.group_stats(tree, groups, default=default)) == list(squares)
+    assert list(vp.group_cosines(tree, tree, groups, default=default)) == list(squares)

@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import re
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -225,12 +226,13 @@ def refuse_non_floating(indexed: IndexedTree[Tree], groups: Groups, number: int)
 def by_name(
     groups: Groups, given: object, results: list[Tree | None], empty: Callable[[int], Tree]
 ) -> dict[str, Tree]:
-    """Name the results. A user's group with no floats is `empty`; one made by path is dropped."""
-    if isinstance(given, Mapping):
-        filled = [empty(n) if result is None else result for n, result in enumerate(results)]
-        return dict(zip(groups.names, filled, strict=True))
-    pairs = zip(groups.names, results, strict=True)
-    named = {name: result for name, result in pairs if result is not None}
-    if not (named or isinstance(given, int)):
+    """Name the results. A group with no floats is `empty` if the user listed it, or is dropped."""
+    named = {}
+    for number, (name, result) in enumerate(zip(groups.names, results, strict=True)):
+        if result is not None:
+            named[name] = result
+        elif number < groups.named:
+            named[name] = empty(number)
+    if not named and isinstance(given, str | re.Pattern):
         raise NoMatchError(f"pattern {given!r} matches no floating or complex leaf.")
     return named

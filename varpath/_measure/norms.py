@@ -86,19 +86,22 @@ def group_norms(
     batch_dims: int = 0,
     keep: AxesLike | None = None,
     where: SelectorLike = None,
+    default: str | None = None,
 ) -> dict[str, jax.Array]:
     r"""Return the L2 norm of each group of leaves, as `l2_norm` would.
 
     Args:
         tree: Any pytree.
-        groups: `{name: where}`, which may overlap; an int, for one group for each path
-            prefix of that many segments; or a pattern, for one group for each sub-tree it
-            matches. The last two are named by path, and leave out groups with no floats.
+        groups: `{name: where}`, which may overlap; a list of patterns, each of which names
+            its own group; an int, for one group for each path prefix of that many segments; or a
+            pattern, for one group for each sub-tree it matches. The last two are named by path,
+            and leave out groups with no floats.
         squared: Return the sums of squares.
         batch_dims: How many leading axes, shared by the leaves of a group, to keep.
         keep: A `Units` or `{where: axis}`, for one norm for each unit. A group that it does not
             name stays a scalar.
         where: The leaves, or parts of leaves, that count in any group; all by default.
+        default: The name of a group for the leaves that no other group has, if there are any.
 
     Raises:
         NoMatchError: If part of a selector matches nothing.
@@ -111,7 +114,9 @@ def group_norms(
         {'/block_0': 2.0, '/block_1': 3.0}
     """
     indexed = index_tree(tree)
-    found = find_groups(groups, indexed, fixed_shape=bool(batch_dims or keep), where=where)
+    found = find_groups(
+        groups, indexed, fixed_shape=bool(batch_dims or keep), where=where, default=default
+    )
     found, kept = scored(indexed, found, keep)
     norms = measure_groups(Measure(_norm, bool(squared)), indexed, found, kept, batch_dims)
     return by_name(found, groups, norms, lambda number: _zero(indexed, found.members[number]))
@@ -140,6 +145,7 @@ def group_cosines(
     keep: AxesLike | None = None,
     where: SelectorLike = None,
     batch_dims: int = 0,
+    default: str | None = None,
 ) -> dict[str, jax.Array]:
     """Return the cosine between two trees' floating and complex leaves, for each group.
 
@@ -152,6 +158,7 @@ def group_cosines(
         keep: As in `group_norms`.
         where: As in `group_norms`.
         batch_dims: As in `group_norms`.
+        default: As in `group_norms`.
 
     Raises:
         NoMatchError: If part of a selector matches nothing.
@@ -164,7 +171,9 @@ def group_cosines(
         -1.0
     """
     indexed = index_tree(a)
-    found = find_groups(groups, indexed, fixed_shape=bool(batch_dims or keep), where=where)
+    found = find_groups(
+        groups, indexed, fixed_shape=bool(batch_dims or keep), where=where, default=default
+    )
     other = _counterparts(indexed, found, index_tree(b))
     found, kept = scored(indexed, found, keep)
     results = measure_groups(Measure(_cosine), indexed, found, kept, batch_dims, other)

@@ -41,6 +41,7 @@ def group_stats(
     keep: AxesLike | None = None,
     where: SelectorLike = None,
     batch_dims: int = 0,
+    default: str | None = None,
 ) -> dict[str, dict[str, jax.Array]]:
     """Return statistics of each group's floating and complex elements, taken together.
 
@@ -55,6 +56,7 @@ def group_stats(
         keep: As in `group_norms`.
         where: As in `group_norms`.
         batch_dims: As in `group_norms`.
+        default: As in `group_norms`.
 
     Raises:
         NoMatchError: If part of a selector matches nothing.
@@ -69,7 +71,9 @@ def group_stats(
     """
     names = _checked(stats)
     indexed = index_tree(tree)
-    found = find_groups(groups, indexed, fixed_shape=bool(batch_dims or keep), where=where)
+    found = find_groups(
+        groups, indexed, fixed_shape=bool(batch_dims or keep), where=where, default=default
+    )
     if {"min", "max"} & {*names}:
         _refuse_complex(indexed, found)
     found, kept = scored(indexed, found, keep)

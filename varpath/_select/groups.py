@@ -1,20 +1,24 @@
 """Groups of leaves: by name, by the start of their paths, or by the sub-tree that matches."""
 
+import functools
+import operator
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from varpath._core.errors import VarpathError, brief
 from varpath._core.index import Index, IndexedTree
 from varpath._core.spelling import prefix
 from varpath._core.types import Tree
 from varpath._select.matchers import Scope
-from varpath._select.patterns import Pattern, matched_subtrees, whole_segments
+from varpath._select.patterns import Pattern, matched_subtrees, text_of, whole_segments
 from varpath._select.resolve import refuse_empty, resolve, resolve_for_any_mask, resolve_some
 from varpath._select.selection import Part, Selection
 from varpath._select.selectors import SelectorLike, as_selector, evaluate
 
-GroupsLike: TypeAlias = Mapping[str, SelectorLike] | int | str | re.Pattern[str]
+GroupsLike: TypeAlias = Mapping[str, SelectorLike] | Sequence[Pattern] | int | Pattern
 
 
 class Groups(NamedTuple):
@@ -23,6 +27,7 @@ class Groups(NamedTuple):
     names: Sequence[str]
     members: tuple[Sequence[int], ...]
     parts: Sequence[dict[int, Part]] = ()  # Empty if no group has any.
+    named: int = 0  # How many of the first groups the caller has listed, and so expects.
 
     @property
     def positions(self) -> list[int]:
@@ -41,7 +46,23 @@ class Groups(NamedTuple):
                 parts[i] = parts[i].joined(part, needs_all=True) if i in parts else part
             members.append(kept)
             every_parts.append(parts)
-        return Groups(self.names, tuple(members), every_parts if any(every_parts) else ())
+        return self._replace(members=tuple(members), parts=every_parts if any(every_parts) else ())
+
+    def with_rest(self, name: str, indexed: IndexedTree[Tree]) -> "Groups":
+        """Put what no group has in the group of this name, which is added if need be."""
+        selections = {}
+        for number, positions in enumerate(self.members):
+            marks = np.zeros(len(indexed.leaves), bool)
+            marks[list(positions)] = True
+            selections[self.names[number]] = Selection(
+                marks, self.parts[number] if self.parts else {}
+            )
+        nothing = Selection(np.zeros(len(indexed.leaves), bool))
+        rest = ~functools.reduce(operator.or_, selections.values(), nothing).spread(indexed.aliases)
+        selections[name] = selections.get(name, nothing) | rest
+        members = tuple(tuple(selection.positions) for selection in selections.values())
+        parts = [selection.parts for selection in selections.values()]
+        return Groups(list(selections), members, parts if any(parts) else (), self.named)
 
     def without(self, dropped: Collection[int]) -> "Groups":
         """Take the leaves at some positions out of every group."""
@@ -66,6 +87,7 @@ def find_groups(
     *,
     fixed_shape: bool = False,
     where: SelectorLike = None,
+    default: str | None = None,
 ) -> Groups:
     """Evaluate any form of `groups`, and keep what `where` selects of each.
 
@@ -76,7 +98,13 @@ def find_groups(
         selection = resolve_for_any_mask(where, indexed)
         if not selection.marks.any():
             refuse_empty(where, indexed)
-        return find_groups(groups, indexed, fixed_shape=fixed_shape).within(selection)
+        return find_groups(groups, indexed, fixed_shape=fixed_shape, default=default).within(
+            selection
+        )
+    if default is not None:
+        return find_groups(groups, indexed, fixed_shape=fixed_shape).with_rest(default, indexed)
+    if isinstance(groups, list | tuple) and groups and all(isinstance(x, Pattern) for x in groups):
+        groups = {text_of(pattern): pattern for pattern in groups}
     if isinstance(groups, Mapping):
         wheres = list(groups.values())
         selections = resolve_some(wheres, indexed)
@@ -86,12 +114,12 @@ def find_groups(
                 selections[number] = evaluate(as_selector(wheres[number]), scope)
         members = tuple(tuple(selection.positions) for selection in selections)
         parts = [selection.parts for selection in selections]
-        return Groups(list(groups), members, parts if any(parts) else ())
+        return Groups(list(groups), members, parts if any(parts) else (), named=len(groups))
     if isinstance(groups, str | re.Pattern):
         resolve(groups, indexed)  # For its error.
     elif not (type(groups) is int and groups >= 0):
         raise VarpathError(
-            f"groups is {{name: where}}, a depth of 0 or more, or a pattern, not {brief(groups)}."
+            f"groups is {{name: where}}, a depth of 0 or more, a pattern or a list of patterns, not {brief(groups)}."
         )
     return groups_by_path(indexed.index, groups)
 
