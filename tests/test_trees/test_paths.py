@@ -191,3 +191,9 @@ def test_paths_of_random_trees_are_unique_and_lead_to_their_leaves(tree):
     pairs = vp.flatten_with_paths(tree)
     assert len(dict(pairs)) == len(jax.tree.leaves(tree))
     assert all(vp.get(tree, path) is leaf for path, leaf in pairs)
+
+
+@pytest.mark.parametrize("call", [vp.size, vp.l2_norm, vp.to_dict, vp.flatten_with_paths])
+def test_where_may_be_given_by_position(call):
+    tree = {"a": 1.0, "b": 2.0}
+    assert call(tree, "a") == call({"a": 1.0}) != call(tree)

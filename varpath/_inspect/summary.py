@@ -73,7 +73,7 @@ def _entries(indexed: IndexedTree[Tree], where: SelectorLike) -> dict[int, _Entr
     return {i: _Entry(paths[i], leaves[i], parts.get(i)) for i in positions}
 
 
-def size(tree: Tree, /, *, where: SelectorLike = None) -> int:
+def size(tree: Tree, /, where: SelectorLike = None) -> int:
     """Count the selected elements of the numeric leaves. A scalar is 1.
 
     Args:

@@ -31,8 +31,8 @@ from varpath._units.axes import AxesLike
 def l2_norm(
     tree: Tree,
     /,
-    *,
     where: SelectorLike = None,
+    *,
     squared: bool = False,
     batch_dims: int = 0,
     keep: AxesLike | None = None,

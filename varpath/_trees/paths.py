@@ -15,7 +15,7 @@ from varpath._select.selectors import SelectorLike
 
 
 def flatten_with_paths(
-    tree: Tree, /, *, where: SelectorLike = None, is_leaf: IsLeaf = None
+    tree: Tree, /, where: SelectorLike = None, *, is_leaf: IsLeaf = None
 ) -> list[tuple[str, Leaf]]:
     """List the leaves with their paths, in JAX's order.
 
@@ -112,7 +112,7 @@ def update(tree: T, values: Leaves, /) -> T:
     return indexed.replace(values)
 
 
-def to_dict(tree: Tree, /, *, where: SelectorLike = None, sep: str | None = None) -> Tree:
+def to_dict(tree: Tree, /, where: SelectorLike = None, *, sep: str | None = None) -> Tree:
     """Return the selected leaves as plain nested dicts, with their original keys.
 
     There are no boxes and no holes in the result, which is what `nnx.update` needs.
