@@ -13,6 +13,10 @@ from varpath._json.format import NON_FINITE, Json
 _EXACT = 2**53  # float64 holds every integer up to here.
 
 
+class MarkedText(str):
+    """Text such as "NaN" that the writer has marked, and that therefore never becomes a float."""
+
+
 class Cells(NamedTuple):
     """Some rows of a column, and a value for each along the first axis."""
 
@@ -89,6 +93,8 @@ def _objects(items: Sequence[object]) -> np.ndarray:
 def with_gaps(cells: Cells, count: int) -> np.ndarray:
     """Return a column of `count` rows, with NaN or `None` in those that have no value."""
     rows, values = cells
+    if values.dtype == object and MarkedText in set(map(type, values.flat)):
+        values = _objects([str(x) if type(x) is MarkedText else x for x in values])
     if len(rows) == count:
         return np.ascontiguousarray(values)
     kind = dtype_kind(values.dtype)
@@ -115,7 +121,7 @@ def subset(cells: Cells, kept: np.ndarray) -> Cells:
 def in_dtype_of(sample: Leaf, column: np.ndarray) -> Leaf:
     """Return a value that shows a column's dtype to a selector, given the column's first."""
     if column.dtype == object:
-        return next((item for item in column.flat if type(item) is str), sample)
+        return next((item for item in column.flat if isinstance(item, str)), sample)
     if is_array(sample):
         return np.asarray(sample).astype(column.dtype)
     return column.flat[0].item()

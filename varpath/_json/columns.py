@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -11,10 +12,18 @@ from varpath._core.index import Index, IndexedTree, Node
 from varpath._core.placement import to_host
 from varpath._core.spelling import join_path, prefix
 from varpath._core.types import Leaf
-from varpath._json.cells import Cells, from_arrays, from_values, in_dtype_of, merge, with_gaps
+from varpath._json.cells import (
+    Cells,
+    MarkedText,
+    from_arrays,
+    from_values,
+    in_dtype_of,
+    merge,
+    with_gaps,
+)
 from varpath._json.decode import AsStored
 from varpath._json.documents import errors_naming
-from varpath._json.format import MAX_BYTES, NON_FINITE, TAG, Json
+from varpath._json.format import MAX_BYTES, NON_FINITE, TAG, Json, marked_text
 from varpath._json.logs import RecordBatch, read_batches
 from varpath._json.steps import Steps, Writes
 from varpath._json.storage import File, StorageOptions, is_stream
@@ -214,6 +223,11 @@ class _Collector:
             self._widen(name, 1)
             self.cells.setdefault(name, []).append(from_values(rows, values))
             return
+        is_text = np.array([marked_text(value) is not None for value in values])
+        if is_text.any():
+            texts = [MarkedText(value["data"]) for value in itertools.compress(values, is_text)]
+            self._store(name, rows[is_text], texts)
+            rows, values = rows[~is_text], list(itertools.compress(values, ~is_text))
         arrays = [self._array(name, row, value) for row, value in zip(rows, values, strict=True)]
         for cells in from_arrays(rows, arrays):
             shape = cells.values.shape[1:]

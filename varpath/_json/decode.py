@@ -20,7 +20,7 @@ from varpath._core.casting import (
 from varpath._core.errors import FormatError, at, brief, listing
 from varpath._core.leaves import FLOATING, NUMERIC, describe, dtype_kind, is_array, kind_of, spec_of
 from varpath._core.nodes import Level, Walk, open_container
-from varpath._core.types import Array, DType, Leaf, Shape, Tree
+from varpath._core.types import DType, Leaf, Shape, Tree
 from varpath._json.format import (
     MAX_AXES,
     MAX_EMPTY_EXTENT,
@@ -28,6 +28,7 @@ from varpath._json.format import (
     TAG,
     Json,
     empty_extent,
+    marked_text,
     stored_dtype,
 )
 
@@ -39,8 +40,10 @@ def is_tagged(stored: Json) -> bool:
     return type(stored) is dict and TAG in stored
 
 
-def decode_array(stored: dict[str, Json], like: Leaf = None) -> Array:
-    """Read a tagged array as NumPy, or as a typed PRNG key; raise `LossyError` if malformed."""
+def decode_array(stored: dict[str, Json], like: Leaf = None) -> Leaf:
+    """Read a tagged value as NumPy, a typed PRNG key or text; raise `LossyError` if malformed."""
+    if (text := marked_text(stored)) is not None:
+        return text
     fields = stored.keys() - {"shape", "prng"}
     if stored[TAG] is not True or fields != {TAG, "dtype", "data"}:
         raise LossyError(

@@ -22,7 +22,9 @@ from varpath._core.types import DType, Leaf, Tree
 from varpath._json.format import (
     MAX_DEPTH,
     MAX_EMPTY_EXTENT,
+    NON_FINITE,
     TAG,
+    TEXT_DTYPE,
     Json,
     empty_extent,
     stored_dtype,
@@ -73,7 +75,10 @@ def encode_leaf(leaf: Leaf, style: Style) -> Json:
             raise LossyError(f"{describe(leaf)} is too long")
         return int(leaf) if leaf.bit_length() < 64 else orjson.Fragment(str(int(leaf)))
     if isinstance(leaf, str):
-        return check_text(str.__str__(leaf))
+        text = check_text(str.__str__(leaf))
+        if text in NON_FINITE and not style.bare_nan:  # Unmarked, it would be read as a float.
+            return {TAG: True, "dtype": TEXT_DTYPE, "data": text}
+        return text
     if isinstance(leaf, complex):
         return _encode_array(np.asarray(leaf), style)
     fix = "to convert it, pass default=, a function such as str"

@@ -17,6 +17,7 @@ from varpath._core.types import DType
 Json: TypeAlias = Any  # What a JSON parser gives, or what orjson can write.
 
 TAG = "__array__"
+TEXT_DTYPE = "str"
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 MAX_BYTES = 2**30
@@ -102,3 +103,11 @@ def is_cut_short(line: bytes) -> bool:
     except (ValueError, RecursionError):
         return False
     return line.endswith(b"\0")
+
+
+def marked_text(stored: Json) -> str | None:
+    """Return the text that a parsed value holds, if it was marked so as not to read as a float."""
+    if type(stored) is not dict or type(stored.get("data")) is not str:
+        return None
+    is_marked = stored == {TAG: True, "dtype": TEXT_DTYPE, "data": stored["data"]}
+    return stored["data"] if is_marked else None

@@ -31,7 +31,7 @@ from varpath._json.decode import (
     is_tagged,
     members_of,
 )
-from varpath._json.format import MAX_DEPTH, Json, too_deep
+from varpath._json.format import MAX_DEPTH, Json, marked_text, too_deep
 from varpath._roles.copies import refuse_stale_copies
 from varpath._roles.optimizers import is_lookahead, is_optax_state
 
@@ -152,6 +152,8 @@ class _Reader(Walk):
 
     def leaf(self, node: _Stored, path: str) -> Tree:
         template, stored = node
+        if isinstance(template, str) or is_enum_path_or_date(template):
+            stored = marked_text(stored) or stored
         try:
             if template is ... or is_enum_path_or_date(template):
                 return self._without_shape(template, stored, path)
