@@ -91,6 +91,8 @@ def by_value(members):
 def test_the_writer_still_writes_version_1(file):
     make, options = FILES[file]
     written = json.loads(vp.to_json(make(), **options), object_hook=by_value)
+    if file == "state.json":  # The release that wrote it left static fields out.
+        assert written.pop("note") == "static"
     assert written == json.loads((FOLDER / file).read_bytes(), object_hook=by_value)
 
 

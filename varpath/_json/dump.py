@@ -30,6 +30,7 @@ from varpath._json.format import (
     stored_dtype,
     too_deep,
 )
+from varpath._json.static_fields import is_plain, static_fields
 
 Default = Callable[[Leaf], object] | None
 
@@ -202,7 +203,14 @@ class _Writer(Walk):
         level = None if node is None else open_container(node, path)
         if level and depth >= MAX_DEPTH and not level.is_box:
             raise too_deep(path)
-        return level
+        if level is None or type(node) is dict:
+            return level
+        static = {name: x for name, x in static_fields(node, level).items() if is_plain(x)}
+        if not static:
+            return level
+        return level._replace(
+            keys=[*level.keys, *static], children=[*level.children, *static.values()]
+        )
 
     def leaf(self, node: Tree, path: str) -> Json:
         if node is None:

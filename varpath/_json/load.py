@@ -1,6 +1,7 @@
 """A whole tree, from parsed JSON and a template."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from varpath._core.casting import LossyError
@@ -32,6 +33,7 @@ from varpath._json.decode import (
     members_of,
 )
 from varpath._json.format import MAX_DEPTH, Json, marked_text, too_deep
+from varpath._json.static_fields import decode_static, is_plain, static_fields, with_static
 from varpath._roles.copies import refuse_stale_copies
 from varpath._roles.optimizers import is_lookahead, is_optax_state
 
@@ -134,6 +136,12 @@ class _Reader(Walk):
             members = {}
             if stored is not None and stored is not _ABSENT:
                 self._extra(stored, path)
+        rebuild = level.rebuild
+        if type(template) is not dict and (static := static_fields(template, level)):
+            members = dict(members)
+            rebuild = functools.partial(
+                with_static, rebuild, self._take_static(static, members, path)
+            )
         for name in sorted(members.keys() - names):
             self._extra(members[name], f"{path}/{escape(name)}")
         children = []
@@ -144,7 +152,26 @@ class _Reader(Walk):
                 self.took_a_value = True
             else:
                 children.append(_Stored(child, item))
-        return Level(names, children, level.rebuild)
+        return Level(names, children, rebuild)
+
+    def _take_static(
+        self, fields: Mapping[str, object], members: dict[str, Json], path: str
+    ) -> dict[str, object]:
+        """Read the static fields that are stored, and remove them from `members`."""
+        values = {}
+        for name, like in fields.items():
+            if name not in members:
+                continue
+            if not is_plain(like):
+                if members[name] is None:  # Such as a train state that was saved with no apply_fn.
+                    del members[name]
+                continue
+            try:
+                values[name] = decode_static(members.pop(name), like)
+                self.took_a_value = True
+            except LossyError as error:
+                self.faults.append(Fault("value", f"{path}/{name}", str(error)))
+        return values
 
     def branch(self, node: _Stored, path: str, level: Level, results: list[Tree]) -> _Branch:
         self.branches.append(_Branch(level.rebuild, results))

@@ -119,7 +119,8 @@ def find_groups(
         resolve(groups, indexed)  # For its error.
     elif not (type(groups) is int and groups >= 0):
         raise VarpathError(
-            f"groups is {{name: where}}, a depth of 0 or more, a pattern or a list of patterns, not {brief(groups)}."
+            f"groups is {{name: where}}, a depth of 0 or more, a pattern or a list of patterns, "
+            f"not {brief(groups)}."
         )
     return groups_by_path(indexed.index, groups)
 
