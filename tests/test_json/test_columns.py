@@ -105,9 +105,7 @@ def test_a_run_that_crashed_and_resumed(log):
         stream.write(b'{"step": 4, "loss": 1.0, "eval": null}\r\n{"step": 5, "loss": 0.5}')
     with pytest.warns(vp.VarpathWarning) as caught:
         columns = vp.read_columns(file, by="step")
-    check(
-        columns, {"step": range(6), "loss": [9, 8, 7, NAN, 1, 0.5], "eval": [*[NAN] * 4, 0.5, NAN]}
-    )
+    check(columns, {"step": range(6), "loss": [9, 8, 7, NAN, 1, 0.5]})  # The old eval is dropped.
     assert "line 9: skipped a record" in str(caught[0].message)
     assert "skipped 1 of 10 records, which lack 'step'" in str(caught[1].message)
     assert {warning.filename for warning in caught} == {__file__}

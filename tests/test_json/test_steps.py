@@ -1,5 +1,6 @@
 """One row for each step, in logs that were resumed, and columns whose dtype shows late."""
 
+import collections
 import json
 import os
 import threading
@@ -30,9 +31,8 @@ def losses(*pairs, **more):
 RESUMED = losses((0, 9), (1, 8), (2, 70), (3, 80), (1, 7))
 
 
-def test_an_abandoned_run_warns_and_can_be_dropped_or_kept(read):
-    with pytest.warns(vp.VarpathWarning, match="rewind=True.*rewind=False"):
-        assert read(RESUMED, by="step")["loss"] == [9, 7, 70, 80]
+def test_an_abandoned_run_is_dropped_unless_it_is_asked_for(read):
+    assert read(RESUMED, by="step")["loss"] == [9, 7]
     assert read(RESUMED, by="step", rewind=True) == {"step": [0, 1], "loss": [9, 7]}
     assert read(RESUMED, by="step", rewind=False)["loss"] == [9, 7, 70, 80]
     assert read(RESUMED, by="step", rewind=True, where="step") == {"step": [0, 1]}
@@ -45,16 +45,17 @@ def test_a_run_that_caught_up_and_a_late_evaluation_are_quiet(read):
     assert read(records, by="step")["loss"] == [9, 7, 6, 5]
 
 
-def test_evaluations_that_share_a_step_suggest_a_tuple(read):
-    records = []
-    for epoch in range(1, 4):
+@pytest.mark.parametrize("start", [[], [{"epoch": 0, "iter": 250, "loss": 1}]])
+def test_evaluations_that_share_a_step_suggest_a_tuple(read, start):
+    records = list(start)
+    for epoch in range(1, 11):
         records += [
             {"epoch": epoch, "iter": 1000 * epoch},
             {"epoch": epoch, "iter": 250, "iou": epoch},
         ]
-    with pytest.warns(vp.VarpathWarning, match=r"by=\('run', 'iter'\)"):
+    with pytest.raises(vp.MismatchError, match=r"is 250 again.*by=\('epoch', 'iter'\)"):
         read(records, by="iter")
-    assert read(records, by=("epoch", "iter"))["iou"][::2] == [1, 2, 3]
+    assert read(records, by=("epoch", "iter"))["iou"][len(start) :: 2] == list(range(1, 11))
 
 
 @given(
@@ -65,15 +66,21 @@ def test_evaluations_that_share_a_step_suggest_a_tuple(read):
     )
 )
 def test_rewinding_agrees_with_a_record_by_record_replay(tmp_path_factory, entries):
-    file, table = tmp_path_factory.mktemp("log") / "log", {}
+    file, table, first = tmp_path_factory.mktemp("log") / "log", {}, {}
     with file.open("w") as stream:
         for number, (run, step, names) in enumerate(entries):
             record = {"run": run, "step": step} | dict.fromkeys(sorted(names), number)
             stream.write(json.dumps(record) + "\n")
-            if names & table.get((run, step), {}).keys():
+            if (run, step) not in table:
+                first[run, step] = names
+            elif first[run, step] and names >= first[run, step]:
                 table = {key: row for key, row in table.items() if key[0] != run or key[1] <= step}
             table.setdefault((run, step), {}).update(record)
-    columns = vp.read_columns(file, by=("run", "step"), rewind=True)
+    try:
+        columns = vp.read_columns(file, by=("run", "step"))
+    except vp.MismatchError:
+        assert max(collections.Counter(entry[:2] for entry in entries).values()) >= 3
+        return
     assert columns.keys() == {name for row in table.values() for name in row}
     for name, column in columns.items():
         np.testing.assert_array_equal(
@@ -127,3 +134,42 @@ def test_a_step_that_is_nan_names_no_row(read):
     with pytest.warns(vp.VarpathWarning, match="skipped 1 of 3"):
         columns = read(losses((0, 9), (np.nan, 8), (1, 7)), by="step")
     assert columns == {"step": [0, 1], "loss": [9, 7]}
+
+
+TRAINING = losses((0, 9), (1, 8), (2, 7), (3, 6), epoch=0)
+EVALUATION = {"step": 1, "epoch": 0, "accuracy": 0.5}
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [*TRAINING, EVALUATION],
+        [*TRAINING[:3], EVALUATION, TRAINING[3], EVALUATION | {"accuracy": 0.6}],
+        [TRAINING[i] for i in (0, 2, 1, 3)],
+        [*TRAINING, *TRAINING[1:], *TRAINING[1:3], *TRAINING[1:]],
+        [
+            *losses((0, 1), (1, 1), (2, 1), (3, 1), (4, 1), epoch=0, run="a"),
+            *(x | {"run": "b"} for x in TRAINING),
+        ],
+        [
+            y
+            for x in TRAINING
+            for y in (x | {"phase": "fit"}, EVALUATION | {"step": x["step"], "phase": "test"})
+        ],
+        [{"step": 0}, *TRAINING, {"step": 0}],
+    ],
+    ids=["late", "twice", "out of order", "three resumes", "run twice", "phases", "bare"],
+)
+def test_ordinary_logs_keep_all_their_rows(read, records):
+    assert read(records, by="step")["loss"] == [9, 8, 7, 6]
+
+
+@pytest.mark.parametrize("where", [None, "loss"])
+def test_records_that_a_text_tells_apart_suggest_a_tuple(read, where):
+    records = []
+    for step in range(2):
+        records += [*losses((step, 9), split="train"), *losses((step, 5), split="val")]
+    with pytest.raises(vp.MismatchError, match=r"by=\('split', 'step'\).*rewind=False"):
+        read(records, by="step", where=where)
+    assert read(records, by=("split", "step"), where=where)["loss"] == [9, 9, 5, 5]
+    assert read(records, by="step", where=where, rewind=False)["loss"] == [5, 5]

@@ -62,13 +62,13 @@ def read_columns(
             `pandas.DataFrame` takes the result.
         max_bytes: The longest file to accept; 1 GiB by default.
         storage_options: Options for the URL's file system, such as credentials.
-        rewind: With `by`, what to do when a resumed run overwrites an earlier step. `True` drops
-            what was written before for later steps, and `False` keeps it. By default it is kept,
-            with a warning. With several names in `by`, the last is the step, and the others tell
-            runs apart.
+        rewind: With `by`, a resumed run drops what was written before for later steps. `False`
+            keeps it, and merges any records that share a step. With several names in `by`, the
+            last is the step, and the others tell runs apart.
 
     Raises:
         NoMatchError: If no record has a column that `by` names, or part of `where` matches none.
+        MismatchError: If records share a step for another reason than a resume or an evaluation.
         FormatError: If a line is not JSON, or rows times columns would pass 2**27.
 
     Examples:
@@ -95,12 +95,13 @@ def read_columns(
         columns, count = collector.finish(), collector.count
         steps = Steps(keys, columns, count, collector.writes, file) if keys else None
     if steps:
-        columns = {name: steps.latest(name, cells, bool(rewind)) for name, cells in columns.items()}
+        rewind = rewind is None or bool(rewind)
+        if rewind:
+            steps.refuse_mixed_records(columns)
+        columns = {name: steps.latest(name, cells, rewind) for name, cells in columns.items()}
         columns = {name: cells for name, cells in columns.items() if len(cells.rows)}
     columns = choice.finish(columns, collector.array_of)
     if steps:
-        if rewind is None:
-            steps.warn_of_abandoned(columns)
         columns, count = steps.arrange(columns)
     return {name: with_gaps(columns.pop(name), count) for name in list(columns)}
 
@@ -193,7 +194,7 @@ class _Collector:
         self.expand = expand
         self.cells: dict[str, list[Cells]] = {}
         self.array_of: dict[str, str] = {}  # The array that each expanded column comes from.
-        self.writes = Writes({}, set())
+        self.writes = Writes({}, set(), {})
         self.widths: dict[str, int] = {}  # The most elements in one cell, by name.
         self.width = 0
         self.count = 0
@@ -217,6 +218,9 @@ class _Collector:
             self.writes.rows.setdefault(name, []).append(rows)
             if type(values[0]) in (list, dict):
                 self.writes.sequences.add(name)
+            elif type(values[0]) is str and values[0] not in NON_FINITE:
+                hashes = np.fromiter(map(hash, values), np.int64, len(values))
+                self.writes.texts.setdefault(name, []).append(Cells(rows, hashes))
 
     def _store(self, name: str, rows: np.ndarray, values: Sequence[Json]) -> None:
         if type(values[0]) is not dict:

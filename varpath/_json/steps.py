@@ -1,14 +1,17 @@
 """Giving a log one row for each step, and finding what a resumed run has abandoned."""
 
-import bisect
+import collections
 import functools
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
-from varpath._core.errors import MismatchError, first_few, warn
+from varpath._core.errors import MismatchError, warn
 from varpath._core.spelling import is_under
+from varpath._core.types import Leaf
 from varpath._json.cells import Cells, subset
+from varpath._json.resumes import AmbiguousStepError, Record, Replay
 from varpath._json.storage import File
 
 
@@ -17,6 +20,14 @@ class Writes(NamedTuple):
 
     rows: dict[str, list[np.ndarray]]
     sequences: set[str]  # The names of the lists and arrays.
+    texts: dict[str, list[Cells]]  # The hash of each text.
+
+
+class _History(NamedTuple):
+    """Two marks for each record."""
+
+    is_abandoned: np.ndarray
+    is_resume: np.ndarray
 
 
 class Steps:
@@ -31,6 +42,7 @@ class Steps:
         file: File,
     ) -> None:
         self.keys, self.writes, self.file = keys, writes, file
+        self.step_cells = columns[keys[-1]]
         has_key = np.ones(count, bool)
         for key in keys:
             has_key &= np.isin(np.arange(count), _keyed_records(key, columns[key]))
@@ -52,13 +64,12 @@ class Steps:
         rows = self.row_of[cells.rows]
         last = self._last_writers(cells.rows)
         # A list or an array replaces the whole of an earlier one, even of a longer one.
-        keys = name.split("/")
-        for depth in range(1, len(keys) + 1):
-            if (outer := "/".join(keys[:depth])) in self.writes.sequences:
+        for outer in _outer_names(name):
+            if outer in self.writes.sequences:
                 last = np.maximum(last, self._last_writers(np.concatenate(self.writes.rows[outer])))
         kept = (rows >= 0) & (cells.rows == last[rows])
         if rewind:
-            kept &= ~self._is_abandoned[cells.rows]
+            kept &= ~self._history.is_abandoned[cells.rows]
         return subset(cells, kept)
 
     def arrange(self, columns: dict[str, Cells]) -> tuple[dict[str, Cells], int]:
@@ -71,61 +82,90 @@ class Steps:
             moved[name] = Cells(rows[order], values[order])
         return moved, len(used)
 
-    def warn_of_abandoned(self, columns: dict[str, Cells]) -> None:
-        """Warn if some of the latest cells come from a run that was later rewound."""
-        left = [name for name, cells in columns.items() if self._is_abandoned[cells.rows].any()]
-        if left:
-            step = self.keys[-1]
-            warn(
-                f"{self.file}: a record overwrites an earlier {step!r}, as after a resume, but "
-                f"{first_few(left)} still have values that were written before it for later "
-                "steps. Pass rewind=True to drop them, or rewind=False to keep them. If the log "
-                f"has several runs or phases, name their columns too: by=('run', {step!r})."
-            )
-
     def _last_writers(self, records: np.ndarray) -> np.ndarray:
         """Return the last of some records for each row, with a spare place for those with none."""
         last = np.full(len(self.run_of) + 1, -1)
         np.maximum.at(last, self.row_of[records], records)
         return last
 
-    def _overwritten(self) -> np.ndarray:
-        """Return, for each record, the last earlier one whose value it overwrites; -1 if none."""
-        earlier = np.full(len(self.row_of), -1)
-        for name, pieces in self.writes.rows.items():
-            if any(is_under(key, name) for key in self.keys):
+    @functools.cached_property
+    def _history(self) -> _History:
+        """Replay the runs that ever go back to an earlier step."""
+        history = _History(*np.zeros((2, len(self.row_of)), bool))
+        records = np.flatnonzero(self.row_of >= 0)
+        records = records[np.argsort(self.run_of[self.row_of[records]], kind="stable")]
+        if (np.diff(self.row_of[records]) >= 0).all():
+            return history
+        replays: dict[int, Replay] = collections.defaultdict(Replay)
+        rows, columns = self.row_of[records], self._columns_by_record()
+        try:
+            for number, row, run in zip(
+                records.tolist(), rows.tolist(), self.run_of[rows].tolist(), strict=True
+            ):
+                replays[run].add(Record(number, row, columns[number]))
+        except AmbiguousStepError as error:
+            (step,) = self.step_cells.values[self.step_cells.rows == error.record].tolist()
+            problem = f"{self.keys[-1]!r} is {step!r} again and again, with later steps in between"
+            raise self._ambiguous(problem, "epoch") from None
+        for replay in replays.values():
+            history.is_abandoned[replay.abandoned] = True
+            history.is_resume[replay.resumes] = True
+        return history
+
+    def _columns_by_record(self) -> list[int]:
+        """Return, for each record, a bit for each column that it writes. A list is one column."""
+        forms = [0]  # Records are sorted into forms, which have the same columns.
+        form_of = np.zeros(len(self.row_of), int)
+        for bit, (name, pieces) in enumerate(self.writes.rows.items()):
+            is_in_a_list = not self.writes.sequences.isdisjoint(_outer_names(name)[:-1])
+            if is_in_a_list or any(is_under(key, name) for key in self.keys):
                 continue
             records = np.concatenate(pieces)
-            records = records[self.row_of[records] >= 0]
-            records = records[np.lexsort((records, self.row_of[records]))]
-            repeats = np.flatnonzero(np.diff(self.row_of[records]) == 0)
-            np.maximum.at(earlier, records[repeats + 1], records[repeats])
-        return earlier
+            old_forms, inverse = np.unique(form_of[records], return_inverse=True)
+            form_of[records] = len(forms) + inverse
+            forms += [forms[old] | 1 << bit for old in old_forms]
+        return [forms[form] for form in form_of.tolist()]
 
-    @functools.cached_property
-    def _is_abandoned(self) -> np.ndarray:
-        """Mark the records after which their run went back to an earlier step."""
-        # For each run, the records that rewind it and their rows. Both lists ascend, since a
-        # rewind makes an earlier one to a later step redundant.
-        rewinds: dict[int, tuple[list[int], list[int]]] = {}
-        earlier = self._overwritten()
-        for record in np.flatnonzero(earlier >= 0).tolist():
-            row = int(self.row_of[record])
-            records, rows = rewinds.setdefault(int(self.run_of[row]), ([], []))
-            since = bisect.bisect_right(records, earlier[record])
-            if since < len(rows) and rows[since] < row:
-                continue  # The value that it repeats has been dropped already.
-            kept = bisect.bisect_left(rows, row)
-            records[kept:], rows[kept:] = [record], [row]
+    def refuse_mixed_records(self, columns: dict[str, Cells]) -> None:
+        """Raise if a text column tells apart records that overwrite each other at several steps."""
+        for name, pieces in self.writes.texts.items():
+            if name in self.keys:
+                continue
+            changes = self._changes(Cells(*map(np.concatenate, zip(*pieces, strict=True))))
+            if len(changes) < 2:
+                continue
+            overwritten = set().union(*(self._changes(x) for n, x in columns.items() if n != name))
+            rows: dict[object, set[int]] = {}  # By the old text and the new.
+            for pair in changes.keys() & overwritten:
+                rows.setdefault(changes[pair], set()).add(self.row_of[pair[0]])
+            if any(len(same) > 1 for same in rows.values()):
+                problem = f"several steps have records that differ in {name!r}"
+                raise self._ambiguous(problem, name)
 
-        abandoned = np.zeros(len(self.row_of), bool)
-        by_row = np.argsort(self.row_of)
-        runs = np.append(self.run_of, -1)[self.row_of[by_row]]
-        for run, (records, rows) in rewinds.items():
-            own = by_row[slice(*np.searchsorted(runs, [run, run + 1]))]
-            lowest_later = np.append(rows, len(self.run_of))[np.searchsorted(records, own, "right")]
-            abandoned[own] = lowest_later < self.row_of[own]
-        return abandoned
+    def _changes(self, cells: Cells) -> dict[tuple[int, int], tuple[Leaf, Leaf]]:
+        """Map each record and the next for its row to their values, if a value is lost there."""
+        is_live = (self.row_of[cells.rows] >= 0) & ~self._history.is_abandoned[cells.rows]
+        live = np.flatnonzero(is_live)
+        order = live[np.lexsort((cells.rows[live], self.row_of[cells.rows[live]]))]
+        records, values = cells.rows[order], cells.values[order]
+        is_repeat = (np.diff(self.row_of[records]) == 0) & ~self._history.is_resume[records[1:]]
+        changes = {}
+        for i in np.flatnonzero(is_repeat).tolist():
+            if not np.array_equal(values[i], values[i + 1]):
+                changes[int(records[i]), int(records[i + 1])] = values[i], values[i + 1]
+        return changes
+
+    def _ambiguous(self, problem: str, other_key: str) -> MismatchError:
+        return MismatchError(
+            f"{self.file}: {problem}, so one row for each step would lose values. Name a column "
+            f"that tells them apart too, as in by={(other_key, *self.keys)!r}. To keep only the "
+            "last value for each step, pass rewind=False."
+        )
+
+
+def _outer_names(name: str) -> list[str]:
+    """Return the names that a column lies in, and its own: `a/0` gives `a` and `a/0`."""
+    return list(itertools.accumulate(name.split("/"), "{}/{}".format))
 
 
 def _keyed_records(key: str, cells: Cells) -> np.ndarray:
