@@ -73,7 +73,7 @@ def test_eval_metrics(run):
     with pytest.warns(vp.VarpathWarning, match="cut short"):
         it = run("eval_metrics")
     assert it.run["step"].tolist() == list(range(120))
-    assert len(it.log.read_text().splitlines()) == 145 + 14
+    assert len(it.log.read_text().splitlines()) == 145 + 13
     assert it.run["grad/blocks"].shape == (120, 8)
     assert np.isfinite(it.run["accuracy"]).sum() == 12
     assert it.run["accuracy"][-1] > 0.9

@@ -143,11 +143,32 @@ def test_a_log_round_trips_and_pandas_reads_floats(file):
 def test_a_record_torn_at_any_byte_costs_only_itself(file):
     line = '{"é\\n\\u00e9\\ud83d\\ude00": [-1.5e-7, true, null, NaN, -Infinity], "b": {}}'.encode()
     for cut in range(1, len(line)):
-        file.write_bytes(b"[1]\n" + line[:cut] + b"\0" * random.Random(cut).choice([0, 3]))
-        vp.append_jsonl(file, [3])
+        torn = b"[1]\n" + line[:cut] + b"\0" * random.Random(cut).choice([0, 3])
+        file.write_bytes(torn + b"\n[3]\n")
         with pytest.warns(UserWarning, match="metrics.json, line 2: skipped") as caught:
             assert vp.read_jsonl(file) == [[1], [3]]
         assert caught[0].filename == __file__
+        file.write_bytes(torn)
+        with pytest.warns(vp.VarpathWarning, match="removed a last record.*'{"):
+            vp.append_jsonl(file, [3])
+        assert file.read_bytes() == b"[1]\n[3]\n"
+
+
+def test_a_long_half_line_is_removed_whole(file):
+    file.write_bytes(b'[1]\n["' + b"x" * 3_000_000)
+    with pytest.warns(vp.VarpathWarning, match=r"xxx'\.\.\.$"):
+        vp.append_jsonl(file, [3])
+    assert file.read_bytes() == b"[1]\n[3]\n"
+
+
+def test_a_half_line_stays_where_the_file_cannot_be_locked(file, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "no locks")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    file.write_bytes(b'[1]\n{"a')
+    vp.append_jsonl(file, [3])
+    assert file.read_bytes() == b'[1]\n{"a\n[3]\n'
 
 
 @pytest.mark.parametrize(

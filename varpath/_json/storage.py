@@ -10,12 +10,13 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
-from varpath._core.errors import FormatError, VarpathError, brief
+from varpath._core.errors import FormatError, VarpathError, brief, warn
 from varpath._core.files import if_supported
-from varpath._json.format import PEEK, check_start, fresh_line
+from varpath._json.format import PEEK, check_start, fresh_line, is_cut_short
 from varpath._json.parse import check_size
 
 READ_BYTES = 2**20
+MAX_SHOWN = 1000  # Characters of a removed half line, in the warning about it.
 
 FileSystem = Any  # fsspec.AbstractFileSystem, which has no annotations.
 
@@ -52,10 +53,13 @@ class LocalFile:
             return
         with open(self.path, "rb") as stream:
             with _locked(stream, exclusive=False):
-                remaining = os.fstat(stream.fileno()).st_size
+                # Whole lines never change, but the next append may remove an unfinished one.
+                remaining, unfinished = _unfinished_line(stream)
+            stream.seek(0)
             while chunk := stream.read(min(READ_BYTES, remaining)):
                 remaining -= len(chunk)
                 yield chunk
+            yield unfinished
 
     def replace(self, data: bytes) -> None:
         """Write a new file beside the old, and rename it into place."""
@@ -84,24 +88,25 @@ class LocalFile:
                 os.remove(temporary)
 
     def append(self, line: bytes) -> None:
-        """Add a line under a lock. If that fails, take back what was written of it."""
+        """Add a line under a lock, in place of any half line that a crash has left."""
         if self._wrote_to_stream(line):
             return
         self._make_folder()
         with open(self.path, "a+b", buffering=0) as stream, _locked(stream) as is_locked:
             stream.seek(0)
             check_start(stream.read(PEEK))
-            end = stream.seek(0, os.SEEK_END)
-            stream.seek(max(end - PEEK, 0))
-            data = memoryview(fresh_line(stream.read(PEEK)) + line)
-            try:
-                while data:
-                    data = data[stream.write(data) :]
-            except BaseException:
-                if is_locked:  # Otherwise the bytes past `end` may be another writer's.
-                    with contextlib.suppress(OSError):
-                        stream.truncate(end)
-                raise
+            start, unfinished = _unfinished_line(stream)
+            # Without the lock, the half line may be one that another process is still writing.
+            is_removed = is_locked and bool(unfinished.strip()) and is_cut_short(unfinished)
+            if is_removed:
+                stream.truncate(start)
+            else:
+                line = fresh_line(unfinished) + line
+            _write_or_take_back(stream, line, may_take_back=is_locked)
+        if is_removed:
+            text = unfinished.decode(errors="replace")
+            shown = repr(text[:MAX_SHOWN]) + ("..." if len(text) > MAX_SHOWN else "")
+            warn(f"{self.path}: removed a last record that was cut short: {shown}")
 
     def _make_folder(self) -> None:
         os.makedirs(os.path.dirname(self.path) or ".", exist_ok=True)
@@ -128,6 +133,35 @@ class LocalFile:
         with open(self.path, "wb") as stream:
             stream.write(data)
         return True
+
+
+def _unfinished_line(stream: IO[bytes]) -> tuple[int, bytes]:
+    """Return where the last whole line of a file ends, and what follows it."""
+    start = stream.seek(0, os.SEEK_END)
+    pieces = []
+    while start:
+        size = min(start, READ_BYTES if pieces else PEEK)
+        stream.seek(start - size)
+        block = stream.read(size)
+        pieces.append(block[max(block.rfind(b"\n"), block.rfind(b"\r")) + 1 :])
+        start -= len(pieces[-1])
+        if len(pieces[-1]) < size:
+            break
+    return start, b"".join(reversed(pieces))
+
+
+def _write_or_take_back(stream: IO[bytes], line: bytes, *, may_take_back: bool) -> None:
+    """Append a line. If that fails, remove what was written of it."""
+    end = stream.seek(0, os.SEEK_END)
+    data = memoryview(line)
+    try:
+        while data:
+            data = data[stream.write(data) :]
+    except BaseException:
+        if may_take_back:  # Otherwise the bytes past `end` may be another writer's.
+            with contextlib.suppress(OSError):
+                stream.truncate(end)
+        raise
 
 
 def _descriptor(path: str) -> int | None:
