@@ -217,3 +217,15 @@ def test_a_record_that_does_not_fit_gives_its_line(file):
         {"a": 1},
         {"a": 0},
     ]
+
+
+def test_batch_dims_give_a_record_for_each_step(file):
+    outputs = {"step": jnp.arange(3), "run": "a", "grad": {"w": zoo.normal(0, 3, 2)}}
+    vp.append_jsonl(file, outputs, batch_dims=1)
+    rows = [outputs | {"step": i, "grad": {"w": outputs["grad"]["w"][i]}} for i in range(3)]
+    assert file.read_text() == "".join(vp.to_json(row) + "\n" for row in rows)
+    for wrong in (outputs | {"loss": jnp.ones(2)}, {"loss": 1.0}):
+        with pytest.raises(vp.MismatchError, match="do not share batch_dims=1"):
+            vp.append_jsonl(file, wrong, batch_dims=1)
+    vp.append_jsonl(file, np.ones((2, 2)), batch_dims=2)
+    assert len(vp.read_jsonl(file)) == 7

@@ -8,6 +8,7 @@ from typing import NamedTuple, overload
 
 import orjson
 
+from varpath._core.compare import check_batch_dims
 from varpath._core.errors import MAX_LISTED, FormatError, MismatchError, VarpathError, warn
 from varpath._core.filling import Options
 from varpath._core.types import T, Tree
@@ -17,6 +18,7 @@ from varpath._json.dump import Default, Style, dump
 from varpath._json.format import MAX_BYTES, Json, is_cut_short, mark_if_cut_short
 from varpath._json.load import load_record
 from varpath._json.parse import parse, scan_documents
+from varpath._json.records import records_in
 from varpath._json.storage import File, StorageOptions, append_line, check_file, read_chunks
 
 BATCH_LINES = 256  # Enough to spread the cost of a scan, and few enough for the CPU's cache.
@@ -33,6 +35,7 @@ def append_jsonl(
     tag_scalars: bool = False,
     storage_options: StorageOptions = None,
     default: Default = None,
+    batch_dims: int = 0,
 ) -> None:
     """Add a tree to a log, as one whole line. Several processes may append to one local file.
 
@@ -43,10 +46,13 @@ def append_jsonl(
         tag_scalars: As in `to_json`.
         storage_options: Options for the URL's file system, such as credentials.
         default: As in `to_json`.
+        batch_dims: How many leading axes of the arrays count records, as the steps of a scan do.
+            They are all added at once. Leaves with no axes, such as text, go into each.
 
     Raises:
         FormatError: As `to_json` does, before the file is touched; or if the file is
             something other than a log, such as a compressed one.
+        MismatchError: If the arrays do not share `batch_dims` leading axes.
         OSError: If the write fails. The earlier records are then whole.
 
     Examples:
@@ -59,7 +65,9 @@ def append_jsonl(
     if indent:
         raise VarpathError("a record of a log is one line, so it cannot be indented.")
     style = Style(tag_scalars=tag_scalars, default=default)
-    append_line(file, storage_options, dump(tree, style) + b"\n")
+    check_batch_dims(batch_dims)
+    records = records_in(tree, batch_dims) if batch_dims else [tree]
+    append_line(file, storage_options, b"".join(dump(record, style) + b"\n" for record in records))
 
 
 @overload
