@@ -27,6 +27,7 @@ from varpath._convert.saving import Contents, save_contents
 from varpath._convert.sources import Source, open_source
 from varpath._convert.transfer import LOAD_THEN_RESET
 from varpath._core.errors import MismatchError, VarpathError, brief, first_few
+from varpath._core.files import local_path
 from varpath._core.filling import Options, index_template
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import dtype_kind
@@ -236,7 +237,7 @@ class Conversion(metaclass=PublicClass):
                 opened = None if like is None else files.enter_context(self._open(like))
                 return Contents(self._rules, indexed, chosen, wanted, opened)
 
-            save_contents(pathlib.Path(path), find_contents, max_shard_bytes, progress)
+            save_contents(pathlib.Path(local_path(path)), find_contents, max_shard_bytes, progress)
 
     def plan(self, template: Tree, source: Tree, /) -> Plan:
         """Say what `load` would do, reading no values.

@@ -15,6 +15,7 @@ from varpath._convert.rule import without_prefixes
 from varpath._core.compare import Fault, refuse
 from varpath._core.dicts import unique_keys
 from varpath._core.errors import FormatError, VarpathError, brief, first_few
+from varpath._core.files import local_path
 from varpath._core.index import index_tree
 from varpath._core.leaves import Spec, is_array, is_python_number, refuse_hidden, spec_of
 from varpath._core.placement import to_host
@@ -80,7 +81,7 @@ def open_source(source: Tree, *, prefer_paths: bool) -> Iterator[Source]:
     """Open any kind of source. `prefer_paths` decides for a flat dict, which is also a tree."""
     if isinstance(source, str | os.PathLike):
         with contextlib.ExitStack() as files:
-            yield _open_files(pathlib.Path(source), files)
+            yield _open_files(pathlib.Path(local_path(source)), files)
         return
     indexed = index_tree(source)
     paths = indexed.index.paths

@@ -1,8 +1,12 @@
-"""What the writers of files share."""
+"""What the readers and writers of files share."""
 
 import contextlib
 import errno
+import os
+import re
 from collections.abc import Iterator
+
+from varpath._core.errors import VarpathError
 
 # How a file system says that it does not do something at all, as some network ones do.
 _UNSUPPORTED = {
@@ -25,3 +29,15 @@ def if_supported() -> Iterator[None]:
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise
+
+
+def local_path(file: str | os.PathLike[str]) -> str:
+    """Return the path that a local file's name stands for."""
+    name = os.fspath(file)
+    if match := re.match(r"((?:[A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+):[/\\](?!/)", name):
+        raise VarpathError(
+            f"{name!r} looks like a URL that has lost a slash, as pathlib makes it. Pass it as "
+            f"text that starts with '{match[1]}://'. For a local folder of that name, pass an "
+            "absolute path."
+        )
+    return os.path.expanduser(name)

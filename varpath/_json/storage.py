@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from varpath._core.errors import FormatError, VarpathError, brief, warn
-from varpath._core.files import if_supported
+from varpath._core.files import if_supported, local_path
 from varpath._json.format import PEEK, check_start, fresh_line, is_cut_short
 from varpath._json.parse import check_size
 
@@ -298,7 +298,7 @@ def _locate(file: File, options: StorageOptions, *, writing: bool) -> LocalFile 
     if writing and name.endswith(("/", os.sep, "/.")):
         raise VarpathError(f"{name!r} names a folder. Add the file's name.")
     if not _URL.match(name):
-        return LocalFile(name)
+        return LocalFile(local_path(name))
     try:
         import fsspec  # Optional, and slow to import.
 
@@ -316,7 +316,7 @@ def _locate(file: File, options: StorageOptions, *, writing: bool) -> LocalFile 
 def is_stream(file: File) -> bool:
     """Tell whether a file is a pipe or a device, which can be read only once."""
     check_file(file)
-    path = os.fspath(file).removeprefix("file://")
+    path = local_path(os.fspath(file).removeprefix("file://"))
     return os.path.exists(path) and not os.path.isfile(path)
 
 
