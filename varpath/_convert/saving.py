@@ -3,17 +3,16 @@
 import contextlib
 import math
 import pathlib
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from varpath._convert.checks import numeric_shapes
 from varpath._convert.copying import with_progress
 from varpath._convert.exporting import check_export, export_spec, export_values, first_pair
-from varpath._convert.pairing import Pairing, Rules
+from varpath._convert.like import tensors_to_copy
+from varpath._convert.pairing import Rules
 from varpath._convert.processes import gathered, in_every_process
 from varpath._convert.rule import ParsedRule
 from varpath._convert.sources import DTYPES, Source
@@ -106,16 +105,9 @@ class Contents:
 
     def _copy_others(self, like: Source, rules: Rules, indexed: IndexedTree[Tree]) -> list[Fault]:
         """Add the tensors that the selected leaves do not give, but for those of removed layers."""
-        pairs = Pairing(rules, numeric_shapes(indexed)).pairs.values()
-        in_tree = {pair.tensor.name for own in pairs for pair in own}
-        loadable = {name for name in like.specs if any(r.targets for r in rules.for_tensor(name))}
-        # A removed layer's other tensors, such as its attention mask, go with its weights.
-        removed = _layers_of(loadable - in_tree) - _layers_of(in_tree)
         faults = []
-        for name, spec in like.specs.items():
-            is_removed = name not in in_tree and (name in loadable or removed & _layers_of([name]))
-            if name in self.tensors or is_removed:
-                continue
+        for name in tensors_to_copy(like, rules, indexed, self.tensors):
+            spec = like.specs[name]
             like.check_readable([name])
             if spec is None:
                 faults.append(_no_dtype(like, name))
@@ -155,11 +147,6 @@ class Contents:
 
 def _no_dtype(like: Source, name: str) -> Fault:
     return Fault("value", like.spelled(name), "is not an array of numbers that JAX has, in `like`")
-
-
-def _layers_of(names: Iterable[str]) -> set[str]:
-    """Return the starts of some names that end in a number, such as `h.5.`."""
-    return {name[: match.end()] for name in names for match in re.finditer(r"\d[./]", name)}
 
 
 def save_contents(
