@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container, Iterable
+from typing import NamedTuple
 
 from varpath._convert.checks import numeric_shapes
 from varpath._convert.pairing import Pairing, Rules
@@ -15,15 +16,10 @@ def tensors_to_copy(
 ) -> list[str]:
     """Return the tensors that are not exported, but for those of removed layers."""
     in_tree = _names_in_tree(rules, indexed)
-    loadable = {name for name in like.specs if any(r.targets for r in rules.for_tensor(name))}
     # A removed layer's other tensors, such as its attention mask, go with its weights.
-    removed = _layers_of(loadable - in_tree) - _layers_of(in_tree)
-    copied = []
-    for name in like.specs:
-        is_removed = name not in in_tree and (name in loadable or removed & _layers_of([name]))
-        if name not in exported and not is_removed:
-            copied.append(name)
-    return copied
+    removed = _removed_layers(like, rules, in_tree)
+    others = [name for name in like.specs if name not in exported]
+    return [name for name in others if removed.isdisjoint(layers_in(name))]
 
 
 def _names_in_tree(rules: Rules, indexed: IndexedTree[Tree]) -> set[str]:
@@ -34,6 +30,28 @@ def _names_in_tree(rules: Rules, indexed: IndexedTree[Tree]) -> set[str]:
     return names
 
 
-def _layers_of(names: Iterable[str]) -> set[str]:
-    """Return the starts of some names that end in a number, such as `h.5.`."""
-    return {name[: match.end()] for name in names for match in re.finditer(r"\d[./]", name)}
+class Layer(NamedTuple):
+    """A number in a tensor's name, with what precedes it: `h.` and 5 in `h.5.mlp.weight`."""
+
+    stack: str
+    number: int
+
+
+def layers_in(name: str) -> dict[Layer, str]:
+    """Return the layers that a tensor lies in, each with the rest of its name."""
+    layers = {}
+    for match in re.finditer(r"\d+(?=[./])", name):
+        layers[Layer(name[: match.start()], int(match[0]))] = name[match.end() :]
+    return layers
+
+
+def _layers_of(names: Iterable[str]) -> set[Layer]:
+    return set().union(*map(layers_in, names))
+
+
+def _removed_layers(like: Source, rules: Rules, in_tree: set[str]) -> set[Layer]:
+    """Return the layers that the rules would load, of those stacks that the tree still has."""
+    loadable = {name for name in like.specs if any(r.targets for r in rules.for_tensor(name))}
+    present = _layers_of(in_tree)
+    stacks = {layer.stack for layer in present}
+    return {layer for layer in _layers_of(loadable) - present if layer.stack in stacks}
