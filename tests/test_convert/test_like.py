@@ -1,6 +1,7 @@
 """A save loses nothing of the checkpoint that it replaces or imitates."""
 
 import numpy as np
+import pytest
 import zoo
 from safetensors.numpy import load_file
 
@@ -19,3 +20,20 @@ def test_a_tensor_that_the_model_never_had_is_copied(tmp_path):
     like = dict.fromkeys(["h.0.weight", "h.1.weight", "pooler.weight", "extra.0.weight"], W)
     tensors = saved(BY_NAME, {"h": [-W]}, like, tmp_path)
     zoo.assert_same(tensors, {"h.0.weight": -W, "pooler.weight": W, "extra.0.weight": W})
+
+
+def test_a_layers_own_tensors_are_not_copied_to_another_layer(tmp_path):
+    stacked = vp.Conversion([("layers.{l}.w", "/w"), ("layers.{l}.k_scale", None)])
+    weights = {f"layers.{i}.w": i * W for i in range(4)}
+    scales = {f"layers.{i}.k_scale": np.float32([i]) for i in range(4)}
+    tree = {"w": np.stack([0 * W, 3 * W])}
+    with pytest.raises(vp.MismatchError, match=r"layers.\{layer\}.k_scale: differs"):
+        saved(stacked, tree, weights | scales, tmp_path)
+    assert len(saved(stacked, tree, weights | dict.fromkeys(scales, W[0]), tmp_path)) == 4
+    renumbered = {"layers.0.k_scale": np.float32([0]), "layers.1.k_scale": np.float32([3])}
+    by_hand = {name: weights[name] for name in ("layers.0.w", "layers.1.w")} | renumbered
+    assert saved(stacked, tree, by_hand, tmp_path)["layers.1.k_scale"] == 3
+
+    unrolled = vp.Conversion([("layers.{l}.w", "/{l}")])
+    with_a_gap = saved(unrolled, {"0": W, "3": W}, weights | scales, tmp_path)
+    assert with_a_gap["layers.3.k_scale"] == 3

@@ -1,5 +1,6 @@
 """`save(like=)`: which tensors of the original checkpoint are copied into the new one."""
 
+import hashlib
 import re
 from collections.abc import Container, Iterable
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from varpath._convert.checks import numeric_shapes
 from varpath._convert.pairing import Pairing, Rules
 from varpath._convert.sources import Source
+from varpath._core.compare import Fault, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.types import Tree
 
@@ -19,7 +21,45 @@ def tensors_to_copy(
     # A removed layer's other tensors, such as its attention mask, go with its weights.
     removed = _removed_layers(like, rules, in_tree)
     others = [name for name in like.specs if name not in exported]
-    return [name for name in others if removed.isdisjoint(layers_in(name))]
+    copied = [name for name in others if removed.isdisjoint(layers_in(name))]
+    _refuse_layers_that_differ(like, copied, _renumbered_stacks(_layers_of(in_tree), removed))
+    return copied
+
+
+def _renumbered_stacks(present: "set[Layer]", removed: "set[Layer]") -> set[str]:
+    """Return the stacks that lost layers and have no gap, which would show which ones went."""
+    stacks = set()
+    for stack in {layer.stack for layer in removed}:
+        highest = max(layer.number for layer in present if layer.stack == stack)
+        if all(layer.number > highest for layer in removed if layer.stack == stack):
+            stacks.add(stack)
+    return stacks
+
+
+def _refuse_layers_that_differ(like: Source, copied: Iterable[str], stacks: set[str]) -> None:
+    """Raise if it would matter from which layer of these stacks a tensor is copied."""
+    kinds: dict[tuple[str, str], list[str]] = {}
+    for name in like.specs:
+        for layer, rest in layers_in(name).items():
+            if layer.stack in stacks:
+                kinds.setdefault((layer.stack, rest), []).append(name)
+    wanted, faults = set(copied), []
+    for (stack, rest), same_kind in kinds.items():
+        is_copied = not wanted.isdisjoint(same_kind)
+        if is_copied and len({_digest(like, name) for name in same_kind}) > 1:
+            faults.append(Fault("value", f"{stack}{{layer}}{rest}", "differs from layer to layer"))
+    advice = (
+        "Give each a leaf and a rule, and select it, so that it is cut with its layer. Or pass as "
+        "`like` a dict of the tensors, in which you have renumbered these or left them out."
+    )
+    title = "layers were removed, so it is unclear which of these to copy from `like`"
+    refuse(title, faults, {"value": advice})
+
+
+def _digest(source: Source, name: str) -> object:
+    """Return what is equal for two tensors if they are. Only one is in memory at a time."""
+    source.check_readable([name])
+    return source.specs[name], hashlib.sha256(source.read(name).tobytes()).digest()
 
 
 def _names_in_tree(rules: Rules, indexed: IndexedTree[Tree]) -> set[str]:
