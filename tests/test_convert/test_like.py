@@ -1,5 +1,7 @@
 """A save loses nothing of the checkpoint that it replaces or imitates."""
 
+import os
+
 import numpy as np
 import pytest
 import zoo
@@ -37,3 +39,17 @@ def test_a_layers_own_tensors_are_not_copied_to_another_layer(tmp_path):
     unrolled = vp.Conversion([("layers.{l}.w", "/{l}")])
     with_a_gap = saved(unrolled, {"0": W, "3": W}, weights | scales, tmp_path)
     assert with_a_gap["layers.3.k_scale"] == 3
+
+
+@pytest.mark.parametrize("embedding", [W[:, :1], W + 1], ids=["cut", "tuned"])
+def test_a_dropped_twin_of_a_changed_tensor_is_refused_and_the_tie_works(embedding, tmp_path):
+    like = {"embed": W, "lm_head": W}
+    dropping = vp.Conversion([("embed", "/embed"), ("lm_head", None)])
+    with pytest.raises(vp.MismatchError, match="(?s)lm_head: equals embed.*same target"):
+        saved(dropping, {"embed": embedding}, like, tmp_path)
+    assert os.listdir(tmp_path) == []
+    zoo.assert_same(saved(dropping, {"embed": W}, like, tmp_path), like)
+    tied = vp.Conversion([("embed", "/embed"), ("lm_head", "/embed")])
+    np.testing.assert_array_equal(
+        saved(tied, {"embed": embedding}, like, tmp_path)["lm_head"], embedding
+    )

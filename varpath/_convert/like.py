@@ -1,15 +1,19 @@
 """`save(like=)`: which tensors of the original checkpoint are copied into the new one."""
 
+import functools
 import hashlib
 import re
 from collections.abc import Container, Iterable
 from typing import NamedTuple
+
+import numpy as np
 
 from varpath._convert.checks import numeric_shapes
 from varpath._convert.pairing import Pairing, Rules
 from varpath._convert.sources import Source
 from varpath._core.compare import Fault, refuse
 from varpath._core.index import IndexedTree
+from varpath._core.leaves import Spec
 from varpath._core.types import Tree
 
 
@@ -91,7 +95,28 @@ def _layers_of(names: Iterable[str]) -> set[Layer]:
 
 def _removed_layers(like: Source, rules: Rules, in_tree: set[str]) -> set[Layer]:
     """Return the layers that the rules would load, of those stacks that the tree still has."""
-    loadable = {name for name in like.specs if any(r.targets for r in rules.for_tensor(name))}
+    loadable = filter(rules.loads, like.specs)
     present = _layers_of(in_tree)
     stacks = {layer.stack for layer in present}
     return {layer for layer in _layers_of(loadable) - present if layer.stack in stacks}
+
+
+def twins(like: Source, copied: Iterable[str], exported: Iterable[str]) -> dict[str, str]:
+    """Map each copied matrix that equals an exported one in `like` to that one, as in a tie."""
+    by_spec: dict[Spec | None, list[str]] = {}
+    for name in exported:
+        by_spec.setdefault(like.specs.get(name), []).append(name)
+    digest = functools.cache(functools.partial(_digest, like))
+    found = {}
+    for name in copied:
+        spec = like.specs[name]
+        if spec is None or len(spec.shape) < 2:
+            continue
+        equal = [other for other in by_spec.get(spec, ()) if digest(other) == digest(name)]
+        if equal and _varies(like.read(name)):  # Two arrays of zeros are equal by chance.
+            found[name] = equal[0]
+    return found
+
+
+def _varies(tensor: np.ndarray) -> bool:
+    return bool((tensor != tensor.flat[:1]).any())

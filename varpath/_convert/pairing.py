@@ -111,6 +111,10 @@ class Rules:
         """Return the rules that win a tensor's name."""
         return [match.rule for match in self._sources.winners(name)]
 
+    def loads(self, name: str) -> bool:
+        """Tell whether a rule gives a tensor a target, and does not drop it."""
+        return any(rule.targets for rule in self.for_tensor(name))
+
     def for_leaf(self, path: str) -> list[tuple[ParsedRule, Link, Values]]:
         """Return the links that win a leaf's path, each with its placeholders' values."""
         claims = []

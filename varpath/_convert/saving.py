@@ -3,7 +3,7 @@
 import contextlib
 import math
 import pathlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 
 from varpath._convert.copying import with_progress
 from varpath._convert.exporting import check_export, export_spec, export_values, first_pair
-from varpath._convert.like import tensors_to_copy
+from varpath._convert.like import tensors_to_copy, twins
 from varpath._convert.pairing import Rules
 from varpath._convert.processes import gathered, in_every_process
 from varpath._convert.rule import ParsedRule
@@ -26,6 +26,10 @@ from varpath._core.types import DType, Leaves, Tree
 
 _NOT_IN_LIKE = (
     "Leave new leaves out with where=..., or save without like=, which uses the rules' names."
+)
+_TIE = (
+    "If the two are tied, give both a rule with the same target, in place of a rule that drops "
+    "one. If they are not, leave it out of `like`, or give it a leaf and a rule of its own."
 )
 
 
@@ -59,6 +63,7 @@ class Contents:
             Entry(name, first_pair(by_rule).spelling, export_spec(by_rule, chosen, dtype))
             for name, by_rule in self.tensors.items()
         ]
+        self.twins: dict[str, str] = {}  # Copied tensors that equal an exported one in `like`.
         faults = []
         if like is not None:
             faults += self._leave_out_ties(like, indexed.path_aliases)
@@ -106,7 +111,10 @@ class Contents:
     def _copy_others(self, like: Source, rules: Rules, indexed: IndexedTree[Tree]) -> list[Fault]:
         """Add the tensors that the selected leaves do not give, but for those of removed layers."""
         faults = []
-        for name in tensors_to_copy(like, rules, indexed, self.tensors):
+        copied = tensors_to_copy(like, rules, indexed, self.tensors)
+        unloaded = [name for name in copied if not rules.loads(name)]
+        self.twins = twins(like, unloaded, self.tensors)
+        for name in copied:
             spec = like.specs[name]
             like.check_readable([name])
             if spec is None:
@@ -142,7 +150,19 @@ class Contents:
         for name, _, spec in shard:
             if self.like is not None and name not in own:
                 values[name] = np.require(self.like.read(name), spec.dtype, "C")
+        self._refuse_stale_twins(values)
         return {entry.spelling: values[entry.name] for entry in shard}
+
+    def _refuse_stale_twins(self, values: Mapping[str, np.ndarray]) -> None:
+        faults = []
+        for copied, exported in self.twins.items():
+            if self.like is None or exported not in values:
+                continue
+            old, new = self.like.read(exported), values[exported]
+            if not np.array_equal(old.astype(new.dtype), new):
+                detail = f"equals {self.like.spelled(exported)} in `like`, which has changed"
+                faults.append(Fault("value", self.like.spelled(copied), detail, _TIE))
+        refuse("these tensors would be copied, and be out of date", faults)
 
 
 def _no_dtype(like: Source, name: str) -> Fault:
