@@ -5,7 +5,8 @@ import os
 import numpy as np
 import pytest
 import zoo
-from safetensors.numpy import load_file
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
 import varpath as vp
 
@@ -53,3 +54,26 @@ def test_a_dropped_twin_of_a_changed_tensor_is_refused_and_the_tie_works(embeddi
     np.testing.assert_array_equal(
         saved(tied, {"embed": embedding}, like, tmp_path)["lm_head"], embedding
     )
+
+
+@pytest.mark.parametrize("stem", ["diffusion_pytorch_model", "consolidated"])
+def test_files_keep_their_name_and_metadata(stem, tmp_path):
+    save_file({"a.weight": W, "b.weight": -W}, tmp_path / f"{stem}.safetensors", {"alpha": "16"})
+    tree = {"a": W + 1, "b": W + 2}
+    shards = [f"{stem}-0000{i}-of-00002.safetensors" for i in (1, 2)]
+    for limit, files in [
+        (24, [*shards, f"{stem}.safetensors.index.json"]),
+        (48, [f"{stem}.safetensors"]),
+    ]:
+        BY_NAME.save(tree, tmp_path, like=tmp_path, max_shard_bytes=limit)
+        assert sorted(os.listdir(tmp_path)) == files
+        assert safe_open(tmp_path / files[0], "np").metadata() == {"alpha": "16", "format": "pt"}
+        zoo.assert_same(BY_NAME.load(tree, tmp_path), tree)
+
+
+def test_an_index_keeps_its_metadata_with_new_totals(tmp_path):
+    BY_NAME.save({"a": W, "b": W}, tmp_path, max_shard_bytes=1)
+    index = tmp_path / "model.safetensors.index.json"
+    vp.write_json(index, vp.read_json(index) | {"metadata": {"total_parameters": 12, "note": "x"}})
+    BY_NAME.save({"a": W[0], "b": W}, tmp_path, like=tmp_path, max_shard_bytes=1)
+    assert vp.read_json(index)["metadata"] == {"total_parameters": 8, "note": "x", "total_size": 32}

@@ -68,7 +68,7 @@ def _digest(source: Source, name: str) -> object:
 
 def _names_in_tree(rules: Rules, indexed: IndexedTree[Tree]) -> set[str]:
     """Return the tensors that the tree would give if all of it were selected."""
-    names = set()
+    names: set[str] = set()
     for pairs in Pairing(rules, numeric_shapes(indexed)).pairs.values():
         names.update(pair.tensor.name for pair in pairs)
     return names

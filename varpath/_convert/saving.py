@@ -15,7 +15,7 @@ from varpath._convert.like import tensors_to_copy, twins
 from varpath._convert.pairing import Rules
 from varpath._convert.processes import gathered, in_every_process
 from varpath._convert.rule import ParsedRule
-from varpath._convert.sources import DTYPES, Source
+from varpath._convert.sources import DTYPES, Packaging, Source
 from varpath._convert.writing import CheckpointWriter, is_one_file
 from varpath._core.compare import Fault, refuse
 from varpath._core.index import IndexedTree
@@ -58,6 +58,7 @@ class Contents:
         like: Source | None,
     ) -> None:
         self.leaves, self.like = chosen, like
+        self.packaging = like.packaging if like else Packaging()
         self.tensors = check_export(rules, indexed, chosen, may_gather=True)
         self.entries = [
             Entry(name, first_pair(by_rule).spelling, export_spec(by_rule, chosen, dtype))
@@ -179,7 +180,9 @@ def save_contents(
             contents = find_contents()
             shards = contents.shards(math.inf if is_one_file(path) else max_shard_bytes)
             if is_writer:
-                writer = cleanup.enter_context(CheckpointWriter(path, len(shards)))
+                writer = cleanup.enter_context(
+                    CheckpointWriter(path, len(shards), contents.packaging)
+                )
         for shard in with_progress(shards, "saving", progress and is_writer, "shard"):
             leaves = contents.gathered_leaves(shard)
             with in_every_process():

@@ -37,6 +37,16 @@ DTYPES = {
 }
 
 
+class Packaging(NamedTuple):
+    """How a checkpoint's files are named, and what they hold besides tensors."""
+
+    stem: str = "model"
+    index_name: str = "model.safetensors.index.json"
+    # Transformers asks for this, which says that the layouts are PyTorch's.
+    header: Mapping[str, str] = {"format": "pt"}
+    index_metadata: Mapping[str, object] = {}
+
+
 class Source(NamedTuple):
     """What a checkpoint has, and how to read one tensor of it."""
 
@@ -44,6 +54,7 @@ class Source(NamedTuple):
     read: Callable[[str], np.ndarray]
     unreadable: Mapping[str, str] = {}  # The message for each tensor that cannot be read.
     spellings: Mapping[str, str] = {}  # The names that had an optional prefix, with it.
+    packaging: Packaging = Packaging()
 
     def spelled(self, name: str) -> str:
         """Return a name as the checkpoint has it."""
@@ -67,6 +78,7 @@ class Source(NamedTuple):
                 if old in self.unreadable
             },
             spellings,
+            self.packaging,
         )
 
     def check_readable(self, names: Iterable[str]) -> None:
@@ -126,8 +138,10 @@ def _open_files(path: pathlib.Path, files: contextlib.ExitStack) -> Source:
 
     specs: dict[str, Spec | None] = {}
     shard_of: dict[str, tuple[pathlib.Path, Any]] = {}
+    header = dict(Packaging().header)
     for shard in shards:
         file = files.enter_context(_open_shard(shard))
+        header |= file.metadata() or {}
         for name in file.keys():  # noqa: SIM118 (It is no dict.)
             if name in shard_of:
                 raise FormatError(f"{name!r} is in both {shard_of[name][0]} and {shard}.")
@@ -153,7 +167,18 @@ def _open_files(path: pathlib.Path, files: contextlib.ExitStack) -> Source:
         for name, spec in specs.items()
         if spec and spec.dtype.name.startswith("float8")
     }
-    return Source(specs, read, unreadable)
+    return Source(specs, read, unreadable, packaging=_packaging(path, next(iter(shards)), header))
+
+
+def _packaging(main: pathlib.Path, shard: pathlib.Path, header: Mapping[str, str]) -> Packaging:
+    numbered = NUMBERED_SHARD.fullmatch(shard.name)
+    stem = numbered["stem"] if numbered else shard.name.removesuffix(".safetensors")
+    if main.suffix != ".json":
+        return Packaging(stem, f"{stem}.safetensors.index.json", header)
+    if not numbered:
+        stem = main.name.partition(".")[0]
+    metadata = _read_document(main).get("metadata")
+    return Packaging(stem, main.name, header, metadata if isinstance(metadata, dict) else {})
 
 
 def _main_file(folder: pathlib.Path) -> pathlib.Path:
@@ -192,8 +217,7 @@ def check_regular(path: pathlib.Path) -> None:
         raise FormatError(f"{path} is a folder, a pipe or a device, not a checkpoint's file.")
 
 
-def read_index(path: pathlib.Path) -> dict[str, pathlib.Path]:
-    """Return the shard of each tensor."""
+def _read_document(path: pathlib.Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_INDEX_BYTES:
         raise FormatError(
             f"{path} is longer than {MAX_INDEX_BYTES:,} bytes, the limit of an index."
@@ -202,7 +226,12 @@ def read_index(path: pathlib.Path) -> dict[str, pathlib.Path]:
         document = json.loads(path.read_bytes(), object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{path} is not JSON that can be read: {error}.") from None
-    listed = document.get("weight_map") if isinstance(document, dict) else None
+    return document if isinstance(document, dict) else {}
+
+
+def read_index(path: pathlib.Path) -> dict[str, pathlib.Path]:
+    """Return the shard of each tensor."""
+    listed = _read_document(path).get("weight_map")
     if not (listed and isinstance(listed, dict) and all(type(x) is str for x in listed.values())):
         raise FormatError(f'{path} is not a safetensors index, with "weight_map": {{name: file}}.')
     for shard in set(listed.values()):

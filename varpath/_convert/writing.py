@@ -13,12 +13,15 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from varpath._convert.sources import NUMBERED_SHARD, check_regular, import_safetensors, read_index
+from varpath._convert.sources import (
+    NUMBERED_SHARD,
+    Packaging,
+    check_regular,
+    import_safetensors,
+    read_index,
+)
 from varpath._core.errors import FormatError, VarpathError, first_few
 from varpath._core.files import if_supported
-
-SINGLE = "model.safetensors"
-INDEX = f"{SINGLE}.index.json"
 
 
 def is_one_file(path: pathlib.Path) -> bool:
@@ -29,18 +32,22 @@ def is_one_file(path: pathlib.Path) -> bool:
 class CheckpointWriter:
     """Writes the shards of one checkpoint, and then puts them in place."""
 
-    def __init__(self, path: pathlib.Path, count: int) -> None:
+    def __init__(self, path: pathlib.Path, count: int, packaging: Packaging) -> None:
+        self.packaging = packaging
         self.is_folder = not is_one_file(path)
         self.folder = path if self.is_folder else path.parent
-        self.names = [SINGLE if self.is_folder else path.name]
+        single = f"{packaging.stem}.safetensors" if self.is_folder else path.name
+        self.names = [single]
         if count > 1:
-            self.names = [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
-        self.old = _old_shards(path) if self.is_folder else set()
+            self.names = [
+                f"{packaging.stem}-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)
+            ]
+        self.old = _old_shards(path, packaging) if self.is_folder else set()
         for name in self.names:
             check_regular(self.folder / name)
-        self.staging = self.folder / f".{SINGLE if self.is_folder else path.name}.saving"
+        self.staging = self.folder / f".{single}.saving"
         self.shard_of: dict[str, str] = {}
-        self.total_size = self.written = 0
+        self.total_size = self.total_parameters = self.written = 0
         self.is_replacing = False
 
     def __enter__(self) -> "CheckpointWriter":
@@ -67,8 +74,7 @@ class CheckpointWriter:
         replaced = self.folder / name
         mode = stat.S_IMODE((replaced if replaced.exists() else file).stat().st_mode)
         try:
-            # Transformers asks for this metadata, which says that the layouts are PyTorch's.
-            safetensors.numpy.save_file(dict(tensors), file, {"format": "pt"})
+            safetensors.numpy.save_file(dict(tensors), file, dict(self.packaging.header))
         except safetensors.SafetensorError as error:
             raise OSError(f"cannot write {replaced}: {error}") from None
         _sync(file)
@@ -76,18 +82,23 @@ class CheckpointWriter:
             file.chmod(mode)
         self.shard_of |= dict.fromkeys(tensors, name)
         self.total_size += sum(tensor.nbytes for tensor in tensors.values())
+        self.total_parameters += sum(tensor.size for tensor in tensors.values())
         self.written += 1
 
     def commit(self) -> None:
         """Put the new files in place of the old."""
         has_index = len(self.names) > 1
+        index_name = self.packaging.index_name
         if has_index:
-            index = {"metadata": {"total_size": self.total_size}, "weight_map": self.shard_of}
-            (self.staging / INDEX).write_text(json.dumps(index, indent=2) + "\n")
-            _sync(self.staging / INDEX)
+            metadata = {**self.packaging.index_metadata, "total_size": self.total_size}
+            if "total_parameters" in metadata:
+                metadata["total_parameters"] = self.total_parameters
+            index = {"metadata": metadata, "weight_map": self.shard_of}
+            (self.staging / index_name).write_text(json.dumps(index, indent=2) + "\n")
+            _sync(self.staging / index_name)
         self.is_replacing = True
         if self.is_folder:
-            (self.folder / INDEX).unlink(missing_ok=True)
+            (self.folder / index_name).unlink(missing_ok=True)
             _sync(self.folder)
         for name in self.names:
             os.replace(self.staging / name, self.folder / name)
@@ -95,28 +106,31 @@ class CheckpointWriter:
             shard.unlink(missing_ok=True)
         if has_index:
             _sync(self.folder)
-            os.replace(self.staging / INDEX, self.folder / INDEX)
+            os.replace(self.staging / index_name, self.folder / index_name)
         _sync(self.folder)
 
 
-def _old_shards(folder: pathlib.Path) -> set[pathlib.Path]:
+def _old_shards(folder: pathlib.Path, packaging: Packaging) -> set[pathlib.Path]:
     """Return the shards of an earlier save, also of one that was killed."""
     if folder.exists() and not folder.is_dir():
         raise VarpathError(
             f"{folder} is a file. Name a folder, or a file that ends in .safetensors."
         )
-    others = [file.name for file in folder.glob("*.safetensors.index.json") if file.name != INDEX]
+    stem, index_name = packaging.stem, packaging.index_name
+    others = [
+        file.name for file in folder.glob("*.safetensors.index.json") if file.name != index_name
+    ]
     if others:
         raise FormatError(
             f"{folder} has the index of another checkpoint, {first_few(others)}. Save elsewhere."
         )
-    shards = {folder / SINGLE}
-    for file in folder.glob("model-*.safetensors"):
-        if (match := NUMBERED_SHARD.fullmatch(file.name)) and match["stem"] == "model":
+    shards = {folder / f"{stem}.safetensors"}
+    for file in folder.glob("*.safetensors"):
+        if (match := NUMBERED_SHARD.fullmatch(file.name)) and match["stem"] == stem:
             shards.add(file)
-    if (folder / INDEX).exists():
-        check_regular(folder / INDEX)
-        shards.update(x for x in read_index(folder / INDEX).values() if is_one_file(x))
+    if (folder / index_name).exists():
+        check_regular(folder / index_name)
+        shards.update(x for x in read_index(folder / index_name).values() if is_one_file(x))
     return shards
 
 

@@ -138,7 +138,7 @@ class LocalFile:
 def _unfinished_line(stream: IO[bytes]) -> tuple[int, bytes]:
     """Return where the last whole line of a file ends, and what follows it."""
     start = stream.seek(0, os.SEEK_END)
-    pieces = []
+    pieces: list[bytes] = []
     while start:
         size = min(start, READ_BYTES if pieces else PEEK)
         stream.seek(start - size)
