@@ -77,3 +77,16 @@ def test_an_index_keeps_its_metadata_with_new_totals(tmp_path):
     vp.write_json(index, vp.read_json(index) | {"metadata": {"total_parameters": 12, "note": "x"}})
     BY_NAME.save({"a": W[0], "b": W}, tmp_path, like=tmp_path, max_shard_bytes=1)
     assert vp.read_json(index)["metadata"] == {"total_parameters": 8, "note": "x", "total_size": 32}
+
+
+@pytest.mark.parametrize("name", ["folder", "file.safetensors"])
+def test_a_part_does_not_replace_the_whole(name, tmp_path):
+    old, new, path = {"body": W, "head": -W}, {"body": W + 1, "head": W + 2}, tmp_path / name
+    BY_NAME.save(old, path, max_shard_bytes=1)
+    with pytest.raises(vp.MismatchError, match="would delete body.weight.*like="):
+        BY_NAME.save(new, path, where="head")
+    zoo.assert_same(BY_NAME.load(old, path), old)
+    BY_NAME.save(new, path, where="head", like=path)
+    zoo.assert_same(BY_NAME.load(old, path), old | {"head": W + 2})
+    for tree in (old, new):
+        BY_NAME.save(tree, tmp_path / "adapter", where="head")

@@ -106,7 +106,6 @@ def test_the_errors_come_before_anything_is_written(tmp_path):
         with pytest.raises(vp.VarpathError, match=message):
             call()
         assert not folder.exists()
-    CONVERSION.save(deeper, folder)
     CONVERSION.save(deeper, folder, like=ORIGINAL, where="embed")
     zoo.assert_same(stored(folder), ORIGINAL)
 

@@ -207,14 +207,17 @@ class Conversion(metaclass=PublicClass):
             where: The leaves to export; all by default.
             dtype: The dtype of the exported floating tensors.
             like: The checkpoint that was loaded, which may be the one being replaced. It gives
-                each tensor the spelling of its name and, by default, its dtype. Its other tensors
-                are copied over, except those of layers that the tree no longer has.
+                the files their names and metadata, and each tensor the spelling of its name and,
+                by default, its dtype. Its other tensors are copied over, except those of layers
+                that the tree no longer has.
             max_shard_bytes: The most that a shard holds, unless one tensor is larger.
             progress: Show a progress bar.
 
         Raises:
             NoMatchError: As in `export`.
-            MismatchError: As in `export`, or if `like` lacks a tensor that is not part of a tie.
+            MismatchError: As in `export`, if `like` lacks a tensor that is not part of a tie, if
+                a copied tensor would be out of date, or if `where` leaves out a tensor that
+                `path` holds.
             FormatError: If the folder has the index of another checkpoint.
 
         Examples:

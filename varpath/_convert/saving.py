@@ -19,7 +19,7 @@ from varpath._convert.sources import DTYPES, Packaging, Source
 from varpath._convert.writing import CheckpointWriter, is_one_file
 from varpath._core.compare import Fault, refuse
 from varpath._core.index import IndexedTree
-from varpath._core.leaves import Spec, dtype_kind
+from varpath._core.leaves import Spec, dtype_kind, is_array
 from varpath._core.sharing import Aliases
 from varpath._core.spelling import natural_order
 from varpath._core.types import DType, Leaves, Tree
@@ -58,6 +58,8 @@ class Contents:
         like: Source | None,
     ) -> None:
         self.leaves, self.like = chosen, like
+        unselected = [leaf for path, leaf in indexed.by_path().items() if path not in chosen]
+        self.is_partial = any(map(is_array, unselected))
         self.packaging = like.packaging if like else Packaging()
         self.tensors = check_export(rules, indexed, chosen, may_gather=True)
         self.entries = [
@@ -180,9 +182,10 @@ def save_contents(
             contents = find_contents()
             shards = contents.shards(math.inf if is_one_file(path) else max_shard_bytes)
             if is_writer:
-                writer = cleanup.enter_context(
-                    CheckpointWriter(path, len(shards), contents.packaging)
-                )
+                writer = CheckpointWriter(path, len(shards), contents.packaging)
+                if contents.is_partial:
+                    writer.refuse_to_delete_others({entry.spelling for entry in contents.entries})
+                cleanup.enter_context(writer)
         for shard in with_progress(shards, "saving", progress and is_writer, "shard"):
             leaves = contents.gathered_leaves(shard)
             with in_every_process():

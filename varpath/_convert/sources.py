@@ -261,3 +261,12 @@ def _open_shard(path: pathlib.Path) -> Any:
             f"{path} is truncated, or is not a safetensors file ({error}). A pickle, such as a "
             ".bin or .pt file, is never opened."
         ) from None
+
+
+def names_in(file: pathlib.Path) -> list[str]:
+    """Return the tensors of one file. One that is missing or broken has none to lose."""
+    if not file.is_file():
+        return []
+    with contextlib.suppress(FormatError), _open_shard(file) as opened:
+        return list(opened.keys())
+    return []

@@ -9,7 +9,7 @@ import os
 import pathlib
 import shutil
 import stat
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import numpy as np
 
@@ -18,9 +18,10 @@ from varpath._convert.sources import (
     Packaging,
     check_regular,
     import_safetensors,
+    names_in,
     read_index,
 )
-from varpath._core.errors import FormatError, VarpathError, first_few
+from varpath._core.errors import FormatError, MismatchError, VarpathError, first_few
 from varpath._core.files import if_supported
 
 
@@ -42,13 +43,23 @@ class CheckpointWriter:
             self.names = [
                 f"{packaging.stem}-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)
             ]
-        self.old = _old_shards(path, packaging) if self.is_folder else set()
+        self.old = _old_shards(path, packaging) if self.is_folder else {path}
         for name in self.names:
             check_regular(self.folder / name)
         self.staging = self.folder / f".{single}.saving"
         self.shard_of: dict[str, str] = {}
         self.total_size = self.total_parameters = self.written = 0
         self.is_replacing = False
+
+    def refuse_to_delete_others(self, kept: Container[str]) -> None:
+        """Raise if the files that will be replaced have tensors which the new ones lack."""
+        lost = [name for file in sorted(self.old) for name in names_in(file) if name not in kept]
+        if lost:
+            raise MismatchError(
+                f"`where` selects only part of the tree, so this save would delete "
+                f"{first_few(lost)} from {self.folder}. To keep them, pass the same path as "
+                "like=. To store the part alone, save it somewhere else."
+            )
 
     def __enter__(self) -> "CheckpointWriter":
         if self.staging.exists():  # From a save that was killed.
