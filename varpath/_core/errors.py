@@ -32,7 +32,7 @@ class FormatError(VarpathError, ValueError):
 
 
 class VarpathWarning(UserWarning):
-    """A call has a result, but probably not the one that was meant."""
+    """Some input was rightly skipped or removed, such as a line that a crash cut short."""
 
 
 def warn(message: str) -> None:
