@@ -31,7 +31,7 @@ FILLERS = {
 def follow(call, advice, expected, **arguments):
     with pytest.raises(vp.VarpathError, match=re.escape(advice)):
         call()
-    vp.assert_close(call(**arguments), expected, rtol=0, atol=0)
+    vp.assert_close([call(**arguments)], [expected], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", FILLERS)

@@ -132,7 +132,7 @@ def test_leaves_must_share_the_batch_axes():
 
 
 def test_bad_arguments_are_refused():
-    for groups in (-1, ["a"]):
+    for groups in (-1, [1]):
         with pytest.raises(vp.VarpathError, match="groups is"):
             vp.group_norms(BLOCKS, groups)
     with pytest.raises(vp.VarpathError, match="batch_dims"):
