@@ -26,7 +26,7 @@ MAX_CACHED = 512
 
 
 class Node(NamedTuple):
-    """A container, and the run of leaves below it."""
+    """A container, and the span of leaves below it."""
 
     path: str
     type: type

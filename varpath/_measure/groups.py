@@ -25,8 +25,8 @@ from varpath._measure.reductions import Member, operands_of
 from varpath._roles.roles import settings
 from varpath._select.groups import Groups
 from varpath._select.selection import Part
-from varpath._units.axes import LeafRuns
-from varpath._units.runs import Run
+from varpath._units.axes import LeafSpans
+from varpath._units.spans import Span
 
 # Leaves up to this many elements are joined and reduced together, which compiles five times
 # as fast. Larger ones run faster when reduced where they lie.
@@ -48,7 +48,7 @@ class _CompileKey(NamedTuple):
 
     used: Sequence[int]
     members: tuple[Sequence[int], ...]
-    kept: tuple[tuple[int, tuple[Run, ...]], ...]
+    kept: tuple[tuple[int, tuple[Span, ...]], ...]
     batch_dims: int
     join_up_to: int
 
@@ -56,7 +56,7 @@ class _CompileKey(NamedTuple):
 class _GroupKey(NamedTuple):
     """What the compiled code of one group is keyed on."""
 
-    kept: tuple[tuple[Run, ...], ...]
+    kept: tuple[tuple[Span, ...], ...]
     batch_dims: int
     join_up_to: int
 
@@ -65,7 +65,7 @@ def measure_groups(
     measure: Measure,
     indexed: IndexedTree[Tree],
     groups: Groups,
-    kept: LeafRuns | None = None,
+    kept: LeafSpans | None = None,
     batch_dims: int = 0,
     other: Sequence[Leaf] | None = None,
 ) -> list[Tree | None]:
@@ -181,20 +181,20 @@ def _floating(indexed: IndexedTree[Tree], positions: Sequence[int]) -> list[int]
 
 
 def _check_batches(
-    indexed: IndexedTree[Tree], groups: Groups, batch_dims: int, kept: LeafRuns
+    indexed: IndexedTree[Tree], groups: Groups, batch_dims: int, kept: LeafSpans
 ) -> None:
     faults = []
     for positions in groups.members:
         leaves = indexed.by_path(_floating(indexed, positions))
         faults += shared_batch(leaves, dict.fromkeys(leaves, batch_dims))[1]
-    for i, runs in kept.items():
-        if runs[0].axis < batch_dims:
+    for i, spans in kept.items():
+        if spans[0].axis < batch_dims:
             faults.append(Fault("value", indexed.index.paths[i], "keep names a batch axis"))
     fix = "Select only the leaves that are stacked or batched."
     refuse(f"the leaves do not share batch_dims={batch_dims} axes", faults, {"shape": fix})
 
 
-def _check_kept(indexed: IndexedTree[Tree], groups: Groups, kept: LeafRuns) -> None:
+def _check_kept(indexed: IndexedTree[Tree], groups: Groups, kept: LeafSpans) -> None:
     faults = []
     for name, positions in zip(groups.names, groups.members, strict=True):
         floating = _floating(indexed, positions)

@@ -14,7 +14,7 @@ from varpath._core.leaves import kind_of
 from varpath._core.placement import choose_by, is_explicit, sharding_of, unshard
 from varpath._core.types import Array, DType
 from varpath._select.selection import Part, expand_to_leaf
-from varpath._units.runs import Run
+from varpath._units.spans import Span
 
 # XLA's time to compile a concatenation grows faster than its number of operands.
 MAX_JOINED = 128
@@ -33,7 +33,7 @@ class Member(NamedTuple):
 
     leaves: tuple[jax.Array, ...]
     part: Part | None
-    kept: tuple[Run, ...]
+    kept: tuple[Span, ...]
 
 
 class Operand(NamedTuple):
@@ -41,7 +41,7 @@ class Operand(NamedTuple):
 
     leaves: Sequence[tuple[jax.Array, ...]]
     mask: Array | None  # Broadcasts against the leaf; `None` if every element counts.
-    kept: Run | None
+    kept: Span | None
     batch_dims: int
     dtype: DType  # Real, and at least float32.
 
@@ -91,20 +91,20 @@ def operands_of(members: Sequence[Member], batch_dims: int, join_up_to: int) -> 
     is_wide = any(jnp.finfo(x.dtype).bits == 64 for member in members for x in member.leaves)
     dtype = np.dtype(np.float64 if is_wide else np.float32)
     operands: list[Operand] = []
-    small: dict[tuple[object, Run | None], list[tuple[jax.Array, ...]]] = {}
+    small: dict[tuple[object, Span | None], list[tuple[jax.Array, ...]]] = {}
     for leaves, part, kept in members:
         shape = leaves[0].shape
         is_sharded = any(is_explicit(sharding_of(x)) for x in leaves)
         if math.prod(shape[batch_dims:]) <= join_up_to and not (part or kept[1:] or is_sharded):
-            by_row = Run(batch_dims, kept[0].units) if kept else None
+            by_row = Span(batch_dims, kept[0].units) if kept else None
             if kept:
                 leaves = tuple(kept[0].rows(x, batch_dims) for x in leaves)
             small.setdefault((tuple(map(kind_of, leaves)), by_row), []).append(leaves)
             continue
         mask = part.mask(len(shape)) if part else None
-        for number, run in enumerate(kept or [None]):
-            own = _without_diagonal(mask, len(shape), kept[:number], run) if run else mask
-            operands.append(Operand([leaves], own, run, batch_dims, dtype))
+        for number, span in enumerate(kept or [None]):
+            own = _without_diagonal(mask, len(shape), kept[:number], span) if span else mask
+            operands.append(Operand([leaves], own, span, batch_dims, dtype))
     for (_, by_row), alike in small.items():
         for start in range(0, len(alike), MAX_JOINED):
             joined = alike[start : start + MAX_JOINED]
@@ -112,15 +112,15 @@ def operands_of(members: Sequence[Member], batch_dims: int, join_up_to: int) -> 
     return operands
 
 
-def _without_diagonal(mask: Array, ndim: int, earlier: Sequence[Run], run: Run) -> Array:
+def _without_diagonal(mask: Array, ndim: int, earlier: Sequence[Span], span: Span) -> Array:
     """Leave out the elements where a unit's row meets its column, so that they count once."""
 
-    def unit_numbers(run: Run) -> Array:
+    def unit_numbers(span: Span) -> Array:
         # As a JAX array, so that the comparison is compiled and no mask is stored as a constant.
-        return expand_to_leaf(jnp.asarray(run.unit_numbers()), (run.axis,), ndim)
+        return expand_to_leaf(jnp.asarray(span.unit_numbers()), (span.axis,), ndim)
 
     for other in earlier:
-        apart = unit_numbers(run) != unit_numbers(other)
+        apart = unit_numbers(span) != unit_numbers(other)
         mask = apart if mask is None else mask & apart
     return mask
 

@@ -9,34 +9,34 @@ from varpath._core.types import Leaf, Tree
 from varpath._roles.roles import model_state, weight_marks
 from varpath._roles.states import optimizer_leaves
 from varpath._select.groups import Groups
-from varpath._units.axes import AxesLike, LeafRuns, checked_axes
-from varpath._units.runs import Run
+from varpath._units.axes import AxesLike, LeafSpans, checked_axes
+from varpath._units.spans import Span
 from varpath._units.units import Units
 
 
 def scored(
     indexed: IndexedTree[Tree], groups: Groups, keep: AxesLike | None
-) -> tuple[Groups, LeafRuns | None]:
+) -> tuple[Groups, LeafSpans | None]:
     """Evaluate `keep`, and take the running statistics out of each group that has weights."""
     if keep is None:
         return groups, None
-    runs = checked_axes(indexed, keep).runs
-    statistics = model_state(indexed.index) & runs.keys()
+    spans = checked_axes(indexed, keep).spans
+    statistics = model_state(indexed.index) & spans.keys()
     if not isinstance(keep, Units):
         # A statistic has its channels last. An earlier axis counts layers, which are no units.
-        statistics = frozenset(i for i in statistics if _has_last_axis(indexed.leaves[i], runs[i]))
+        statistics = frozenset(i for i in statistics if _has_last_axis(indexed.leaves[i], spans[i]))
     is_weight = weight_marks(indexed)
     members = []
     for positions in groups.members:
-        _refuse_mixed_with_slots(indexed, [i for i in positions if i in runs])
-        if any(is_weight[i] and i in runs for i in positions):
+        _refuse_mixed_with_slots(indexed, [i for i in positions if i in spans])
+        if any(is_weight[i] and i in spans for i in positions):
             positions = tuple(i for i in positions if i not in statistics)
         members.append(positions)
-    return groups._replace(members=tuple(members)), runs
+    return groups._replace(members=tuple(members)), spans
 
 
-def _has_last_axis(leaf: Leaf, runs: Sequence[Run]) -> bool:
-    return any(run.axis == leaf.ndim - 1 for run in runs)
+def _has_last_axis(leaf: Leaf, spans: Sequence[Span]) -> bool:
+    return any(span.axis == leaf.ndim - 1 for span in spans)
 
 
 def _refuse_mixed_with_slots(indexed: IndexedTree[Tree], positions: Sequence[int]) -> None:

@@ -17,7 +17,7 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 
 from varpath._trace.reasons import REGROUPED, SINGLE_POSITIONS, Reason, Site
-from varpath._units.runs import Frame, Run
+from varpath._units.spans import Frame, Span
 
 
 class Form(enum.IntEnum):
@@ -69,14 +69,14 @@ class Dim:
             yield dim
             pending += reversed(dim.parts)
 
-    def runs(self, axis: int) -> Iterator[tuple["Dim", Run]]:
+    def spans(self, axis: int) -> Iterator[tuple["Dim", Span]]:
         """Yield each atom with its positions, from left to right."""
         pending: list[tuple[Dim, int, tuple[Frame, ...]]] = [(self, 1, (Frame(),))]
         while pending:
             dim, inner, frames = pending.pop()
             dim = dim.root()
             if dim.form is Form.ATOM:
-                yield dim, Run(axis, dim.size, inner, frames)
+                yield dim, Span(axis, dim.size, inner, frames)
             elif dim.form is Form.PRODUCT:
                 first, second = dim.parts
                 repeated = frames[0]._replace(outer=frames[0].outer * first.size)

@@ -32,13 +32,13 @@ def build_table(
     for i, own_paths in paths_of.items():
         dims = dims_of[i]
         for axis, dim in enumerate(dims):
-            runs = list(dim.runs(axis)) if dim else []
+            spans = list(dim.spans(axis)) if dim else []
             incoming, outgoing = (_atoms_used(uses, (i, axis), summed) for summed in (False, True))
             used.update(incoming, outgoing)
-            for atom, run in runs:
+            for atom, span in spans:
                 if atom.reason is None and atom.size > 1:
                     directions = atom in incoming or atom not in outgoing, atom in outgoing
-                    own = [Place(path, len(dims), run, *directions) for path in own_paths]
+                    own = [Place(path, len(dims), span, *directions) for path in own_paths]
                     places.setdefault(atom, []).extend(own)
                     leading.setdefault(atom, []).append(dims[:axis])
     # The rows of a table of positions that a short input does not reach are free, but no units.
@@ -65,7 +65,7 @@ def _atoms_used(uses: Uses, leaf_axis: LeafAxis, summed: bool) -> set[Dim]:
 
 def _names(sets: Iterable[list[Place]]) -> list[str]:
     """Name each set by its first leaf and axis, and number those that then have one name."""
-    plain = [f"{places[0].path}:{places[0].run.axis}" for places in sets]
+    plain = [f"{places[0].path}:{places[0].span.axis}" for places in sets]
     totals, seen = collections.Counter(plain), collections.Counter[str]()
     names = []
     for name in plain:

@@ -26,7 +26,7 @@ from varpath._select.selection import expand_to_leaf
 from varpath._select.selectors import SelectorLike
 from varpath._units.along import numbered_leaves
 from varpath._units.axes import AxesLike, checked_axes
-from varpath._units.runs import by_axis
+from varpath._units.spans import by_axis
 
 _ONE_VALUE = (
     "A leaf gets one value. To treat its layers or units differently, use mask(), "
@@ -182,19 +182,19 @@ def _stacked_numbers(
     indexed: IndexedTree[Tree], axes: AxesLike, default: Any
 ) -> dict[int, jax.Array]:
     numbers, faults = {}, []
-    for i, runs in checked_axes(indexed, axes).runs.items():
+    for i, spans in checked_axes(indexed, axes).spans.items():
         path = indexed.index.paths[i]
-        if len(by_axis(runs)) > 1:
+        if len(by_axis(spans)) > 1:
             faults.append(Fault("value", path, "is named along several axes"))
             continue
-        line = np.max([run.unit_numbers() for run in runs], axis=0)
+        line = np.max([span.unit_numbers() for span in spans], axis=0)
         if (line < 0).any():
             if not is_python_number(default):
-                fix = "Pass a number as default=, for the positions outside the run."
+                fix = "Pass a number as default=, for the positions outside the span."
                 faults.append(Fault("value", path, "has positions in no layer", fix))
                 continue
             line = np.where(line < 0, default, line)
-        line = expand_to_leaf(line, (runs[0].axis,), indexed.leaves[i].ndim)
+        line = expand_to_leaf(line, (spans[0].axis,), indexed.leaves[i].ndim)
         # Weakly typed, as an int is, so that `update * 0.9 ** numbers` keeps its dtype.
         numbers[i] = with_weak_type(jnp.asarray(line))
     refuse("a leaf has one axis of layers", faults)

@@ -19,7 +19,7 @@ from varpath._select.selection import Part, Selection
 from varpath._select.selectors import Selector, as_selector, build, evaluate
 from varpath._units.axes import AXIS_FIXES, AxesLike, Axis, find_axes, parse_axes
 from varpath._units.indices import Indices
-from varpath._units.runs import by_axis
+from varpath._units.spans import by_axis
 from varpath._units.unit_table import UnitTable, chosen_sets
 from varpath._units.units import Units, check_use
 
@@ -93,20 +93,20 @@ def _select_units(chosen: Indices, axes: AxesLike, scope: Scope) -> Selection:
     faults += chosen.faults(scope.indexed, found)
     refuse("cannot select these units", faults, AXIS_FIXES)
     marks = scope.nothing()
-    marks[list(found.runs)] = True
-    if not found.runs:
+    marks[list(found.spans)] = True
+    if not found.spans:
         return Selection(marks)
     flags = chosen.flags(found.units)
 
-    # Runs that are laid out alike share their flags, so that equal parts are seen to be equal.
-    spread = functools.cache(lambda run: run.spread(flags, False))
-    line = functools.cache(lambda runs: functools.reduce(operator.or_, map(spread, runs)))
+    # Spans that are laid out alike share their flags, so that equal parts are seen to be equal.
+    spread = functools.cache(lambda span: span.spread(flags, False))
+    line = functools.cache(lambda spans: functools.reduce(operator.or_, map(spread, spans)))
     parts = {}
-    for i, runs in found.runs.items():
+    for i, spans in found.spans.items():
         lines = {}
-        for axis, own in by_axis(runs).items():
+        for axis, own in by_axis(spans).items():
             lines[(*range(chosen.batch_dims), axis)] = line(
-                tuple(run._replace(axis=0) for run in own)
+                tuple(span._replace(axis=0) for span in own)
             )
         parts[i] = Part(lines)
     return Selection(marks, parts)

@@ -24,9 +24,9 @@ from varpath._roles.states import OptimizerStates, find_states
 from varpath._select.resolve import resolve_some
 from varpath._select.selection import Selection
 from varpath._select.selectors import Selector, as_selector
-from varpath._units.runs import Frame, Run
+from varpath._units.spans import Frame, Span
 from varpath._units.unit_table import UnitTable
-from varpath._units.units import Units, runs_in_tree
+from varpath._units.units import Units, spans_in_tree
 
 AXIS_FIXES: Fixes = {
     "value": "Name each axis that counts these units, and no other. Where a unit spans several "
@@ -37,13 +37,13 @@ AXIS_FIXES: Fixes = {
 
 @dataclasses.dataclass(frozen=True)
 class Axis(metaclass=PublicClass):
-    """Where some units lie along an axis: in a run of length `outer` × units × `inner`.
+    """Where some units lie along an axis: in a span of length `outer` × units × `inner`.
 
     Args:
         axis: Which axis; negative counts from the end.
         outer: How many times the units repeat, as channels do after a flatten.
         inner: How many neighbouring positions each unit has, as a head does in a fused kernel.
-        start: Where the run starts, as after a concatenation; negative counts from the end.
+        start: Where the span starts, as after a concatenation; negative counts from the end.
         stop: Where it stops; by default at the end. The rest of the axis stays as it is.
 
     Raises:
@@ -82,14 +82,14 @@ class Axis(metaclass=PublicClass):
 
 AxisLike: TypeAlias = int | Axis | Sequence[int | Axis]
 AxesLike: TypeAlias = Mapping[Any, AxisLike] | Units  # The keys are selectors.
-LeafAxes: TypeAlias = dict[int, tuple[Axis | Run, ...]]  # By the leaf's position.
-LeafRuns: TypeAlias = dict[int, tuple[Run, ...]]
+LeafAxes: TypeAlias = dict[int, tuple[Axis | Span, ...]]  # By the leaf's position.
+LeafSpans: TypeAlias = dict[int, tuple[Span, ...]]
 
 
 class UnitAxes(NamedTuple):
-    """The runs of one set of units in each leaf, and how many units there are."""
+    """The spans of one set of units in each leaf, and how many units there are."""
 
-    runs: LeafRuns
+    spans: LeafSpans
     units: int
 
 
@@ -129,14 +129,14 @@ def find_axes(
     with_slots: bool = False,
     needs_all: bool = True,
 ) -> tuple[UnitAxes, list[Fault]]:
-    """Evaluate `axes` on a tree. Return the runs that fit, and the faults of the others.
+    """Evaluate `axes` on a tree. Return the spans that fit, and the faults of the others.
 
     `select` evaluates the keys. With `with_slots`, each optimizer slot gets its parameter's axes.
     Without `needs_all`, the tree may lack some leaves of a `Units`.
     """
     named: LeafAxes = {}
     if isinstance(axes, Units):
-        named.update(runs_in_tree(axes, indexed, needs_all=needs_all))
+        named.update(spans_in_tree(axes, indexed, needs_all=needs_all))
         if not named:
             return UnitAxes({}, axes.size), []
     else:
@@ -182,7 +182,7 @@ def _without_unitless(states: OptimizerStates, named: LeafAxes) -> LeafAxes:
 class _NamedAxes(NamedTuple):
     """The axes that are named in one leaf, counted from 0, as a `Change`."""
 
-    axes: frozenset[Axis | Run]
+    axes: frozenset[Axis | Span]
     is_whole: bool = False
 
     def same_as(self, other: _NamedAxes) -> bool:
@@ -193,7 +193,7 @@ class _NamedAxes(NamedTuple):
         return _NamedAxes(leading) if leading else None
 
 
-def _from_zero(axis: Axis | Run, ndim: int) -> Axis | Run:
+def _from_zero(axis: Axis | Span, ndim: int) -> Axis | Span:
     if isinstance(axis, Axis) and -ndim <= axis.axis < 0:
         return dataclasses.replace(axis, axis=axis.axis + ndim)
     return axis
@@ -235,58 +235,58 @@ def _check_lone_slots(
 def resolve_axes(indexed: IndexedTree[Tree], named: LeafAxes) -> tuple[UnitAxes, list[Fault]]:
     """Fit each axis to its leaf, and check that all have one number of units."""
     paths, faults = indexed.index.paths, []
-    every_run: list[tuple[int, Run]] = []
+    every_span: list[tuple[int, Span]] = []
     for i, axes in sorted(named.items()):
         try:
-            every_run += [(i, run) for run in _runs_in(shape_of(indexed.leaves[i]), axes)]
+            every_span += [(i, span) for span in _spans_in(shape_of(indexed.leaves[i]), axes)]
         except AxisError as error:
             faults.append(Fault("value", paths[i], f"{describe(indexed.leaves[i])} {error}"))
 
-    units = most_common((run.units for _, run in every_run), 0)
-    example = next((paths[i] for i, run in every_run if run.units == units), "")
-    runs: LeafRuns = {}
-    for i, run in every_run:
-        if run.units == units:
-            runs[i] = (*runs.get(i, ()), run)
+    units = most_common((span.units for _, span in every_span), 0)
+    example = next((paths[i] for i, span in every_span if span.units == units), "")
+    spans: LeafSpans = {}
+    for i, span in every_span:
+        if span.units == units:
+            spans[i] = (*spans.get(i, ()), span)
         else:
-            faults.append(run_fault(indexed, i, run, f"but {at(example)} has {units}"))
-    return UnitAxes(runs, units), faults
+            faults.append(span_fault(indexed, i, span, f"but {at(example)} has {units}"))
+    return UnitAxes(spans, units), faults
 
 
-def _runs_in(shape: Shape, axes: Sequence[Axis | Run]) -> list[Run]:
-    """Return a leaf's runs, in order and with none twice."""
-    runs = [_run_of(axis, shape) for axis in axes if isinstance(axis, Axis)]
-    for run, following in itertools.pairwise(sorted(set(runs), key=_start_of)):
+def _spans_in(shape: Shape, axes: Sequence[Axis | Span]) -> list[Span]:
+    """Return a leaf's spans, in order and with none twice."""
+    spans = [_span_of(axis, shape) for axis in axes if isinstance(axis, Axis)]
+    for span, following in itertools.pairwise(sorted(set(spans), key=_start_of)):
         if (
-            run.axis == following.axis
-            and run.length - run.frames[0].after > _start_of(following)[1]
+            span.axis == following.axis
+            and span.length - span.frames[0].after > _start_of(following)[1]
         ):
-            raise AxisError(f"has its axis {run.axis} named in two different ways, which overlap")
-    return sorted({*runs, *(run for run in axes if isinstance(run, Run))})
+            raise AxisError(f"has its axis {span.axis} named in two different ways, which overlap")
+    return sorted({*spans, *(span for span in axes if isinstance(span, Span))})
 
 
-def _start_of(run: Run) -> tuple[int, int]:
-    return run.axis, run.frames[0].before
+def _start_of(span: Span) -> tuple[int, int]:
+    return span.axis, span.frames[0].before
 
 
-def _run_of(axis: Axis, shape: Shape) -> Run:
+def _span_of(axis: Axis, shape: Shape) -> Span:
     if not -len(shape) <= axis.axis < len(shape):
         raise AxisError(f"has no axis {axis.axis}")
     length = shape[axis.axis]
     ends = (axis.start, length if axis.stop is None else axis.stop)
     start, stop = (end + length if end < 0 else end for end in ends)
     if not (0 <= start < stop <= length or start == stop == length == 0):
-        raise AxisError(f"has no run from {ends[0]} to {ends[1]} on axis {axis.axis}")
+        raise AxisError(f"has no span from {ends[0]} to {ends[1]} on axis {axis.axis}")
     units, rest = divmod(stop - start, axis.outer * axis.inner)
     if rest:
         raise AxisError(f"does not divide into the units of {axis}")
-    return Run(
+    return Span(
         axis.axis % len(shape), units, axis.inner, (Frame(axis.outer, start, length - stop),)
     )
 
 
-def run_fault(indexed: IndexedTree[Tree], position: int, run: Run, problem: str) -> Fault:
-    """Report something about the number of units in one run."""
+def span_fault(indexed: IndexedTree[Tree], position: int, span: Span, problem: str) -> Fault:
+    """Report something about the number of units in one span."""
     shape = indexed.leaves[position].shape
-    detail = f"axis {run.axis} of {shape} has {run.units} units, {problem}"
+    detail = f"axis {span.axis} of {shape} has {span.units} units, {problem}"
     return Fault("value", indexed.index.paths[position], detail)

@@ -12,7 +12,7 @@ from varpath._core.errors import MismatchError, VarpathError
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, is_traced, shape_of
 from varpath._core.types import Array, Tree
-from varpath._units.axes import UnitAxes, run_fault
+from varpath._units.axes import UnitAxes, span_fault
 
 _SAME_BATCH = "With batch_dims, name only leaves whose leading axes count the layers or members."
 
@@ -88,19 +88,19 @@ class Indices:
         """Report the leaves that these indices do not fit."""
         batch = self.array.shape[:-1]
         faults = []
-        for i, runs in found.runs.items():
+        for i, spans in found.spans.items():
             path, shape = indexed.index.paths[i], shape_of(indexed.leaves[i])
             if shape[: len(batch)] != batch:
                 detail = f"expected the indices' leading axes {batch}, found {shape}"
                 faults.append(Fault("value", path, detail, _SAME_BATCH))
-            elif runs[0].axis < len(batch):
-                detail = f"axis {runs[0].axis} is one of the batch_dims={len(batch)} leading axes"
+            elif spans[0].axis < len(batch):
+                detail = f"axis {spans[0].axis} is one of the batch_dims={len(batch)} leading axes"
                 faults.append(Fault("value", path, detail))
         problem = self._problem(found.units)
         if equally_many and not problem:
             problem = self._unequal_counts()
-        for i, runs in found.runs.items() if problem else ():
-            faults += [run_fault(indexed, i, run, problem) for run in runs]
+        for i, spans in found.spans.items() if problem else ():
+            faults += [span_fault(indexed, i, span, problem) for span in spans]
         return faults
 
     def _problem(self, units: int) -> str:

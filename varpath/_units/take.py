@@ -18,11 +18,11 @@ from varpath._core.types import Array, T, Tree
 from varpath._roles.slots import REINITIALISE_OPTIMIZER
 from varpath._roles.states import Optimizers, OptimizerStates, find_states
 from varpath._select.resolve import resolve_some
-from varpath._units.axes import AXIS_FIXES, AxesLike, LeafRuns, find_axes
+from varpath._units.axes import AXIS_FIXES, AxesLike, LeafSpans, find_axes
 from varpath._units.cutting import Cuts, cut_leaves
 from varpath._units.indices import Indices
 from varpath._units.mirrors import refuse_mirrors
-from varpath._units.runs import Run, cut_positions
+from varpath._units.spans import Span, cut_positions
 from varpath._units.unit_table import UnitTable, chosen_sets
 from varpath._units.units import Units, check_use
 
@@ -93,34 +93,34 @@ def _choose(
     indices: Array,
     axes: AxesLike,
     batch_dims: int | None,
-) -> tuple[LeafRuns, np.ndarray]:
-    """Return the runs of one set of units, with their slots, and the units to keep."""
+) -> tuple[LeafSpans, np.ndarray]:
+    """Return the spans of one set of units, with their slots, and the units to keep."""
     select = functools.partial(resolve_some, indexed=indexed)
     found, faults = find_axes(indexed, states, axes, select, with_slots=True)
-    chosen = Indices(indices, batch_dims, first_few([indexed.index.paths[i] for i in found.runs]))
+    chosen = Indices(indices, batch_dims, first_few([indexed.index.paths[i] for i in found.spans]))
     if isinstance(axes, Units):
         check_use(axes, chosen.batch_dims, is_cut=True)
     faults += chosen.faults(indexed, found, equally_many=True)
     refuse(_TITLE, faults, {"shape": REINITIALISE_OPTIMIZER, **AXIS_FIXES})
     chosen.refuse_mask_of_ints(found.units)
-    return found.runs, chosen.kept()
+    return found.spans, chosen.kept()
 
 
-def _cuts_by_leaf(choices: list[tuple[LeafRuns, np.ndarray]]) -> dict[int, Cuts]:
+def _cuts_by_leaf(choices: list[tuple[LeafSpans, np.ndarray]]) -> dict[int, Cuts]:
     """Return the positions that each leaf keeps, by axis. Leaves that are cut alike share them."""
-    named: dict[int, dict[int, list[tuple[Run, int]]]] = {}
-    for number, (leaf_runs, _) in enumerate(choices):
-        for i, runs in leaf_runs.items():
-            for run in runs:
-                named.setdefault(i, {}).setdefault(run.axis, []).append((run, number))
+    named: dict[int, dict[int, list[tuple[Span, int]]]] = {}
+    for number, (leaf_spans, _) in enumerate(choices):
+        for i, spans in leaf_spans.items():
+            for span in spans:
+                named.setdefault(i, {}).setdefault(span.axis, []).append((span, number))
 
     @functools.cache
-    def positions(runs: tuple[tuple[Run, int], ...]) -> np.ndarray:
-        return cut_positions([(run, choices[number][1]) for run, number in runs])
+    def positions(spans: tuple[tuple[Span, int], ...]) -> np.ndarray:
+        return cut_positions([(span, choices[number][1]) for span, number in spans])
 
     @functools.cache
-    def cuts(*axes: tuple[tuple[Run, int], ...]) -> Cuts:
-        return {runs[0][0].axis: positions(runs) for runs in axes}
+    def cuts(*axes: tuple[tuple[Span, int], ...]) -> Cuts:
+        return {spans[0][0].axis: positions(spans) for spans in axes}
 
     return {i: cuts(*map(tuple, named[i].values())) for i in sorted(named)}
 

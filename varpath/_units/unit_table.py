@@ -30,8 +30,8 @@ from varpath._core.tables import Table
 from varpath._core.types import Leaf, Shape, Tree
 from varpath._select.resolve import whole_leaves
 from varpath._select.selectors import SelectorLike
-from varpath._units.runs import by_axis
-from varpath._units.units import Units, places_of, runs_in_tree
+from varpath._units.spans import by_axis
+from varpath._units.units import Units, places_of, spans_in_tree
 
 
 class _UnknownSetError(NoMatchError, KeyError):
@@ -122,7 +122,7 @@ class UnitTable(Mapping[str, Units], metaclass=PublicClass):
         sets: dict[tuple[str, int], dict[str, Units]] = {}
         for name, units in self.items():
             for place in places_of(units):
-                sets.setdefault((place.path, place.run.axis), {})[name] = units
+                sets.setdefault((place.path, place.span.axis), {})[name] = units
         return sets
 
     def _why_none(self, path: str, axis: int, size: int | None) -> str:
@@ -152,10 +152,10 @@ class UnitTable(Mapping[str, Units], metaclass=PublicClass):
         return len(self._sets)
 
     def _weights_per_unit(self, units: Units) -> int:
-        """Count the elements that are in some run of a set's first unit."""
-        runs = runs_in_tree(units, self._indexed, needs_all=True)
+        """Count the elements that are in some span of a set's first unit."""
+        spans = spans_in_tree(units, self._indexed, needs_all=True)
         total = 0
-        for i, own in runs.items():
+        for i, own in spans.items():
             if self._indexed.index.paths[i] not in self._aliases:
                 shape = list(self._indexed.leaves[i].shape)
                 total += math.prod(shape)

@@ -13,22 +13,22 @@ from varpath._core.public import PublicClass
 from varpath._core.spelling import is_under, split_path
 from varpath._core.tables import Table
 from varpath._core.types import Leaf, Tree
-from varpath._units.runs import Frame, Run
+from varpath._units.spans import Frame, Span
 
 
 class Place(NamedTuple):
-    """A run of one leaf that counts a set's units, and how the model uses it."""
+    """A span of one leaf that counts a set's units, and how the model uses it."""
 
     path: str
     ndim: int
-    run: Run
+    span: Span
     is_incoming: bool
     is_outgoing: bool
 
     def fits(self, leaf: Leaf) -> bool:
         """Tell whether a leaf has the rank and the length that this place was found in."""
         shape = shape_of(leaf)
-        return len(shape) == self.ndim and shape[self.run.axis] == self.run.length
+        return len(shape) == self.ndim and shape[self.span.axis] == self.span.length
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -100,7 +100,7 @@ class Units(metaclass=PublicClass):
 
     def _table(self) -> Table:
         rows = [
-            (at(place.path), _direction(place), str(place.run.axis), _layout(place.run))
+            (at(place.path), _direction(place), str(place.span.axis), _layout(place.span))
             for place in self._places
         ]
         return Table(("leaf", "use", "axis", "positions"), rows)
@@ -120,16 +120,16 @@ class Units(metaclass=PublicClass):
     def __getstate__(self) -> dict[str, Any]:
         # As plain data, so that a pickle does not depend on the private classes.
         places = [
-            (path, ndim, (*run[:3], list(map(tuple, run.frames))), *directions)
-            for path, ndim, run, *directions in self._places
+            (path, ndim, (*span[:3], list(map(tuple, span.frames))), *directions)
+            for path, ndim, span, *directions in self._places
         ]
         return vars(self) | {"_places": places}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         places = []
         for path, ndim, (axis, units, inner, frames), *directions in state["_places"]:
-            run = Run(axis, units, inner, tuple(Frame(*frame) for frame in frames))
-            places.append(Place(path, ndim, run, *directions))
+            span = Span(axis, units, inner, tuple(Frame(*frame) for frame in frames))
+            places.append(Place(path, ndim, span, *directions))
         vars(self).update(state, _places=tuple(places))
 
 
@@ -138,11 +138,11 @@ def _direction(place: Place) -> str:
     return ", ".join(names)
 
 
-def _layout(run: Run) -> str:
-    """Describe a run's positions, from the units outwards."""
-    steps = [f"{run.inner} for each unit"] if run.inner > 1 else []
-    length = run.units * run.inner
-    for outer, before, after in run.frames:
+def _layout(span: Span) -> str:
+    """Describe a span's positions, from the units outwards."""
+    steps = [f"{span.inner} for each unit"] if span.inner > 1 else []
+    length = span.units * span.inner
+    for outer, before, after in span.frames:
         if outer > 1:
             steps.append(f"{outer} times")
         stop = before + outer * length
@@ -153,7 +153,7 @@ def _layout(run: Run) -> str:
 
 
 def places_of(units: Units) -> tuple[Place, ...]:
-    """Return the runs of a set, with their paths."""
+    """Return the spans of a set, with their paths."""
     return units._places
 
 
@@ -172,27 +172,27 @@ def check_use(units: Units, batch_dims: int, *, is_cut: bool) -> None:
         )
 
 
-def runs_in_tree(
+def spans_in_tree(
     units: Units, indexed: IndexedTree[Tree], *, needs_all: bool
-) -> dict[int, tuple[Run, ...]]:
-    """Return a set's runs in a tree, by the position of their leaf."""
+) -> dict[int, tuple[Span, ...]]:
+    """Return a set's spans in a tree, by the position of their leaf."""
     position = indexed.index.position
     missing = [path for path in units.paths if path not in position]
     if missing and (needs_all or len(missing) == len(units.paths)):
         title = f"the tree lacks leaves of the set {units.name!r}"
         raise MismatchError(listing(title, missing, _advice_on_paths(units, indexed, needs_all)))
-    runs: dict[int, tuple[Run, ...]] = {}
+    spans: dict[int, tuple[Span, ...]] = {}
     faults = []
     for place in (place for place in units._places if place.path in position):
-        i, run = position[place.path], place.run
-        runs[i] = (*runs.get(i, ()), run)
+        i, span = position[place.path], place.span
+        spans[i] = (*spans.get(i, ()), span)
         if not place.fits(indexed.leaves[i]):
-            expected = f"{place.ndim} axes, with {run.length} positions on axis {run.axis}"
+            expected = f"{place.ndim} axes, with {span.length} positions on axis {span.axis}"
             detail = f"expected {expected}, found {describe(indexed.leaves[i])}"
             faults.append(Fault("shape", place.path, detail))
     fix = "If the model has been cut since, call find_units again, on the new one."
     refuse(f"the set {units.name!r} was found in leaves of other shapes", faults, {"shape": fix})
-    return runs
+    return spans
 
 
 def _advice_on_paths(units: Units, indexed: IndexedTree[Tree], needs_all: bool) -> str:

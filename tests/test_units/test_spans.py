@@ -73,9 +73,9 @@ def test_one_layer_of_a_densenet_in_one_call():
     ("axis", "message"),
     [
         ((vp.Axis(0, stop=4), vp.Axis(0, start=3, stop=7)), "overlap"),
-        (vp.Axis(0, start=6, stop=10), "has no run from 6 to 10"),
-        (vp.Axis(0, start=-9), "has no run from -9"),
-        (vp.Axis(0, start=4, stop=4), "has no run from 4 to 4"),
+        (vp.Axis(0, start=6, stop=10), "has no span from 6 to 10"),
+        (vp.Axis(0, start=-9), "has no span from -9"),
+        (vp.Axis(0, start=4, stop=4), "has no span from 4 to 4"),
         (vp.Axis(0, start=1, inner=2), "does not divide"),
     ],
 )

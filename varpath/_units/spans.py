@@ -20,7 +20,7 @@ class Frame(NamedTuple):
     after: int = 0
 
 
-class Run(NamedTuple):
+class Span(NamedTuple):
     """The positions of some units along one axis of a leaf.
 
     Each unit has `inner` neighbouring positions, and all the units form one block. The first frame
@@ -89,43 +89,43 @@ class Run(NamedTuple):
         return np.asarray(self.spread(np.arange(self.units), -1))
 
 
-def by_axis(runs: Iterable[Run]) -> dict[int, list[Run]]:
-    """Group a leaf's runs by their axis."""
-    grouped: dict[int, list[Run]] = {}
-    for run in runs:
-        grouped.setdefault(run.axis, []).append(run)
+def by_axis(spans: Iterable[Span]) -> dict[int, list[Span]]:
+    """Group a leaf's spans by their axis."""
+    grouped: dict[int, list[Span]] = {}
+    for span in spans:
+        grouped.setdefault(span.axis, []).append(span)
     return grouped
 
 
-def cut_positions(cuts: Sequence[tuple[Run, np.ndarray]]) -> np.ndarray:
-    """Return an axis's positions in their new order, given the units to keep of some of its runs.
+def cut_positions(cuts: Sequence[tuple[Span, np.ndarray]]) -> np.ndarray:
+    """Return an axis's positions in their new order, given the units to keep of some of its spans.
 
-    Runs may lie side by side, or inside one another's units. If the units to keep have leading
+    Spans may lie side by side, or inside one another's units. If the units to keep have leading
     axes, for a choice in each layer, so has the result.
     """
     batch = max((kept.shape[:-1] for _, kept in cuts), key=len)
     if not math.prod(batch):  # There are no layers, so only the length matters.
-        length = len(_cut_line([(run, np.zeros(kept.shape[-1], int)) for run, kept in cuts]))
+        length = len(_cut_line([(span, np.zeros(kept.shape[-1], int)) for span, kept in cuts]))
         return np.zeros((*batch, length), int)
     lines = [
-        _cut_line([(run, kept[index[: kept.ndim - 1]]) for run, kept in cuts])
+        _cut_line([(span, kept[index[: kept.ndim - 1]]) for span, kept in cuts])
         for index in np.ndindex(batch)
     ]
     return np.reshape(lines, (*batch, len(lines[0])))
 
 
-def _cut_line(cuts: Sequence[tuple[Run, np.ndarray]]) -> np.ndarray:
-    # A run that lies inside another's units has the smaller `inner`. Cutting the outer run first
-    # moves the inner run's blocks whole, so they can still be found by their first position.
+def _cut_line(cuts: Sequence[tuple[Span, np.ndarray]]) -> np.ndarray:
+    # A span that lies inside another's units has the smaller `inner`. Cutting the outer span first
+    # moves the inner span's blocks whole, so they can still be found by their first position.
     ordered = sorted(cuts, key=lambda cut: -cut[0].inner)
     order = np.arange(ordered[0][0].length)
-    for run, kept in ordered:
-        if not run.units:
+    for span, kept in ordered:
+        if not span.units:
             continue
-        starts = np.flatnonzero(np.isin(order, run.positions()[:, 0, 0]))
-        offsets = (kept[:, None] * run.inner + np.arange(run.inner)).ravel()
+        starts = np.flatnonzero(np.isin(order, span.positions()[:, 0, 0]))
+        offsets = (kept[:, None] * span.inner + np.arange(span.inner)).ravel()
         is_outside = np.ones(len(order), bool)
-        is_outside[starts[:, None] + np.arange(run.units * run.inner)] = False
+        is_outside[starts[:, None] + np.arange(span.units * span.inner)] = False
         outside = np.flatnonzero(is_outside)
         blocks = order[starts[:, None] + offsets].ravel()
         places = np.searchsorted(outside, starts).repeat(len(offsets))
