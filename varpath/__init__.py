@@ -11,7 +11,7 @@ from varpath._core.errors import (
     VarpathError,
     VarpathWarning,
 )
-from varpath._core.public import PublicClass as _PublicClass
+from varpath._core.pickling import PublicClass as _PublicClass
 from varpath._core.spelling import join_path, split_path
 from varpath._inspect.assertion import assert_close
 from varpath._inspect.diff import Diff, diff
@@ -30,9 +30,9 @@ from varpath._surgery.resetting import reset
 from varpath._surgery.stacking import stack, unstack
 from varpath._trace.find import find_units
 from varpath._trees.maps import tree_map, tree_map_with_path
+from varpath._trees.masks import assign, labels, layer_numbers, mask, nnx_filter
 from varpath._trees.partitions import combine, partition, select
 from varpath._trees.paths import flatten_with_paths, get, path_tree, to_dict, update
-from varpath._trees.values import assign, labels, layer_numbers, mask, nnx_filter
 from varpath._units.along import along
 from varpath._units.axes import Axis
 from varpath._units.take import take

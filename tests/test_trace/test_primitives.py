@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 
 import varpath as vp
-from varpath._trace.rules import KNOWN_PARAMETERS  # No public call lists the rules.
+from varpath._trace.primitives import KNOWN_PARAMETERS  # No public call lists the rules.
 
 KEY = jax.random.key(0)
 ROWS = np.array([2, 0, 0, 1])

@@ -31,8 +31,8 @@ from varpath._core.files import local_path
 from varpath._core.filling import Options, index_template
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import dtype_kind
+from varpath._core.pickling import PublicClass
 from varpath._core.placement import place_like
-from varpath._core.public import PublicClass
 from varpath._core.types import DType, Leaves, T, Tree
 from varpath._roles.copies import refuse_stale_copies
 from varpath._select.resolve import whole_leaves

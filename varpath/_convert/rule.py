@@ -14,7 +14,7 @@ import numpy as np
 
 from varpath._convert.layouts import parse_layout
 from varpath._core.errors import VarpathError, brief
-from varpath._core.public import PublicClass
+from varpath._core.pickling import PublicClass
 from varpath._core.spelling import unescape
 from varpath._core.types import Array
 

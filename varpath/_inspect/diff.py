@@ -21,8 +21,8 @@ from varpath._core.leaves import (
     refuse_hidden,
 )
 from varpath._core.nodes import Level, open_container
+from varpath._core.pickling import PublicClass
 from varpath._core.placement import why_unreadable
-from varpath._core.public import PublicClass
 from varpath._core.spelling import is_under, natural_order
 from varpath._core.tables import Table
 from varpath._core.types import Leaf, Leaves, Tree

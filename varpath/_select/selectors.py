@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeGuard, get_args
 
 from varpath._core.errors import VarpathError, brief
-from varpath._core.public import PublicClass
+from varpath._core.pickling import PublicClass
 from varpath._core.spelling import join_path
 from varpath._core.types import Leaf
 from varpath._select.matchers import (

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from varpath._trace.algebra import Dim, product
-from varpath._trace.joining import Dims, Label, Labels, Operation, UnknownFormError
+from varpath._trace.operation import Dims, Label, Labels, Operation, UnknownFormError
 from varpath._trace.reasons import COUNTED, Reason
 
 

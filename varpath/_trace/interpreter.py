@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from jax.extend.core import JaxprEqn, Literal
 
-from varpath._trace.joining import Dims, Joiner, Operation, UnknownFormError, shape_in_jaxpr
+from varpath._trace.operation import Dims, Joiner, Operation, UnknownFormError, shape_in_jaxpr
+from varpath._trace.primitives import KNOWN_PARAMETERS, RULES
 from varpath._trace.reasons import CLOSED_OVER, NO_RULE, ORDER_MATTERS, Reason, Site
-from varpath._trace.rules import KNOWN_PARAMETERS, RULES
 from varpath._trace.uses import Uses, View
 
 # For each primitive that simply calls a jaxpr, the parameter that holds it.

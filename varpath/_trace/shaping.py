@@ -5,7 +5,7 @@ from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Se
 
 from varpath._core.types import Shape
 from varpath._trace.algebra import Dim, concatenation, product
-from varpath._trace.joining import Dims, Label, Labels, Operation
+from varpath._trace.operation import Dims, Label, Labels, Operation
 from varpath._trace.reasons import ORDER_MATTERS, Reason
 
 

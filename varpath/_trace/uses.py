@@ -4,7 +4,7 @@ from collections.abc import Container
 from typing import NamedTuple, TypeAlias
 
 from varpath._trace.algebra import Dim
-from varpath._trace.joining import Dims, Operation
+from varpath._trace.operation import Dims, Operation
 from varpath._trace.shaping import reshape_groups
 
 LeafAxis: TypeAlias = tuple[int, int]  # A leaf's position in the tree, and one of its axes.

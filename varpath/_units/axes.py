@@ -15,7 +15,7 @@ from varpath._core.compare import Fault, Fixes, most_common, refuse
 from varpath._core.errors import VarpathError, at, brief
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, shape_of
-from varpath._core.public import PublicClass
+from varpath._core.pickling import PublicClass
 from varpath._core.spelling import parent_of
 from varpath._core.types import Shape, Tree
 from varpath._roles.roles import settings

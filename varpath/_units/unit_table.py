@@ -25,7 +25,7 @@ from varpath._core.errors import (
 )
 from varpath._core.index import Index, IndexedTree, Node
 from varpath._core.leaves import NUMERIC, is_array, kind_of
-from varpath._core.public import PublicClass
+from varpath._core.pickling import PublicClass
 from varpath._core.tables import Table
 from varpath._core.types import Leaf, Shape, Tree
 from varpath._select.resolve import whole_leaves

@@ -8,8 +8,8 @@ from varpath._core.compare import Fault, refuse
 from varpath._core.errors import MismatchError, NoMatchError, VarpathError, at, first_few, listing
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, shape_of
+from varpath._core.pickling import PublicClass
 from varpath._core.prefixes import PrefixChange, prefix_changes
-from varpath._core.public import PublicClass
 from varpath._core.spelling import is_under, split_path
 from varpath._core.tables import Table
 from varpath._core.types import Leaf, Tree

@@ -29,8 +29,8 @@ from varpath._core.leaves import (
     kind_of,
     spec_of,
 )
+from varpath._core.pickling import PublicClass
 from varpath._core.placement import put, sharding_of
-from varpath._core.public import PublicClass
 from varpath._core.sharing import Aliases, conflicts, share
 from varpath._core.spelling import is_under
 from varpath._core.types import Array, Leaf, Tree

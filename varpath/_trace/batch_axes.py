@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from varpath._trace.algebra import Dim, Form
-from varpath._trace.joining import Dims, Joiner
+from varpath._trace.operation import Dims, Joiner
 
 _Contents: TypeAlias = tuple[set[Dim], collections.Counter[Dim]]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from varpath._trace import computing, shaping
-from varpath._trace.joining import Dims, Operation
+from varpath._trace.operation import Dims, Operation
 
 PrimitiveRule: TypeAlias = Callable[[Operation], list[Dims]]
 
