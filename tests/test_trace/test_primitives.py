@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 
 import varpath as vp
-from varpath._trace.primitives import KNOWN_PARAMETERS  # No public call lists the rules.
+from varpath._trace.primitives import PRIMITIVES  # No public call lists the rules.
 
 KEY = jax.random.key(0)
 ROWS = np.array([2, 0, 0, 1])
@@ -245,10 +245,11 @@ def test_every_rule_is_covered():
         "acospi asinpi atan2pi atanpi cospi exp2m1 fma fmuladd log2 log2p1 mulhi one_minus_square"
     )
     newer = {*absent.split(), "sinpi", "stack", "tanpi", "tile", "unstack", "empty"} - in_this_jax
-    assert set(KNOWN_PARAMETERS) - covered - newer == set()
+    assert set(PRIMITIVES) - covered - newer == set()
 
 
 def test_a_parameter_that_is_not_known_fixes_the_axes(monkeypatch):
-    monkeypatch.setitem(KNOWN_PARAMETERS, "integer_pow", frozenset())
+    older = PRIMITIVES["integer_pow"]._replace(parameters=frozenset())
+    monkeypatch.setitem(PRIMITIVES, "integer_pow", older)
     with pytest.raises(vp.NoMatchError, match="`integer_pow`, for which varpath has no rule"):
         vp.find_units(*around(lambda h: [h**3])).find("up", 1)

@@ -11,7 +11,8 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from varpath._trace.algebra import Dim, Form
-from varpath._trace.operation import Dims, Joiner
+from varpath._trace.operation import Joiner
+from varpath._trace.values import Dims
 
 _Contents: TypeAlias = tuple[set[Dim], collections.Counter[Dim]]
 

@@ -6,16 +6,17 @@ from collections.abc import Callable, Mapping
 
 import jax
 
+import varpath._trace.rules  # noqa: F401 (Importing the rules registers them.)
 from varpath._core.errors import VarpathError, brief
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import check_measurable, is_array, kind_of, refuse_hidden, shape_of
 from varpath._core.types import Array, Tree
 from varpath._roles.states import OptimizerStates, find_states
 from varpath._trace.algebra import fix
-from varpath._trace.interpreter import AnyJaxpr, Interpreter, Value
+from varpath._trace.interpreter import AnyJaxpr, Interpreter
 from varpath._trace.reasons import INPUT, OUTPUT, Reason
 from varpath._trace.sets import build_table
-from varpath._trace.uses import View
+from varpath._trace.values import Value, View
 from varpath._units.unit_table import UnitTable
 
 

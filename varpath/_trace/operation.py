@@ -6,13 +6,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from jax.extend.core import JaxprEqn
 
-from varpath._core.types import Shape
+from varpath._core.types import Shape, T
 from varpath._trace.algebra import Algebra, Dim, fix
 from varpath._trace.reasons import ORDER_MATTERS, Reason
+from varpath._trace.values import Dims
 
-# `None` is an axis along which an array is constant, as after a broadcast, or of length 1. It
-# suits any order, so one array of zeros does not join the layers that use it.
-Dims: TypeAlias = tuple[Dim | None, ...]
 Labels: TypeAlias = Sequence[Hashable]
 
 
@@ -56,12 +54,14 @@ class Joiner(Algebra):
         """Join arrays axis by axis. Scalars go with any."""
         merged: Dims = ()
         for dims in arrays:
-            if not (merged and dims) or merged == dims:
-                merged = merged or dims
-            elif len(merged) != len(dims):
-                raise UnknownFormError
-            else:
+            if not dims or dims == merged:
+                continue
+            if not merged:
+                merged = dims
+            elif len(merged) == len(dims):
                 merged = tuple(map(self._either, merged, dims))
+            else:
+                raise UnknownFormError
         return merged
 
     def _either(self, a: Dim | None, b: Dim | None) -> Dim | None:
@@ -72,6 +72,7 @@ class Joiner(Algebra):
     def join(self, operands: Iterable[tuple[Dims, Labels]], result: Labels, shape: Shape) -> Dims:
         """Join the axes that have one label, as `einsum` does, and return the result's.
 
+        For a product of matrices, the operands have the labels `ij` and `jk`, and the result `ik`.
         A label that the result lacks is reduced in a way that ignores its order.
         """
         by_label: dict[Hashable, Dim | None] = {}
@@ -86,13 +87,14 @@ class Joiner(Algebra):
             if len(passing) < len(dims):
                 self.note(tuple(passing))
         self.note(tuple(by_label.values()))
-        dims = tuple(map(by_label.get, result))
-        if Label.FIXED not in result and Label.APART not in result:
-            return dims
-        self.note(dims)
-        fixed = self.fresh(shape, Reason(ORDER_MATTERS, self.site))
-        triples = zip(result, fixed, dims, strict=True)
-        return tuple(new if label is Label.FIXED else dim for label, new, dim in triples)
+
+        result_dims = [by_label.get(label) for label in result]
+        if Label.FIXED in result or Label.APART in result:
+            self.note(tuple(result_dims))
+        for axis, label in enumerate(result):
+            if label is Label.FIXED:
+                (result_dims[axis],) = self.fresh((shape[axis],), Reason(ORDER_MATTERS, self.site))
+        return tuple(result_dims)
 
 
 class Operation(NamedTuple):
@@ -115,6 +117,10 @@ class Operation(NamedTuple):
         """Return the shape of a result."""
         return shape_in_jaxpr(self.equation.outvars[number])
 
+    def for_each_result(self, item: T) -> list[T]:
+        """Repeat something for each of the results."""
+        return [item] * len(self.equation.outvars)
+
     def join(self, labels: Sequence[Labels], result: Labels) -> Dims:
         """Call `Joiner.join` with labels for each operand. Those after them must be scalars."""
         if any(self.inputs[len(labels) :]):
@@ -124,10 +130,26 @@ class Operation(NamedTuple):
     def join_except(self, axes: Container[int], label: Label) -> Dims:
         """Join the operands that are not scalars axis by axis, and give some axes another label."""
         shape = self.result_shape()
-        labels = [label if axis in axes else axis for axis in range(len(shape))]
-        return self.joiner.join([(dims, labels) for dims in self.inputs if dims], labels, shape)
+        labels = labels_except(len(shape), axes, label)
+        arrays = [(dims, labels) for dims in self.inputs if dims]
+        return self.joiner.join(arrays, labels, shape)
+
+
+def labels_except(ndim: int, axes: Container[int], label: Label) -> list[Hashable]:
+    """Label each axis with its number, but for some that get another label."""
+    return [label if axis in axes else axis for axis in range(ndim)]
 
 
 def shape_in_jaxpr(variable: Any) -> Shape:
     """Return the shape of a variable or a literal. A token has no axes."""
     return getattr(variable.aval, "shape", ())
+
+
+def without_axes(items: Sequence[T], axes: Container[int]) -> tuple[T, ...]:
+    """Drop some axes from a shape, or from anything else with an item for each axis."""
+    return tuple(item for axis, item in enumerate(items) if axis not in axes)
+
+
+def axes_that_differ(a: Shape, b: Shape) -> list[int]:
+    """Return the axes on which two shapes of one rank have other lengths."""
+    return [axis for axis in range(len(a)) if a[axis] != b[axis]]

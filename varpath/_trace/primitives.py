@@ -1,123 +1,83 @@
-"""The rule of each primitive, and the parameters that the rule is known to be right for.
+"""All that is known of each primitive. The files in `rules` register it, beside its rule.
 
 A primitive with no rule fixes every axis that it meets. So does one with a parameter that is not
 listed, since a later JAX may have given it a new meaning.
 """
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from varpath._trace import computing, shaping
-from varpath._trace.operation import Dims, Operation
+from jax.extend.core import JaxprEqn
 
-PrimitiveRule: TypeAlias = Callable[[Operation], list[Dims]]
+from varpath._trace.operation import Operation
+from varpath._trace.uses import ViewRule, use_all
+from varpath._trace.values import Dims, Value
+
+# Joins and fixes the dimensions of the operands, and returns those of the results.
+DimsRule: TypeAlias = Callable[[Operation], list[Dims]]
+# Takes the interpreter, the equation and the operands, and follows the jaxprs that it holds.
+Enter: TypeAlias = Callable[[Any, JaxprEqn, list[Value]], list[Value]]
 
 # These say how exactly, or on which devices, a result is computed.
-_ANYWHERE = "accuracy out_dtype out_sharding precision preferred_element_type sharding"
+_HARMLESS = "accuracy out_dtype out_sharding precision preferred_element_type sharding"
 
-_ELEMENTWISE = """
-    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
-    bessel_i0e bessel_i1e cbrt ceil clamp clz complex copy cos cosh cospi digamma div eq erf erf_inv
-    erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac imag is_finite
-    le lgamma log log1p log2 log2p1 logistic lt max min mul mulhi ne neg nextafter not
-    one_minus_square or polygamma population_count pow random_clone random_fold_in real
-    regularized_incomplete_beta rem rsqrt select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sinpi sqrt square stop_gradient sub tan tanh tanpi xor zeta
-"""
-_WINDOW = "base_dilation padding window_dilation window_dimensions window_strides"
 
-# Some primitives, their rule, and their parameters.
-_TABLE: list[tuple[str, PrimitiveRule, str]] = [
-    (_ELEMENTWISE, computing.elementwise, ""),
-    ("conj", computing.elementwise, "input_dtype"),
-    ("convert_element_type", computing.elementwise, "new_dtype weak_type"),
-    ("integer_pow", computing.elementwise, "y"),
-    ("name", computing.elementwise, "name"),
-    ("random_gamma", computing.elementwise, "log_space"),
-    ("random_seed", computing.elementwise, "impl"),
-    ("reduce_precision", computing.elementwise, "exponent_bits mantissa_bits"),
-    ("reshard", computing.elementwise, "concrete_mesh dst_sharding reduction_order"),
-    ("round", computing.elementwise, "rounding_method"),
-    ("sharding_constraint", computing.elementwise, "context_mesh layout unconstrained_dims"),
-    ("device_put", computing.identity, "copy_semantics devices srcs"),
-    ("optimization_barrier", computing.identity, ""),
-    ("debug_callback", computing.constant, "callback effect partitioned"),
-    (
-        "debug_print",
-        computing.constant,
-        "fmt has_placeholders in_tree logging_record np_printoptions ordered partitioned "
-        "static_args",
-    ),
-    ("empty", computing.constant, "dtype shape"),
-    ("iota", computing.iota, "dimension dtype shape"),
-    (
-        "reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor",
-        computing.reduction,
-        "axes",
-    ),
-    ("pmax pmin psum", computing.reduction, "axes axis_index_groups"),
-    ("argmax argmin", computing.ordered_reduction, "axes index_dtype"),
-    ("reduce", computing.ordered_reduction, "computation dimensions jaxpr"),
-    ("cumlogsumexp cummax cummin cumprod cumsum", computing.ordered, "axis reverse"),
-    ("sort", computing.ordered, "dimension is_stable num_keys"),
-    ("top_k", computing.ordered, "axis is_stable k"),
-    ("rev", computing.reverse, "dimensions"),
-    ("fft", computing.fourier, "fft_lengths fft_type"),
-    ("reduce_window_max reduce_window_min reduce_window_sum", computing.pooling, _WINDOW),
-    ("reduce_window", computing.pooling, f"{_WINDOW} consts jaxpr"),
-    ("bitcast_convert_type", computing.reinterpret, "new_dtype"),
-    ("random_unwrap random_wrap", computing.reinterpret, "impl"),
-    ("random_bits random_split", computing.draw, "bit_width num_streams shape"),
-    ("rng_uniform", computing.draw, "shape"),
-    ("dot_general", computing.dot, "dimension_numbers"),
-    ("ragged_dot_general", computing.ragged_dot, "group_offset ragged_dot_dimension_numbers"),
-    (
-        "conv_general_dilated",
-        computing.convolution,
-        "batch_group_count dimension_numbers feature_group_count lhs_dilation padding rhs_dilation "
-        "window_strides",
-    ),
-    ("broadcast_in_dim", shaping.broadcast, "broadcast_dimensions shape"),
-    ("concatenate", shaping.concatenate, "dimension"),
-    ("dynamic_slice", shaping.dynamic_slice, "slice_sizes"),
-    ("dynamic_update_slice", shaping.dynamic_update_slice, ""),
-    (
-        "gather",
-        shaping.gather,
-        "dimension_numbers fill_value indices_are_sorted mode slice_sizes unique_indices",
-    ),
-    ("pad", shaping.pad, "padding_config"),
-    ("reshape", shaping.reshape, "dimensions new_sizes"),
-    (
-        "scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub",
-        shaping.scatter,
-        "dimension_numbers indices_are_sorted mode unique_indices update_consts update_jaxpr",
-    ),
-    ("slice", shaping.static_slice, "limit_indices start_indices strides"),
-    ("split", shaping.split, "axis sizes"),
-    ("squeeze", shaping.squeeze, "dimensions"),
-    ("stack", shaping.stack, "axis"),
-    ("tile", shaping.tile, "reps"),
-    ("transpose", shaping.transpose, "permutation"),
-    ("unstack", shaping.unstack, "axis"),
-]
+class Primitive(NamedTuple):
+    """A primitive that computes or moves elements."""
 
-# The primitives that hold jaxprs. The walk enters those itself.
-_HOLDERS = {
-    "cond": "branches branches_platforms",
-    "custom_jvp_call": "call_jaxpr jvp_jaxpr_fun num_consts symbolic_zeros",
-    "custom_vjp_call": "bwd call_jaxpr fwd_jaxpr_thunk num_consts out_trees symbolic_zeros",
-    "custom_vmap_call": "call in_tree out_tree rule",
-    "jit": "compiler_options_kvs ctx_mesh donated_invars in_layouts in_shardings inline jaxpr "
-    "keep_unused name out_layouts out_shardings",
-    "remat2": "differentiated jaxpr policy prevent_cse",
-    "scan": "_split_transpose ft_in ft_out jaxpr length linear num_carry num_consts reverse unroll",
-    "while": "body_jaxpr body_nconsts cond_jaxpr cond_nconsts",
-}
+    parameters: frozenset[str]
+    rule: DimsRule
+    views: ViewRule
+    only_moves: bool  # It can then be skipped, if nothing reads its results.
 
-RULES = {name: rule for names, rule, _ in _TABLE for name in names.split()}
-KNOWN_PARAMETERS = {
-    name: frozenset(f"{parameters} {_ANYWHERE}".split())
-    for names, parameters in [*((row[0], row[2]) for row in _TABLE), *_HOLDERS.items()]
-    for name in names.split()
-}
+
+class Holder(NamedTuple):
+    """A primitive that holds jaxprs: a call, a branch or a loop."""
+
+    parameters: frozenset[str]
+    enter: Enter
+
+
+PRIMITIVES: dict[str, Primitive | Holder] = {}
+
+
+def primitive(
+    names: str, parameters: str = "", *, views: ViewRule = use_all, only_moves: bool = False
+) -> Callable[[DimsRule], DimsRule]:
+    """Register a rule for some primitives. Names are separated by spaces.
+
+    Args:
+        names: The primitives.
+        parameters: Those that the rule is known to be right for.
+        views: What becomes of operands that are weights.
+        only_moves: Whether the results are only a rearrangement of the first operand.
+    """
+
+    def register(rule: DimsRule) -> DimsRule:
+        for name in names.split():
+            PRIMITIVES[name] = Primitive(_with_harmless(parameters), rule, views, only_moves)
+        return rule
+
+    return register
+
+
+def holder(name: str, parameters: str) -> Callable[[Enter], Enter]:
+    """Register how to follow the jaxprs that a primitive holds."""
+
+    def register(enter: Enter) -> Enter:
+        PRIMITIVES[name] = Holder(_with_harmless(parameters), enter)
+        return enter
+
+    return register
+
+
+def _with_harmless(parameters: str) -> frozenset[str]:
+    return frozenset(f"{parameters} {_HARMLESS}".split())
+
+
+def look_up(equation: JaxprEqn) -> Primitive | Holder | None:
+    """Return what is known of an equation's primitive, if that covers all its parameters."""
+    known = PRIMITIVES.get(equation.primitive.name)
+    if known is None or not known.parameters.issuperset(equation.params):
+        return None
+    return known

@@ -10,8 +10,8 @@ from varpath._roles.states import optimizer_leaves
 from varpath._trace.algebra import Dim
 from varpath._trace.batch_axes import count_batch_dims
 from varpath._trace.interpreter import Interpreter
-from varpath._trace.operation import Dims
-from varpath._trace.uses import LeafAxis, Uses
+from varpath._trace.uses import Uses
+from varpath._trace.values import Dims, LeafAxis
 from varpath._units.unit_table import UnitTable
 from varpath._units.units import Place, Units
 

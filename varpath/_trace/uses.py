@@ -1,42 +1,13 @@
 """How each axis of a leaf is used: summed over by a product, or in any other way."""
 
-from collections.abc import Container
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Container, Sequence
+from typing import TypeAlias
 
 from varpath._trace.algebra import Dim
-from varpath._trace.operation import Dims, Operation
-from varpath._trace.shaping import reshape_groups
+from varpath._trace.operation import Operation
+from varpath._trace.values import Dims, LeafAxis, Origins, Value, View
 
-LeafAxis: TypeAlias = tuple[int, int]  # A leaf's position in the tree, and one of its axes.
-Origins: TypeAlias = tuple[frozenset[LeafAxis], ...]  # For each axis of an array.
-
-_NONE: frozenset[LeafAxis] = frozenset()
-_SAME_AXES = frozenset(
-    [
-        "convert_element_type",
-        "copy",
-        "dynamic_slice",
-        "name",
-        "reshard",
-        "rev",
-        "sharding_constraint",
-        "slice",
-        "split",
-        "stop_gradient",
-    ]
-)
-
-
-class View(NamedTuple):
-    """An array that is still the weights of some leaves: reshaped, transposed, cast or sliced."""
-
-    leaves: tuple[int, ...]
-    origins: Origins
-
-    @classmethod
-    def of_leaf(cls, position: int, ndim: int) -> "View":
-        """Return the view that a leaf has of itself."""
-        return cls((position,), tuple(frozenset({(position, axis)}) for axis in range(ndim)))
+NO_ORIGIN: frozenset[LeafAxis] = frozenset()
 
 
 class Uses:
@@ -63,56 +34,66 @@ class Uses:
         for axis in range(ndim):
             self.by_axis.setdefault((heir, axis), set()).update(self.by_axis.get((leaf, axis), ()))
 
-    def follow(self, op: Operation, views: list[View | None]) -> list[View | None]:
-        """Return the views that an operation's results are, or else note its uses."""
-        name, count = op.equation.primitive.name, len(op.equation.outvars)
-        if name in ("device_put", "optimization_barrier"):
-            return views
-        if name in ("concatenate", "stack") and all(views):
-            return [self._joined(op, list(filter(None, views)))]
-        first = views[0]
-        origins = _moved(op, first.origins) if first else None
-        for number, view in enumerate(views):
-            if number or origins is None:
-                self.add(view, op.inputs[number], _summed_axes(op, number))
-        return [first._replace(origins=origins) if first and origins is not None else None] * count
 
-    def _joined(self, op: Operation, views: list[View]) -> View:
-        leaves = tuple(dict.fromkeys(leaf for view in views for leaf in view.leaves))
-        self.read.update(dict.fromkeys(leaves))  # Their axes are joined, even if nothing follows.
-        origins = [_NONE.union(*same) for same in zip(*(v.origins for v in views), strict=True)]
-        if op.equation.primitive.name == "stack":
-            origins.insert(op.params["axis"], _NONE)
-        return View(leaves, tuple(origins))
+# Notes the uses of an operation's operands, and returns the view that each result is.
+ViewRule: TypeAlias = Callable[[Uses, Operation, Sequence[Value]], Sequence[View | None]]
 
 
-def _moved(op: Operation, origins: Origins) -> Origins | None:
-    """Follow the first operand's axes into the results, if those are only views of it."""
-    name, params = op.equation.primitive.name, op.params
-    if name in _SAME_AXES:
-        return origins
-    if name == "transpose":
-        return tuple(origins[axis] for axis in params["permutation"])
-    if name == "unstack":
-        return origins[: params["axis"]] + origins[params["axis"] + 1 :]
-    if name == "broadcast_in_dim":
-        placed = dict(zip(params["broadcast_dimensions"], origins, strict=True))
-    elif name in ("reshape", "squeeze"):
-        placed = {}
-        for old, new in reshape_groups(op):
-            placed |= dict.fromkeys(new, _NONE.union(*(origins[axis] for axis in old)))
-    else:
-        return None
-    return tuple(placed.get(axis, _NONE) for axis in range(len(op.result_shape())))
+def use_all(uses: Uses, op: Operation, operands: Sequence[Value]) -> Sequence[View | None]:
+    """Use every operand. The results are computed, so they are no longer weights."""
+    for operand in operands:
+        uses.add(operand.view, operand.dims)
+    return op.for_each_result(None)
 
 
-def _summed_axes(op: Operation, number: int) -> Container[int]:
-    """Return the axes of an operand that a product or a convolution sums over."""
-    name = op.equation.primitive.name
-    if name == "conv_general_dilated":
-        return [op.params["dimension_numbers"][number][1]]
-    if name == "dot_general":
-        return list(op.params["dimension_numbers"][0][number])
-    if name == "ragged_dot_general" and number < 2:
-        return list(op.params["ragged_dot_dimension_numbers"].dot_dimension_numbers[0][number])
-    return ()
+def same_views(uses: Uses, op: Operation, operands: Sequence[Value]) -> Sequence[View | None]:
+    """Pass each operand on to its own result."""
+    return [operand.view for operand in operands]
+
+
+def moved(move: Callable[[Operation, Origins], Origins]) -> ViewRule:
+    """Return the rule for results that are views of the first operand, with its axes moved."""
+
+    def follow(uses: Uses, op: Operation, operands: Sequence[Value]) -> Sequence[View | None]:
+        first, *indices = operands
+        use_all(uses, op, indices)
+        if first.view is None:
+            return op.for_each_result(None)
+        return op.for_each_result(first.view._replace(origins=move(op, first.view.origins)))
+
+    return follow
+
+
+same_axes = moved(lambda op, origins: origins)
+
+
+def joined(move: Callable[[Operation, Origins], Origins]) -> ViewRule:
+    """Return the rule for a result that is a view of all its operands, as a concatenation is."""
+
+    def follow(uses: Uses, op: Operation, operands: Sequence[Value]) -> Sequence[View | None]:
+        views = [operand.view for operand in operands if operand.view]
+        if len(views) < len(operands):
+            return use_all(uses, op, operands)
+        leaves: dict[int, None] = {}
+        for view in views:
+            leaves.update(dict.fromkeys(view.leaves))
+        uses.read.update(leaves)  # Their axes are joined, even if nothing follows.
+        return [View(tuple(leaves), move(op, _all_origins(views)))]
+
+    return follow
+
+
+def _all_origins(views: Sequence[View]) -> Origins:
+    by_axis = zip(*(view.origins for view in views), strict=True)
+    return tuple(NO_ORIGIN.union(*origins) for origins in by_axis)
+
+
+def summed_over(axes_of: Callable[[Operation], Sequence[Sequence[int]]]) -> ViewRule:
+    """Return the rule for a product, given the axes that it sums over in its first two operands."""
+
+    def follow(uses: Uses, op: Operation, operands: Sequence[Value]) -> Sequence[View | None]:
+        for operand, axes in zip(operands[:2], axes_of(op), strict=True):
+            uses.add(operand.view, operand.dims, axes)
+        return use_all(uses, op, operands[2:])
+
+    return follow

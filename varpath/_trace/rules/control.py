@@ -1,0 +1,136 @@
+"""The primitives that hold jaxprs: calls, branches and loops."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+from varpath._trace.interpreter import AnyJaxpr, Interpreter, opened
+from varpath._trace.operation import Joiner, shape_in_jaxpr
+from varpath._trace.primitives import holder
+from varpath._trace.reasons import ORDER_MATTERS
+from varpath._trace.values import Dims, Value
+
+
+@holder("custom_jvp_call", "call_jaxpr jvp_jaxpr_fun num_consts symbolic_zeros")
+@holder("custom_vjp_call", "bwd call_jaxpr fwd_jaxpr_thunk num_consts out_trees symbolic_zeros")
+def _custom_derivative(
+    interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]
+) -> list[Value]:
+    return interpreter.run(equation.params["call_jaxpr"], operands)
+
+
+@holder("custom_vmap_call", "call in_tree out_tree rule")
+def _custom_vmap(
+    interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]
+) -> list[Value]:
+    return interpreter.run(equation.params["call"], operands)
+
+
+@holder(
+    "jit",
+    "compiler_options_kvs ctx_mesh donated_invars in_layouts in_shardings inline jaxpr "
+    "keep_unused name out_layouts out_shardings",
+)
+@holder("remat2", "differentiated jaxpr policy prevent_cse")
+def _call(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
+    return interpreter.run(equation.params["jaxpr"], operands)
+
+
+@holder("cond", "branches branches_platforms")
+def _cond(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
+    index, *arguments = operands
+    interpreter.use(index)
+    by_branch = [interpreter.run(branch, arguments) for branch in equation.params["branches"]]
+    return list(map(interpreter.any_of, zip(*by_branch, strict=True)))
+
+
+def _carry(
+    interpreter: Interpreter, body: AnyJaxpr, first: int, initial: Sequence[Value]
+) -> list[Value]:
+    """Return a loop's carry, which is the body's arguments from `first` on."""
+    joiner, jaxpr = interpreter.joiner, opened(body)
+    carry = []
+    for value, before, after in zip(initial, jaxpr.invars[first:], jaxpr.outvars, strict=False):
+        if after is not before:  # The body changes it, so it may stop being constant on any axis.
+            dims = joiner.merge([interpreter.use(value), joiner.fresh(shape_in_jaxpr(before))])
+            value = Value(dims, None, joiner.site)
+        joiner.note(value.dims)
+        carry.append(value)
+    return carry
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """Return how many of a scan's operands are constants, and how many are its carry."""
+    if "ft_in" not in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
+@holder(
+    "scan",
+    "_split_transpose ft_in ft_out jaxpr length linear num_carry num_consts reverse unroll",
+)
+def _scan(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
+    joiner, body = interpreter.joiner, equation.params["jaxpr"]
+    start, count = scan_counts(equation.params)
+    constants, stacked = operands[:start], operands[start + count :]
+    carry = _carry(interpreter, body, start, operands[start : start + count])
+    steps = _steps(joiner, equation.params["length"], stacked)
+    if carry:  # Without any, the steps are independent, as in `lax.map`.
+        joiner.fix_all(steps, ORDER_MATTERS)
+    slices = [_one_step(interpreter, value) for value in stacked]
+    results = _run_steps(interpreter, body, steps, [*constants, *carry, *slices])
+    final = map(interpreter.any_of, zip(carry, results[:count], strict=True))
+    return [*final, *(_all_steps(interpreter, steps, value) for value in results[count:])]
+
+
+def _steps(joiner: Joiner, length: int, stacked: Sequence[Value]) -> Dims:
+    """Return the one axis that counts a scan's steps."""
+    leading = [value.dims[:1] for value in stacked]
+    return joiner.merge([joiner.fresh((length,)), *leading])
+
+
+def _one_step(interpreter: Interpreter, stacked: Value) -> Value:
+    """Return what a scan's body sees of a stacked operand."""
+    view = stacked.view
+    if view is None:
+        return Value(stacked.dims[1:])
+    # The leading axis is used. The leaf is read only if the body reads it.
+    interpreter.uses.add(view._replace(leaves=()), stacked.dims[:1])
+    return Value(stacked.dims[1:], view._replace(origins=view.origins[1:]))
+
+
+def _all_steps(interpreter: Interpreter, steps: Dims, result: Value) -> Value:
+    """Return the stack of what each step gives."""
+    return Value((*steps, *interpreter.use(result)), None, result.site)
+
+
+def _run_steps(
+    interpreter: Interpreter, body: AnyJaxpr, steps: Dims, arguments: list[Value]
+) -> list[Value]:
+    joiner = interpreter.joiner
+    outside = joiner.loops
+    joiner.loops = (*outside, *steps)
+    for value in arguments:
+        joiner.note(value.dims)
+    results = interpreter.run(body, arguments)
+    joiner.loops = outside
+    return results
+
+
+@holder("while", "body_jaxpr body_nconsts cond_jaxpr cond_nconsts")
+def _while(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
+    params = equation.params
+    middle = params["cond_nconsts"]
+    end = middle + params["body_nconsts"]
+    for_test, for_body = operands[:middle], operands[middle:end]
+    carry = _carry(interpreter, params["body_jaxpr"], len(for_body), operands[end:])
+    results = interpreter.run(params["body_jaxpr"], [*for_body, *carry])
+    (goes_on,) = interpreter.run(params["cond_jaxpr"], [*for_test, *carry])
+    # Under vmap each member has its own test, whose axes lead in all of the carry.
+    members = interpreter.use(goes_on)
+    for value in carry:
+        interpreter.joiner.merge([members, value.dims[: len(members)]])
+    return list(map(interpreter.any_of, zip(carry, results, strict=True)))

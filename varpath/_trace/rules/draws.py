@@ -1,0 +1,15 @@
+"""The primitives that draw random numbers, or make keys."""
+
+from varpath._trace.operation import Operation, UnknownFormError
+from varpath._trace.primitives import primitive
+from varpath._trace.values import Dims
+
+
+@primitive("random_bits random_split", "bit_width num_streams shape")
+@primitive("rng_uniform", "shape")
+def _draw(op: Operation) -> list[Dims]:
+    """Add free axes to those of the keys. Independent draws have one distribution in any order."""
+    shape = tuple(op.params["shape"])
+    if op.result_shape() != (*op.shape(), *shape):
+        raise UnknownFormError
+    return [(*op.inputs[0], *op.joiner.fresh(shape))]

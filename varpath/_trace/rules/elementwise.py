@@ -1,0 +1,81 @@
+"""The primitives that treat each element by itself."""
+
+from varpath._trace.algebra import Dim
+from varpath._trace.operation import (
+    Label,
+    Operation,
+    UnknownFormError,
+    labels_except,
+    shape_in_jaxpr,
+)
+from varpath._trace.primitives import primitive
+from varpath._trace.reasons import COUNTED, Reason
+from varpath._trace.uses import same_axes, same_views
+from varpath._trace.values import Dims
+
+_FUNCTIONS = """
+    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bessel_i0e bessel_i1e cbrt ceil clamp clz complex cos cosh cospi digamma div eq erf erf_inv
+    erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac imag is_finite
+    le lgamma log log1p log2 log2p1 logistic lt max min mul mulhi ne neg nextafter not
+    one_minus_square or polygamma population_count pow random_clone random_fold_in real
+    regularized_incomplete_beta rem rsqrt select_n shift_left shift_right_arithmetic
+    shift_right_logical sign sin sinh sinpi sqrt square sub tan tanh tanpi xor zeta
+"""
+
+
+@primitive(_FUNCTIONS)
+@primitive("conj", "input_dtype")
+@primitive("integer_pow", "y")
+@primitive("random_gamma", "log_space")
+@primitive("random_seed", "impl")
+@primitive("reduce_precision", "exponent_bits mantissa_bits")
+@primitive("round", "rounding_method")
+@primitive("copy stop_gradient", views=same_axes)
+@primitive("convert_element_type", "new_dtype weak_type", views=same_axes)
+@primitive("name", "name", views=same_axes)
+@primitive("reshard", "concrete_mesh dst_sharding reduction_order", views=same_axes)
+@primitive("sharding_constraint", "context_mesh layout unconstrained_dims", views=same_axes)
+def _elementwise(op: Operation) -> list[Dims]:
+    """Join the operands axis by axis."""
+    dims = op.joiner.merge(op.inputs)
+    if len(dims) != len(op.result_shape()):
+        raise UnknownFormError
+    return [dims]
+
+
+@primitive("device_put", "copy_semantics devices srcs", views=same_views)
+@primitive("optimization_barrier", views=same_views)
+def _identity(op: Operation) -> list[Dims]:
+    """Return each operand."""
+    return op.inputs
+
+
+@primitive("debug_callback", "callback effect partitioned")
+@primitive(
+    "debug_print",
+    "fmt has_placeholders in_tree logging_record np_printoptions ordered partitioned static_args",
+)
+@primitive("empty", "dtype shape")
+def _constant(op: Operation) -> list[Dims]:
+    """Return results that depend on no operand and no position, if there are any."""
+    return [(None,) * len(shape_in_jaxpr(result)) for result in op.equation.outvars]
+
+
+@primitive("iota", "dimension dtype shape")
+def _iota(op: Operation) -> list[Dims]:
+    """Fix the axis that is counted along."""
+    shape, axis = op.result_shape(), op.params["dimension"]
+    dims: list[Dim | None] = [None] * len(shape)
+    (dims[axis],) = op.joiner.fresh((shape[axis],), Reason(COUNTED, op.joiner.site))
+    return [tuple(dims)]
+
+
+@primitive("bitcast_convert_type", "new_dtype")
+@primitive("random_unwrap random_wrap", "impl")
+def _reinterpret(op: Operation) -> list[Dims]:
+    """Fix the last axes, where the bits of one element are spread over them."""
+    before, after = len(op.shape()), len(op.result_shape())
+    spread = range(min(before, after), max(before, after))
+    labels = labels_except(before, spread, Label.FIXED)
+    return [op.join([labels], labels_except(after, spread, Label.FIXED))]

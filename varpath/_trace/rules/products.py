@@ -1,0 +1,114 @@
+"""Products and convolutions, which sum over the units that their weights read."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from varpath._trace.algebra import Dim, product
+from varpath._trace.operation import Label, Labels, Operation, UnknownFormError, without_axes
+from varpath._trace.primitives import primitive
+from varpath._trace.uses import summed_over
+from varpath._trace.values import Dims
+
+
+def _operand_labels(ndim: int, side: int, summed: Sequence[int], batch: Sequence[int]) -> Labels:
+    labels: list[Hashable] = [(side, axis) for axis in range(ndim)]
+    for number, axis in enumerate(summed):
+        labels[axis] = ("sum", number)
+    for number, axis in enumerate(batch):
+        labels[axis] = ("batch", number)
+    return labels
+
+
+def _product_labels(op: Operation, numbers: Any) -> tuple[list[Hashable], list[Hashable], Labels]:
+    """Label the axes of a product's left operand, of its right operand, and of its result."""
+    summed, batch = numbers
+    sides = []
+    result: list[Hashable] = [("batch", number) for number in range(len(batch[0]))]
+    for side in (0, 1):
+        labels = _operand_labels(len(op.inputs[side]), side, summed[side], batch[side])
+        sides.append(list(labels))
+        result += without_axes(labels, {*summed[side], *batch[side]})
+    return sides[0], sides[1], result
+
+
+def _summed_by_dot(op: Operation) -> Sequence[Sequence[int]]:
+    return list(op.params["dimension_numbers"][0])
+
+
+@primitive("dot_general", "dimension_numbers", views=summed_over(_summed_by_dot))
+def _dot(op: Operation) -> list[Dims]:
+    """Join the axes that are summed over, and those of a batch."""
+    left, right, result = _product_labels(op, op.params["dimension_numbers"])
+    return [op.join([left, right], result)]
+
+
+def _summed_by_ragged_dot(op: Operation) -> Sequence[Sequence[int]]:
+    return list(op.params["ragged_dot_dimension_numbers"].dot_dimension_numbers[0])
+
+
+@primitive(
+    "ragged_dot_general",
+    "group_offset ragged_dot_dimension_numbers",
+    views=summed_over(_summed_by_ragged_dot),
+)
+def _ragged_dot(op: Operation) -> list[Dims]:
+    """Multiply spans of rows by one matrix each. The order of the rows and matrices matters."""
+    numbers = op.params["ragged_dot_dimension_numbers"]
+    if len(numbers.rhs_group_dimensions) != 1 or len(op.shape(2)) != 1:
+        raise UnknownFormError
+    (rows,), (groups,) = numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions
+    left, right, labels = _product_labels(op, numbers.dot_dimension_numbers)
+    result: list[Hashable] = []
+    for label in labels:
+        if label == (0, rows):
+            result.append(Label.FIXED)
+        elif label != (1, groups):
+            result.append(label)
+    left[rows] = right[groups] = Label.FIXED
+    return [op.join([left, right, [Label.FIXED]], result)]
+
+
+def _summed_by_convolution(op: Operation) -> Sequence[Sequence[int]]:
+    image_spec, kernel_spec, _ = op.params["dimension_numbers"]
+    return [image_spec[1]], [kernel_spec[1]]
+
+
+@primitive(
+    "conv_general_dilated",
+    "batch_group_count dimension_numbers feature_group_count lhs_dilation padding rhs_dilation "
+    "window_strides",
+    views=summed_over(_summed_by_convolution),
+)
+def _convolution(op: Operation) -> list[Dims]:
+    """Sum over the input channels of each group, and fix the spatial axes."""
+    if op.params["batch_group_count"] != 1 or 0 in (*op.shape(0), *op.shape(1)):
+        raise UnknownFormError
+    image_spec, kernel_spec, result_spec = op.params["dimension_numbers"]
+    batch, channels, *image = (op.inputs[0][axis] for axis in image_spec)
+    outputs, inputs, *window = (op.inputs[1][axis] for axis in kernel_spec)
+    batch_size, width, *lengths = (op.result_shape()[axis] for axis in result_spec)
+    groups = op.params["feature_group_count"]
+
+    spatial = [Label.FIXED] * len(image)
+    operands: list[tuple[Dims, Labels]] = [
+        ((batch, *_by_group(op, channels), *image), ["batch", "group", "input", *spatial]),
+        ((*_by_group(op, outputs), inputs, *window), ["group", "output", "input", *spatial]),
+    ]
+    shape = (batch_size, groups, width // groups, *lengths)
+    labels = ["batch", "group", "output", *spatial]
+    batch, group, output, *image = op.joiner.join(operands, labels, shape)
+
+    channels = None
+    if group or output:
+        explicit = op.joiner.explicit
+        channels = product(explicit(group, groups), explicit(output, width // groups))
+    by_axis = dict(zip(result_spec, (batch, channels, *image), strict=True))
+    return [tuple(by_axis[axis] for axis in range(len(by_axis)))]
+
+
+def _by_group(op: Operation, channels: Dim | None) -> Dims:
+    """Factor a convolution's channels into its groups, and the channels of one group."""
+    if channels is None:
+        return None, None
+    factors = op.joiner.factor(channels, op.params["feature_group_count"])
+    return tuple(factor if factor.size > 1 else None for factor in factors)
