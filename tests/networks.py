@@ -60,21 +60,25 @@ def shuffles(table, tree, rng):
     return orders
 
 
+def assert_close(actual, expected, note=""):
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert np.isfinite(b).all()
+        assert a.shape == b.shape
+        np.testing.assert_allclose(a, b, atol=2e-4 * np.abs(b).max(initial=1e-3), err_msg=str(note))
+
+
 def check_guarantee(fn, tree, *args, table=None):
     """Reorder each set alone, and then all at once, and compare the outputs. Return the table."""
     table = vp.find_units(fn, tree, *args) if table is None else table
     orders = shuffles(table, tree, np.random.default_rng(0))
     run = eqx.filter_jit(fn)
+    choices = [{name: order} for name, order in orders.items()]
+    if len(choices) > 1:
+        choices.append(orders)
     with jax.default_matmul_precision("highest"):
-        expected = jax.tree.leaves(run(tree, *args)) if table else []
-        for choice in [*({name: order} for name, order in orders.items()), orders] if table else []:
-            outputs = jax.tree.leaves(run(vp.take(tree, choice, table), *args))
-            for ours, theirs in zip(outputs, expected, strict=True):
-                assert np.isfinite(theirs).all()
-                atol = 2e-4 * np.abs(theirs).max(initial=1e-3)
-                np.testing.assert_allclose(
-                    ours, theirs, atol=atol, err_msg=f"{list(choice)}\n{table}"
-                )
+        for choice in choices:
+            reordered = vp.take(tree, choice, table)
+            assert_close(run(reordered, *args), run(tree, *args), f"{list(choice)}\n{table}")
     return table
 
 

@@ -11,6 +11,7 @@ from varpath._core.errors import VarpathError, brief
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import check_measurable, is_array, kind_of, refuse_hidden, shape_of
 from varpath._core.types import Array, Tree
+from varpath._roles.roles import weight_marks
 from varpath._roles.states import OptimizerStates, find_states
 from varpath._trace.algebra import fix
 from varpath._trace.interpreter import AnyJaxpr, Interpreter
@@ -53,15 +54,19 @@ def find_units(fn: Callable[..., Tree], tree: Tree, /, *args: Tree) -> UnitTable
     interpreter = Interpreter()
     jaxpr = _trace(fn, indexed, inputs)
 
+    is_weight = weight_marks(indexed)
     joiner, leaves = interpreter.joiner, {}
     for i in _arrays(indexed):
         shape = shape_of(indexed.leaves[i])
-        leaves[i] = Value(joiner.fresh(shape), View.of_leaf(i, len(shape)))
+        leaves[i] = Value(joiner.fresh(shape), View.of_leaf(i, len(shape), bool(is_weight[i])))
         joiner.note(leaves[i].dims)
-    given = [Value(joiner.fresh(inputs.leaves[i].shape, INPUT)) for i in _arrays(inputs)]
+    given = [
+        Value(joiner.fresh(inputs.leaves[i].shape, INPUT), has_input=True) for i in _arrays(inputs)
+    ]
     for result in interpreter.run(jaxpr, [*leaves.values(), *given]):
         joiner.site = result.site
         joiner.fix_all(interpreter.use(result), OUTPUT)
+    interpreter.uses.settle_products_of_weights()
     states = find_states(indexed)
     _join_slots(interpreter, states, leaves)
     return build_table(interpreter, indexed, {i: value.dims for i, value in leaves.items()})

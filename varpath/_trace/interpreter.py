@@ -77,25 +77,28 @@ class Interpreter:
         if any(operand.view for operand in operands):
             views = known.views(self.uses, op, operands)
         pairs = zip(result_dims, views, strict=True)
-        return [Value(dims, view, self.joiner.site) for dims, view in pairs]
+        has_input = any(operand.has_input for operand in operands)
+        return [Value(dims, view, self.joiner.site, has_input) for dims, view in pairs]
 
     def _without_rule(self, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
         for operand in operands:
             self.joiner.fix_all(self.use(operand), NO_RULE)
         reason = Reason(NO_RULE, self.joiner.site)
         shapes = map(shape_in_jaxpr, equation.outvars)
-        return [Value(self.joiner.fresh(shape, reason)) for shape in shapes]
+        has_input = any(operand.has_input for operand in operands)
+        return [Value(self.joiner.fresh(shape, reason), has_input=has_input) for shape in shapes]
 
     def use(self, value: Value) -> Dims:
         """Note a use other than a product's, and return the value's dimensions."""
-        self.uses.add(value.view, value.dims)
+        self.uses.add(value)
         return value.dims
 
     def any_of(self, values: Sequence[Value]) -> Value:
         """Return a value that may be any of several, as the result of a branch may."""
         if all(value is values[0] for value in values):
             return values[0]
-        return Value(self.joiner.merge(map(self.use, values)), None, self.joiner.site)
+        dims = self.joiner.merge(map(self.use, values))
+        return Value(dims, None, self.joiner.site, has_input=True)  # An input may choose.
 
 
 def _relevant(jaxpr: Any) -> tuple[list[JaxprEqn], dict[int, JaxprEqn | None]]:

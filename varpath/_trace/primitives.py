@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 from jax.extend.core import JaxprEqn
 
 from varpath._trace.operation import Operation
-from varpath._trace.uses import ViewRule, use_all
 from varpath._trace.values import Dims, Value
+from varpath._trace.views import ViewRule, any_function
 
 # Joins and fixes the dimensions of the operands, and returns those of the results.
 DimsRule: TypeAlias = Callable[[Operation], list[Dims]]
@@ -42,7 +42,7 @@ PRIMITIVES: dict[str, Primitive | Holder] = {}
 
 
 def primitive(
-    names: str, parameters: str = "", *, views: ViewRule = use_all, only_moves: bool = False
+    names: str, parameters: str = "", *, views: ViewRule = any_function, only_moves: bool = False
 ) -> Callable[[DimsRule], DimsRule]:
     """Register a rule for some primitives. Names are separated by spaces.
 

@@ -10,8 +10,8 @@ from varpath._roles.states import optimizer_leaves
 from varpath._trace.algebra import Dim
 from varpath._trace.batch_axes import count_batch_dims
 from varpath._trace.interpreter import Interpreter
-from varpath._trace.uses import Uses
-from varpath._trace.values import Dims, LeafAxis
+from varpath._trace.uses import Use
+from varpath._trace.values import Dims
 from varpath._units.unit_table import UnitTable
 from varpath._units.units import Place, Units
 
@@ -33,8 +33,9 @@ def build_table(
         dims = dims_of[i]
         for axis, dim in enumerate(dims):
             spans = list(dim.spans(axis)) if dim else []
-            incoming, outgoing = (_atoms_used(uses, (i, axis), summed) for summed in (False, True))
-            used.update(incoming, outgoing)
+            incoming = uses.parts_used((i, axis), Use.INCOMING)
+            outgoing = uses.parts_used((i, axis), Use.OUTGOING)
+            used.update(incoming, outgoing, uses.parts_used((i, axis), Use.IN_WEIGHTS))
             for atom, span in spans:
                 if atom.reason is None and atom.size > 1:
                     directions = atom in incoming or atom not in outgoing, atom in outgoing
@@ -56,11 +57,6 @@ def build_table(
         if shape_of(leaf) and path not in read and i not in in_optimizer
     ]
     return UnitTable(sets, tuple(unused), indexed, _reasons(paths_of, dims_of))
-
-
-def _atoms_used(uses: Uses, leaf_axis: LeafAxis, summed: bool) -> set[Dim]:
-    dims = {dim.root() for dim, own in uses.by_axis.get(leaf_axis, ()) if own == summed}
-    return {part for dim in dims for part in dim.walk()}
 
 
 def _names(sets: Iterable[list[Place]]) -> list[str]:

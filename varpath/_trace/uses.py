@@ -1,13 +1,30 @@
-"""How each axis of a leaf is used: summed over by a product, or in any other way."""
+"""Which axes of which leaves are incoming weights, and which are outgoing."""
 
-from collections.abc import Callable, Container, Sequence
-from typing import TypeAlias
+import collections
+import enum
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
 
 from varpath._trace.algebra import Dim
-from varpath._trace.operation import Operation
-from varpath._trace.values import Dims, LeafAxis, Origins, Value, View
+from varpath._trace.operation import without_axes
+from varpath._trace.values import LeafAxis, Value
 
 NO_ORIGIN: frozenset[LeafAxis] = frozenset()
+
+
+class Use(enum.Enum):
+    """What was done with an axis of a leaf."""
+
+    INCOMING = enum.auto()
+    OUTGOING = enum.auto()  # A product has summed over it.
+    IN_WEIGHTS = enum.auto()  # It went into computed weights, whose own use will decide.
+
+
+class Factor(NamedTuple):
+    """An operand of a product, and the axes that are summed over."""
+
+    value: Value
+    summed: Sequence[int]
 
 
 class Uses:
@@ -15,85 +32,76 @@ class Uses:
 
     def __init__(self) -> None:
         self.read: dict[int, None] = {}
-        self.by_axis: dict[LeafAxis, set[tuple[Dim, bool]]] = {}  # With whether it is summed.
+        self.by_axis: dict[LeafAxis, set[tuple[Dim, Use]]] = collections.defaultdict(set)
+        self.products_of_weights: list[tuple[Factor, Factor]] = []
 
-    def add(self, view: View | None, dims: Dims, summed: Container[int] = ()) -> None:
-        """Note that an array is used, if it is a view."""
-        if view is None:
+    def add(
+        self, value: Value, use: Use = Use.INCOMING, axes: Container[int] | None = None
+    ) -> None:
+        """Note the use of an array's axes, or of some of them, if it is a view."""
+        if value.view is None:
             return
-        self.read.update(dict.fromkeys(view.leaves))
-        for axis, dim in enumerate(dims):
-            if dim is None:
-                continue
-            for origin in view.origins[axis]:
-                self.by_axis.setdefault(origin, set()).add((dim, axis in summed))
+        self.read.update(dict.fromkeys(value.view.leaves))
+        for origin, dim in origin_dims(value, axes):
+            self.by_axis[origin].add((dim, use))
+        # A kernel that is divided by its own norm is not incoming because of that.
+        outgoing = origins_on(value, axes) if use is Use.OUTGOING else NO_ORIGIN
+        for origin, dim in value.view.absorbed:
+            if use is Use.IN_WEIGHTS or origin in outgoing:
+                self.by_axis[origin].add((dim, Use.IN_WEIGHTS))
+            else:
+                self.by_axis[origin].add((dim, Use.INCOMING))
 
     def inherit(self, heir: int, leaf: int, ndim: int) -> None:
         """Count the uses of one leaf as those of another."""
         self.read[heir] = None
         for axis in range(ndim):
-            self.by_axis.setdefault((heir, axis), set()).update(self.by_axis.get((leaf, axis), ()))
+            self.by_axis[heir, axis].update(self.by_axis[leaf, axis])
+
+    def settle_products_of_weights(self) -> None:
+        """Decide which factor reads the units between two that are multiplied with each other.
+
+        In `x @ (a @ b)` the data enters `a`, so the columns of `a` are incoming and the rows of
+        `b` are outgoing. In `(a @ b) @ x` it is the other way round.
+        """
+        for factors in reversed(self.products_of_weights):
+            entered = list(map(self._is_entered, factors))
+            for factor, is_entered in zip(factors, entered, strict=True):
+                if entered.count(True) == 1:
+                    is_outgoing = not is_entered
+                else:
+                    is_outgoing = is_plain_view(factor.value)
+                self.add(factor.value, Use.OUTGOING if is_outgoing else Use.INCOMING, factor.summed)
+
+    def _is_entered(self, factor: Factor) -> bool:
+        others = without_axes(range(len(factor.value.dims)), factor.summed)
+        pairs = origin_dims(factor.value, others)
+        return any(dim.root() in self.parts_used(origin, Use.OUTGOING) for origin, dim in pairs)
+
+    def parts_used(self, origin: LeafAxis, *wanted: Use) -> set[Dim]:
+        """Return the parts of a leaf's axis that have one of some uses."""
+        dims = {dim.root() for dim, use in self.by_axis.get(origin, ()) if use in wanted}
+        parts: set[Dim] = set()
+        for dim in dims:
+            parts.update(dim.walk())
+        return parts
 
 
-# Notes the uses of an operation's operands, and returns the view that each result is.
-ViewRule: TypeAlias = Callable[[Uses, Operation, Sequence[Value]], Sequence[View | None]]
+def is_plain_view(value: Value) -> bool:
+    """Tell whether an array holds the very elements of some leaves."""
+    return value.view is not None and not value.view.is_computed
 
 
-def use_all(uses: Uses, op: Operation, operands: Sequence[Value]) -> Sequence[View | None]:
-    """Use every operand. The results are computed, so they are no longer weights."""
-    for operand in operands:
-        uses.add(operand.view, operand.dims)
-    return op.for_each_result(None)
+def origin_dims(value: Value, axes: Container[int] | None = None) -> Iterator[tuple[LeafAxis, Dim]]:
+    """Yield the origins of all of an array's axes, or of some, each with its dimension."""
+    if value.view is None:
+        return
+    for axis, dim in enumerate(value.dims):
+        if dim and (axes is None or axis in axes):
+            for origin in value.view.origins[axis]:
+                yield origin, dim
 
 
-def same_views(uses: Uses, op: Operation, operands: Sequence[Value]) -> Sequence[View | None]:
-    """Pass each operand on to its own result."""
-    return [operand.view for operand in operands]
-
-
-def moved(move: Callable[[Operation, Origins], Origins]) -> ViewRule:
-    """Return the rule for results that are views of the first operand, with its axes moved."""
-
-    def follow(uses: Uses, op: Operation, operands: Sequence[Value]) -> Sequence[View | None]:
-        first, *indices = operands
-        use_all(uses, op, indices)
-        if first.view is None:
-            return op.for_each_result(None)
-        return op.for_each_result(first.view._replace(origins=move(op, first.view.origins)))
-
-    return follow
-
-
-same_axes = moved(lambda op, origins: origins)
-
-
-def joined(move: Callable[[Operation, Origins], Origins]) -> ViewRule:
-    """Return the rule for a result that is a view of all its operands, as a concatenation is."""
-
-    def follow(uses: Uses, op: Operation, operands: Sequence[Value]) -> Sequence[View | None]:
-        views = [operand.view for operand in operands if operand.view]
-        if len(views) < len(operands):
-            return use_all(uses, op, operands)
-        leaves: dict[int, None] = {}
-        for view in views:
-            leaves.update(dict.fromkeys(view.leaves))
-        uses.read.update(leaves)  # Their axes are joined, even if nothing follows.
-        return [View(tuple(leaves), move(op, _all_origins(views)))]
-
-    return follow
-
-
-def _all_origins(views: Sequence[View]) -> Origins:
-    by_axis = zip(*(view.origins for view in views), strict=True)
-    return tuple(NO_ORIGIN.union(*origins) for origins in by_axis)
-
-
-def summed_over(axes_of: Callable[[Operation], Sequence[Sequence[int]]]) -> ViewRule:
-    """Return the rule for a product, given the axes that it sums over in its first two operands."""
-
-    def follow(uses: Uses, op: Operation, operands: Sequence[Value]) -> Sequence[View | None]:
-        for operand, axes in zip(operands[:2], axes_of(op), strict=True):
-            uses.add(operand.view, operand.dims, axes)
-        return use_all(uses, op, operands[2:])
-
-    return follow
+def origins_on(value: Value, axes: Container[int] | None) -> frozenset[LeafAxis]:
+    """Return the origins of some of an array's axes."""
+    return frozenset(origin for origin, _ in origin_dims(value, axes))

@@ -13,18 +13,28 @@ Origins: TypeAlias = tuple[frozenset[LeafAxis], ...]  # For each axis of an arra
 
 
 class View(NamedTuple):
-    """An array that is still the weights of some leaves: reshaped, transposed, cast or sliced.
+    """An array that still stands for the weights of some leaves.
 
-    For the transpose of leaf 7, the origins are `({(7, 1)}, {(7, 0)})`.
+    Attributes:
+        leaves: Those that are read if the array is used.
+        origins: For each axis, the axes of leaves whose zeros give zeros there. For the transpose
+            of leaf 7 they are `({(7, 1)}, {(7, 0)})`, and so they are for half of that.
+        is_computed: Whether more was done than to reshape, transpose, cast, slice or join.
+        absorbed: The other axes that went into it, such as those of a mask.
+        is_trained: Whether it comes from weights, and not only from state or integers.
     """
 
     leaves: tuple[int, ...]
     origins: Origins
+    is_computed: bool = False
+    absorbed: frozenset[tuple[LeafAxis, Dim]] = frozenset()
+    is_trained: bool = True
 
     @classmethod
-    def of_leaf(cls, position: int, ndim: int) -> "View":
+    def of_leaf(cls, position: int, ndim: int, is_trained: bool) -> "View":
         """Return the view that a leaf has of itself."""
-        return cls((position,), tuple(frozenset({(position, axis)}) for axis in range(ndim)))
+        origins = tuple(frozenset({(position, axis)}) for axis in range(ndim))
+        return cls((position,), origins, is_trained=is_trained)
 
 
 class Value(NamedTuple):
@@ -33,3 +43,4 @@ class Value(NamedTuple):
     dims: Dims
     view: View | None = None
     site: Site | None = None  # Where it was computed.
+    has_input: bool = False  # Whether it depends on the inputs of the function.

@@ -54,7 +54,7 @@ def _carry(
     for value, before, after in zip(initial, jaxpr.invars[first:], jaxpr.outvars, strict=False):
         if after is not before:  # The body changes it, so it may stop being constant on any axis.
             dims = joiner.merge([interpreter.use(value), joiner.fresh(shape_in_jaxpr(before))])
-            value = Value(dims, None, joiner.site)
+            value = Value(dims, None, joiner.site, has_input=True)
         joiner.note(value.dims)
         carry.append(value)
     return carry
@@ -94,17 +94,19 @@ def _steps(joiner: Joiner, length: int, stacked: Sequence[Value]) -> Dims:
 
 def _one_step(interpreter: Interpreter, stacked: Value) -> Value:
     """Return what a scan's body sees of a stacked operand."""
+    step = stacked._replace(dims=stacked.dims[1:])
     view = stacked.view
     if view is None:
-        return Value(stacked.dims[1:])
+        return step
     # The leading axis is used. The leaf is read only if the body reads it.
-    interpreter.uses.add(view._replace(leaves=()), stacked.dims[:1])
-    return Value(stacked.dims[1:], view._replace(origins=view.origins[1:]))
+    unread = view._replace(leaves=(), absorbed=frozenset())
+    interpreter.uses.add(stacked._replace(view=unread), axes=[0])
+    return step._replace(view=view._replace(origins=view.origins[1:]))
 
 
 def _all_steps(interpreter: Interpreter, steps: Dims, result: Value) -> Value:
     """Return the stack of what each step gives."""
-    return Value((*steps, *interpreter.use(result)), None, result.site)
+    return result._replace(dims=(*steps, *interpreter.use(result)), view=None)
 
 
 def _run_steps(

@@ -10,27 +10,30 @@ from varpath._trace.operation import (
 )
 from varpath._trace.primitives import primitive
 from varpath._trace.reasons import COUNTED, Reason
-from varpath._trace.uses import same_axes, same_views
 from varpath._trace.values import Dims
+from varpath._trace.views import added, keeps_zero, masked, same_axes, same_views, scaled
 
 _FUNCTIONS = """
-    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
-    bessel_i0e bessel_i1e cbrt ceil clamp clz complex cos cosh cospi digamma div eq erf erf_inv
-    erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac imag is_finite
-    le lgamma log log1p log2 log2p1 logistic lt max min mul mulhi ne neg nextafter not
-    one_minus_square or polygamma population_count pow random_clone random_fold_in real
-    regularized_incomplete_beta rem rsqrt select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sinpi sqrt square sub tan tanh tanpi xor zeta
+    acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
+    cbrt ceil clamp clz complex cos cosh cospi digamma eq erf erf_inv erfc exp exp2 exp2m1 expm1
+    floor fma fmuladd ge gt igamma igamma_grad_a igammac imag is_finite le lgamma log log1p log2
+    log2p1 logistic lt max min mulhi ne nextafter not one_minus_square or polygamma population_count
+    pow random_clone random_fold_in real regularized_incomplete_beta rem rsqrt shift_left
+    shift_right_arithmetic shift_right_logical sin sinh sinpi sqrt square tan tanh tanpi xor zeta
 """
 
 
 @primitive(_FUNCTIONS)
+@primitive("add add_any sub", views=added)
+@primitive("mul", views=scaled)
+@primitive("select_n", views=masked)
+@primitive("abs div neg sign", views=keeps_zero)
 @primitive("conj", "input_dtype")
 @primitive("integer_pow", "y")
 @primitive("random_gamma", "log_space")
 @primitive("random_seed", "impl")
-@primitive("reduce_precision", "exponent_bits mantissa_bits")
-@primitive("round", "rounding_method")
+@primitive("reduce_precision", "exponent_bits mantissa_bits", views=keeps_zero)
+@primitive("round", "rounding_method", views=keeps_zero)
 @primitive("copy stop_gradient", views=same_axes)
 @primitive("convert_element_type", "new_dtype weak_type", views=same_axes)
 @primitive("name", "name", views=same_axes)

@@ -5,8 +5,9 @@ from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from varpath._core.types import Shape
 from varpath._trace.operation import Label, Labels, Operation, axes_that_differ
 from varpath._trace.primitives import primitive
-from varpath._trace.uses import same_axes
-from varpath._trace.values import Dims
+from varpath._trace.uses import NO_ORIGIN, Uses
+from varpath._trace.values import Dims, Value, View
+from varpath._trace.views import computed_view, same_axes, use_all
 
 
 @primitive("dynamic_slice", "slice_sizes", views=same_axes, only_moves=True)
@@ -21,11 +22,8 @@ def _dynamic_update_slice(op: Operation) -> list[Dims]:
     return [op.join_except(axes_that_differ(op.shape(0), op.shape(1)), Label.FIXED)]
 
 
-@primitive(
-    "gather", "dimension_numbers fill_value indices_are_sorted mode slice_sizes unique_indices"
-)
-def _gather(op: Operation) -> list[Dims]:
-    """Pass on the axes that are taken whole, and those of the indices. Fix the others."""
+def _gather_labels(op: Operation) -> tuple[Labels, Labels, Labels]:
+    """Label the axes of a gather's operand, of its indices, and of its result."""
     numbers = op.params["dimension_numbers"]
     batching = dict(
         zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
@@ -33,8 +31,29 @@ def _gather(op: Operation) -> list[Dims]:
     indices = [("index", axis) for axis in range(len(op.shape(1)) - 1)]
     sizes = [op.result_shape()[axis] for axis in numbers.offset_dims]
     operand, window = _windowed(op.shape(), numbers.collapsed_slice_dims, batching, sizes)
-    result = _interleaved(numbers.offset_dims, window, indices)
-    return [op.join([operand, [*indices, Label.FIXED]], result)]
+    return operand, [*indices, Label.FIXED], _interleaved(numbers.offset_dims, window, indices)
+
+
+def _gathered_views(uses: Uses, op: Operation, operands: Sequence[Value]) -> Sequence[View | None]:
+    """Keep a matrix that is picked for each token as weights. An embedding's row is data."""
+    table, indices = operands
+    *_, labels = _gather_labels(op)
+    whole_axes = [label for label in labels if isinstance(label, int)]
+    if table.view is None or (indices.has_input and len(whole_axes) < 2):
+        return use_all(uses, op, operands)
+    origins = [table.view.origins[x] if isinstance(x, int) else NO_ORIGIN for x in labels]
+    return [computed_view(uses, operands, tuple(origins))]
+
+
+@primitive(
+    "gather",
+    "dimension_numbers fill_value indices_are_sorted mode slice_sizes unique_indices",
+    views=_gathered_views,
+)
+def _gather(op: Operation) -> list[Dims]:
+    """Pass on the axes that are taken whole, and those of the indices. Fix the others."""
+    operand, indices, result = _gather_labels(op)
+    return [op.join([operand, indices], result)]
 
 
 @primitive(

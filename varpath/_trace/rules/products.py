@@ -6,8 +6,9 @@ from typing import Any
 from varpath._trace.algebra import Dim, product
 from varpath._trace.operation import Label, Labels, Operation, UnknownFormError, without_axes
 from varpath._trace.primitives import primitive
-from varpath._trace.uses import summed_over
-from varpath._trace.values import Dims
+from varpath._trace.uses import NO_ORIGIN
+from varpath._trace.values import Dims, LeafAxis, Origins, Value
+from varpath._trace.views import product_views
 
 
 def _operand_labels(ndim: int, side: int, summed: Sequence[int], batch: Sequence[int]) -> Labels:
@@ -35,7 +36,17 @@ def _summed_by_dot(op: Operation) -> Sequence[Sequence[int]]:
     return list(op.params["dimension_numbers"][0])
 
 
-@primitive("dot_general", "dimension_numbers", views=summed_over(_summed_by_dot))
+def _origins_of_dot(op: Operation, operands: Sequence[Value]) -> Origins:
+    # A row of zeros on the left, or a column of zeros on the right, stays zero.
+    *sides, result = _product_labels(op, op.params["dimension_numbers"])
+    by_label: dict[Hashable, frozenset[LeafAxis]] = {}
+    for labels, operand in zip(sides, operands, strict=True):
+        if operand.view:
+            by_label.update(zip(labels, operand.view.origins, strict=True))
+    return tuple(by_label.get(label, NO_ORIGIN) for label in result)
+
+
+@primitive("dot_general", "dimension_numbers", views=product_views(_summed_by_dot, _origins_of_dot))
 def _dot(op: Operation) -> list[Dims]:
     """Join the axes that are summed over, and those of a batch."""
     left, right, result = _product_labels(op, op.params["dimension_numbers"])
@@ -49,7 +60,7 @@ def _summed_by_ragged_dot(op: Operation) -> Sequence[Sequence[int]]:
 @primitive(
     "ragged_dot_general",
     "group_offset ragged_dot_dimension_numbers",
-    views=summed_over(_summed_by_ragged_dot),
+    views=product_views(_summed_by_ragged_dot),
 )
 def _ragged_dot(op: Operation) -> list[Dims]:
     """Multiply spans of rows by one matrix each. The order of the rows and matrices matters."""
@@ -77,7 +88,7 @@ def _summed_by_convolution(op: Operation) -> Sequence[Sequence[int]]:
     "conv_general_dilated",
     "batch_group_count dimension_numbers feature_group_count lhs_dilation padding rhs_dilation "
     "window_strides",
-    views=summed_over(_summed_by_convolution),
+    views=product_views(_summed_by_convolution),
 )
 def _convolution(op: Operation) -> list[Dims]:
     """Sum over the input channels of each group, and fix the spatial axes."""

@@ -8,8 +8,9 @@ from varpath._trace.algebra import Dim, concatenation, product
 from varpath._trace.operation import Label, Labels, Operation, axes_that_differ, without_axes
 from varpath._trace.primitives import primitive
 from varpath._trace.reasons import ORDER_MATTERS, Reason
-from varpath._trace.uses import NO_ORIGIN, joined, moved, same_axes
+from varpath._trace.uses import NO_ORIGIN
 from varpath._trace.values import Dims, Origins
+from varpath._trace.views import joined, moved, same_axes
 
 
 def _transposed(op: Operation, items: Sequence[T]) -> tuple[T, ...]:
