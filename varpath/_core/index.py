@@ -10,7 +10,7 @@ import jax
 from varpath._core.cache import StructureCache
 from varpath._core.compare import refuse
 from varpath._core.errors import FormatError, at
-from varpath._core.leaves import Content, content_of, non_jax_types
+from varpath._core.leaves import Content, content_of, is_array, non_jax_types
 from varpath._core.nodes import Level, Walk, is_box_type, open_node
 from varpath._core.sharing import (
     Aliases,
@@ -199,6 +199,17 @@ def index_tree(tree: T, is_leaf: IsLeaf = None) -> IndexedTree[T]:
 def index_with_holes(tree: T) -> IndexedTree[T]:
     """Flatten a tree so that each `None` is a leaf, and can be filled."""
     return index_tree(tree, lambda node: node is None)
+
+
+def without_arrays(indexed: IndexedTree[T]) -> IndexedTree[T]:
+    """Return a tree with only the shapes and dtypes of its arrays, to keep none of them alive."""
+    leaves = list(indexed.leaves)
+    for i, leaf in enumerate(leaves):
+        if is_array(leaf):
+            leaves[i] = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+    abstract = indexed.with_leaves(leaves)
+    abstract.tree = indexed.with_values(leaves)
+    return abstract
 
 
 class Indexer(Walk):

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-import jax
-
-import varpath._trace.rules  # noqa: F401 (Importing the rules registers them.)
 from varpath._core.errors import VarpathError, brief
-from varpath._core.index import IndexedTree, index_tree
-from varpath._core.leaves import check_measurable, is_array, kind_of, refuse_hidden, shape_of
-from varpath._core.types import Array, Tree
-from varpath._roles.roles import weight_marks
+from varpath._core.index import index_tree
+from varpath._core.types import Tree
 from varpath._roles.states import OptimizerStates, find_states
 from varpath._trace.algebra import fix
-from varpath._trace.interpreter import AnyJaxpr, Interpreter
-from varpath._trace.reasons import INPUT, OUTPUT, Reason
+from varpath._trace.following import follow_program
+from varpath._trace.interpreter import Interpreter
+from varpath._trace.reasons import OUTPUT, Reason
 from varpath._trace.sets import build_table
-from varpath._trace.values import Value, View
+from varpath._trace.tracing import trace, traced_positions
+from varpath._trace.values import Value
 from varpath._units.unit_table import UnitTable
 
 
@@ -48,53 +45,17 @@ def find_units(fn: Callable[..., Tree], tree: Tree, /, *args: Tree) -> UnitTable
         raise VarpathError(
             f"find_units(fn, tree, *args) takes the function first, not {brief(fn)}."
         )
-    indexed, inputs = index_tree(tree), index_tree(args)
-    check_measurable(indexed.by_path())
-    refuse_hidden(inputs.by_path())
+    indexed, inputs = index_tree(tree), index_tree((args, {}))
+    program = trace(fn, indexed, inputs)
+    if not traced_positions(program.result):
+        raise VarpathError("fn returns no array. It must return the model's outputs.")
     interpreter = Interpreter()
-    jaxpr = _trace(fn, indexed, inputs)
-
-    is_weight = weight_marks(indexed)
-    joiner, leaves = interpreter.joiner, {}
-    for i in _arrays(indexed):
-        shape = shape_of(indexed.leaves[i])
-        leaves[i] = Value(joiner.fresh(shape), View.of_leaf(i, len(shape), bool(is_weight[i])))
-        joiner.note(leaves[i].dims)
-    given = [
-        Value(joiner.fresh(inputs.leaves[i].shape, INPUT), has_input=True) for i in _arrays(inputs)
-    ]
-    for result in interpreter.run(jaxpr, [*leaves.values(), *given]):
-        joiner.site = result.site
-        joiner.fix_all(interpreter.use(result), OUTPUT)
-    interpreter.uses.settle_products_of_weights()
-    states = find_states(indexed)
-    _join_slots(interpreter, states, leaves)
+    leaves, returned = follow_program(interpreter, program, indexed, inputs)
+    for result in returned:
+        interpreter.joiner.site = result.site
+        interpreter.joiner.fix_all(interpreter.use(result), OUTPUT)
+    _join_slots(interpreter, find_states(indexed), leaves)
     return build_table(interpreter, indexed, {i: value.dims for i, value in leaves.items()})
-
-
-def _arrays(indexed: IndexedTree[Tree]) -> list[int]:
-    """Return the positions of the leaves that are traced, with each shared variable once."""
-    arrays = [i for i, x in enumerate(indexed.leaves) if is_array(x) and kind_of(x) != "other"]
-    return indexed.aliases.distinct(arrays)
-
-
-def _trace(
-    fn: Callable[..., Tree], indexed: IndexedTree[Tree], inputs: IndexedTree[Tree]
-) -> AnyJaxpr:
-    def rebuilt(original: IndexedTree[Tree], tracers: list[Array]) -> Tree:
-        return original.replace(
-            dict(zip(original.by_path(_arrays(original)), tracers, strict=True))
-        )
-
-    def on_arrays(ours: list[Array], theirs: list[Array]) -> list[Array]:
-        result = index_tree(fn(rebuilt(indexed, ours), *rebuilt(inputs, theirs)))
-        refuse_hidden(result.by_path())  # An output that is not seen would fix nothing.
-        outputs = [result.leaves[i] for i in _arrays(result)]
-        if not outputs:
-            raise VarpathError("fn returns no array. It must return the model's outputs.")
-        return outputs
-
-    return jax.make_jaxpr(on_arrays)(*(each.at(_arrays(each)) for each in (indexed, inputs)))
 
 
 def _join_slots(

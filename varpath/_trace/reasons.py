@@ -37,6 +37,7 @@ REGROUPED = "{} groups its positions in a way that does not fit their other uses
 SINGLE_POSITIONS = "{} treats its positions one by one"
 NO_RULE = "it meets {}, for which varpath has no rule"
 COUNTED = "it meets the positions that {} counts"
+NEW_SHAPE = "{} gives a variable another shape than it had"
 OUTPUT = "it reaches an output of fn, through {}"
 INPUT = Reason("it meets an input of fn, in {}")
 CLOSED_OVER = Reason(

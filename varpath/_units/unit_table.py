@@ -23,7 +23,7 @@ from varpath._core.errors import (
     listing,
     nearest,
 )
-from varpath._core.index import Index, IndexedTree, Node
+from varpath._core.index import Index, IndexedTree, Node, without_arrays
 from varpath._core.leaves import NUMERIC, is_array, kind_of
 from varpath._core.pickling import PublicClass
 from varpath._core.tables import Table
@@ -58,8 +58,7 @@ class UnitTable(Mapping[str, Units], metaclass=PublicClass):
         self._unused = unused
         self._reasons = reasons  # For each axis of each leaf that is read.
         self._aliases = frozenset(indexed.path_aliases.first_of)
-        leaves = [_abstract(leaf) for leaf in indexed.leaves]  # So that no weights are kept alive.
-        self._indexed = IndexedTree(indexed.with_values(leaves), leaves, None, indexed.index)
+        self._indexed = without_arrays(indexed)
 
     @property
     def unused(self) -> tuple[str, ...]:
@@ -210,10 +209,6 @@ class UnitTable(Mapping[str, Units], metaclass=PublicClass):
             jax.ShapeDtypeStruct(*spec) if spec else None for spec in state["leaves"].values()
         ]
         self._indexed = IndexedTree(None, leaves, None, Index(state["leaves"], nodes))
-
-
-def _abstract(leaf: Leaf) -> Leaf:
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) if is_array(leaf) else leaf
 
 
 def _described(leaf: Leaf) -> tuple[Shape, str] | None:

@@ -1,0 +1,87 @@
+"""Tracing a model's function to a jaxpr over the arrays of its tree and of its inputs."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+
+from varpath._core.index import IndexedTree, index_tree, without_arrays
+from varpath._core.leaves import check_measurable, is_array, kind_of, refuse_hidden, spec_of
+from varpath._core.types import Array, Leaf, T, Tree
+from varpath._trace.interpreter import AnyJaxpr
+
+
+class Written(NamedTuple):
+    """An NNX variable that the function has changed in place."""
+
+    argument: int  # 0 for the tree, and 1 for the inputs.
+    position: int
+
+
+class Program(NamedTuple):
+    """A traced function.
+
+    Attributes:
+        jaxpr: It takes the tree's arrays and then those of the inputs. It gives the arrays that
+            are returned, and then those that are written.
+        result: What the function returns, with abstract arrays.
+        written: The variables that are written.
+    """
+
+    jaxpr: AnyJaxpr
+    result: IndexedTree[Tree]
+    written: list[Written]
+
+
+def traced_positions(indexed: IndexedTree[Tree]) -> list[int]:
+    """Return the positions of the leaves that are traced, with each shared variable once."""
+    arrays = [i for i, x in enumerate(indexed.leaves) if is_array(x) and kind_of(x) != "other"]
+    return indexed.aliases.distinct(arrays)
+
+
+def with_arrays(indexed: IndexedTree[T], arrays: Sequence[Leaf]) -> T:
+    """Rebuild a tree with other arrays at its traced positions."""
+    paths = indexed.by_path(traced_positions(indexed))
+    return indexed.replace(dict(zip(paths, arrays, strict=True)))
+
+
+def trace(
+    fn: Callable[..., Tree], indexed: IndexedTree[Tree], inputs: IndexedTree[Tree]
+) -> Program:
+    """Trace `fn(tree, *args, **kwargs)`, where `inputs` is the pair `(args, kwargs)`."""
+    check_measurable(indexed.by_path())
+    refuse_hidden(inputs.by_path())
+    results: list[IndexedTree[Tree]] = []
+    written: dict[Written, Array] = {}
+
+    def on_arrays(weights: list[Array], data: list[Array]) -> list[Array]:
+        tree, call = with_arrays(indexed, weights), with_arrays(inputs, data)
+        args, kwargs = call
+        result = index_tree(fn(tree, *args, **kwargs))
+        refuse_hidden(result.by_path())  # An output that is not seen would fix nothing.
+        results.append(without_arrays(result))
+        written.update(_writes(0, indexed, weights, tree))
+        written.update(_writes(1, inputs, data, call))
+        return [*result.at(traced_positions(result)), *written.values()]
+
+    arrays = [each.at(traced_positions(each)) for each in (indexed, inputs)]
+    return Program(jax.make_jaxpr(on_arrays)(*arrays), results[0], list(written))
+
+
+def _writes(
+    argument: int, before: IndexedTree[Tree], tracers: list[Array], after: Tree
+) -> dict[Written, Array]:
+    """Return the new values of the variables in one argument."""
+    index = before.index
+    if not index.boxes:
+        return {}
+    in_variables: set[int] = set()
+    for box in index.boxes:
+        in_variables.update(index.below(box))
+    leaves = index_tree(after).by_path()
+    writes = {}
+    for position, tracer in zip(traced_positions(before), tracers, strict=True):
+        leaf = leaves.get(index.paths[position], tracer)
+        if position in in_variables and leaf is not tracer and spec_of(leaf):
+            writes[Written(argument, position)] = leaf
+    return writes
