@@ -1,10 +1,12 @@
 """Functions whose results are not all that they do."""
 
+import jax
 import jax.numpy as jnp
 import networks
 import pytest
 import zoo
 from flax import nnx
+from jax import lax
 from networks import ROWS
 
 import varpath as vp
@@ -50,3 +52,23 @@ def test_a_variable_that_changes_its_shape_fixes_its_axes():
 
     with pytest.raises(vp.NoMatchError, match="another shape"):
         vp.find_units(fn, Cell(), ROWS).find("inp/bias", 0)
+
+
+def by_layer(effect):
+    def fn(p, x):
+        last = jax.new_ref(jnp.zeros(()))
+
+        def layer(own):
+            y = networks.two_layers(own, x).sum()
+            effect(last, y)
+            return y
+
+        return lax.map(layer, p).sum() + last[...]
+
+    return sorted(units.size for units in vp.find_units(fn, networks.members(3), ROWS).values())
+
+
+def test_the_steps_of_a_loop_with_effects_are_no_set():
+    assert by_layer(lambda last, y: None) == [3, 4, 6]
+    assert by_layer(lambda last, y: last.__setitem__(..., y)) == [4, 6]
+    assert by_layer(lambda last, y: jax.debug.callback(print, y, ordered=True)) == [4, 6]

@@ -78,7 +78,7 @@ def _scan(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -
     constants, stacked = operands[:start], operands[start + count :]
     carry = _carry(interpreter, body, start, operands[start : start + count])
     steps = _steps(joiner, equation.params["length"], stacked)
-    if carry:  # Without any, the steps are independent, as in `lax.map`.
+    if carry or body.effects:  # Otherwise the steps are independent, as in `lax.map`.
         joiner.fix_all(steps, ORDER_MATTERS)
     slices = [_one_step(interpreter, value) for value in stacked]
     results = _run_steps(interpreter, body, steps, [*constants, *carry, *slices])
