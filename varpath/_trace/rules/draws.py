@@ -13,3 +13,12 @@ def _draw(op: Operation) -> list[Dims]:
     if op.result_shape() != (*op.shape(), *shape):
         raise UnknownFormError
     return [(*op.inputs[0], *op.joiner.fresh(shape))]
+
+
+@primitive("random_gamma", "log_space")
+def _draw_for_each_element(op: Operation) -> list[Dims]:
+    """Draw once for each element of a parameter. The draws differ even where it is constant."""
+    keys, parameter = op.inputs
+    dims = op.joiner.merge([parameter, op.joiner.fresh(op.result_shape())])
+    op.joiner.merge([keys, dims[: len(keys)]])
+    return [dims]
