@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 from jax.extend.core import JaxprEqn, Literal
 
 from varpath._trace.operation import Joiner, Operation, UnknownFormError, shape_in_jaxpr
-from varpath._trace.primitives import PRIMITIVES, Holder, Primitive, look_up
-from varpath._trace.reasons import CLOSED_OVER, NO_RULE, Reason, Site
+from varpath._trace.primitives import PRIMITIVES, Category, Holder, Primitive, look_up
+from varpath._trace.reasons import CLOSED_OVER, NO_RULE, RANDOM_FEATURES, Reason, Site
 from varpath._trace.uses import Uses
 from varpath._trace.values import Dims, Value, View
 
@@ -71,14 +71,24 @@ class Interpreter:
             return self._without_rule(equation, operands)
 
     def _by_rule(self, known: Primitive, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
+        if known.category is Category.PRODUCT:
+            for operand in operands:
+                if operand.is_draw:
+                    self.joiner.fix_all(operand.dims, RANDOM_FEATURES)
         op = Operation(self.joiner, equation, [operand.dims for operand in operands])
         result_dims = known.rule(op)
         views: Sequence[View | None] = op.for_each_result(None)
         if any(operand.view for operand in operands):
             views = known.views(self.uses, op, operands)
+
+        if known.category is Category.DRAW:  # Noise is no input, wherever its key comes from.
+            has_input = any(operand.has_input for operand in operands[1:])
+            is_draw = not any(operand.view or operand.has_input for operand in operands[1:])
+        else:
+            has_input = any(operand.has_input for operand in operands)
+            is_draw = _are_only_draws(operands)
         pairs = zip(result_dims, views, strict=True)
-        has_input = any(operand.has_input for operand in operands)
-        return [Value(dims, view, self.joiner.site, has_input) for dims, view in pairs]
+        return [Value(dims, view, self.joiner.site, has_input, is_draw) for dims, view in pairs]
 
     def _without_rule(self, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
         for operand in operands:
@@ -98,7 +108,15 @@ class Interpreter:
         if all(value is values[0] for value in values):
             return values[0]
         dims = self.joiner.merge(map(self.use, values))
-        return Value(dims, None, self.joiner.site, has_input=True)  # An input may choose.
+        is_draw = any(value.is_draw for value in values)
+        return Value(dims, None, self.joiner.site, has_input=True, is_draw=is_draw)
+
+
+def _are_only_draws(operands: Sequence[Value]) -> bool:
+    """Tell whether there are draws, and no other operand but numbers that scale or shift them."""
+    if not any(operand.is_draw for operand in operands):
+        return False
+    return all(operand.is_draw or not any(operand.dims) for operand in operands)
 
 
 def _relevant(jaxpr: Any) -> tuple[list[JaxprEqn], dict[int, JaxprEqn | None]]:
@@ -112,7 +130,7 @@ def _relevant(jaxpr: Any) -> tuple[list[JaxprEqn], dict[int, JaxprEqn | None]]:
     kept = []
     for equation in reversed(jaxpr.eqns):
         known = PRIMITIVES.get(equation.primitive.name)
-        is_move = isinstance(known, Primitive) and known.only_moves
+        is_move = isinstance(known, Primitive) and known.category is Category.MOVE
         if is_move and not any(id(x) in last_use and x.aval.size for x in equation.outvars):
             continue
         kept.append(equation)

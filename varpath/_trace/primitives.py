@@ -4,6 +4,7 @@ A primitive with no rule fixes every axis that it meets. So does one with a para
 listed, since a later JAX may have given it a new meaning.
 """
 
+import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -22,13 +23,22 @@ Enter: TypeAlias = Callable[[Any, JaxprEqn, list[Value]], list[Value]]
 _HARMLESS = "accuracy out_dtype out_sharding precision preferred_element_type sharding"
 
 
+class Category(enum.Enum):
+    """What the interpreter must know of a primitive, apart from its rules."""
+
+    MOVE = enum.auto()  # It only rearranges, so it can be skipped if nothing reads its results.
+    PRODUCT = enum.auto()
+    DRAW = enum.auto()  # Its first operand is a key.
+    OTHER = enum.auto()
+
+
 class Primitive(NamedTuple):
     """A primitive that computes or moves elements."""
 
     parameters: frozenset[str]
     rule: DimsRule
     views: ViewRule
-    only_moves: bool  # It can then be skipped, if nothing reads its results.
+    category: Category
 
 
 class Holder(NamedTuple):
@@ -42,7 +52,11 @@ PRIMITIVES: dict[str, Primitive | Holder] = {}
 
 
 def primitive(
-    names: str, parameters: str = "", *, views: ViewRule = any_function, only_moves: bool = False
+    names: str,
+    parameters: str = "",
+    *,
+    views: ViewRule = any_function,
+    category: Category = Category.OTHER,
 ) -> Callable[[DimsRule], DimsRule]:
     """Register a rule for some primitives. Names are separated by spaces.
 
@@ -50,12 +64,12 @@ def primitive(
         names: The primitives.
         parameters: Those that the rule is known to be right for.
         views: What becomes of operands that are weights.
-        only_moves: Whether the results are only a rearrangement of the first operand.
+        category: Whether it moves, multiplies or draws.
     """
 
     def register(rule: DimsRule) -> DimsRule:
         for name in names.split():
-            PRIMITIVES[name] = Primitive(_with_harmless(parameters), rule, views, only_moves)
+            PRIMITIVES[name] = Primitive(_with_harmless(parameters), rule, views, category)
         return rule
 
     return register

@@ -38,6 +38,7 @@ SINGLE_POSITIONS = "{} treats its positions one by one"
 NO_RULE = "it meets {}, for which varpath has no rule"
 COUNTED = "it meets the positions that {} counts"
 NEW_SHAPE = "{} gives a variable another shape than it had"
+RANDOM_FEATURES = "it meets random numbers that {} uses as weights"
 OUTPUT = "it reaches an output of fn, through {}"
 INPUT = Reason("it meets an input of fn, in {}")
 CLOSED_OVER = Reason(

@@ -44,3 +44,4 @@ class Value(NamedTuple):
     view: View | None = None
     site: Site | None = None  # Where it was computed.
     has_input: bool = False  # Whether it depends on the inputs of the function.
+    is_draw: bool = False  # Whether it is random numbers, not yet combined with other arrays.

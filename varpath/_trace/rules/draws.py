@@ -1,12 +1,13 @@
 """The primitives that draw random numbers, or make keys."""
 
 from varpath._trace.operation import Operation, UnknownFormError
-from varpath._trace.primitives import primitive
+from varpath._trace.primitives import Category, primitive
 from varpath._trace.values import Dims
 
 
-@primitive("random_bits random_split", "bit_width num_streams shape")
-@primitive("rng_uniform", "shape")
+@primitive("random_bits", "bit_width num_streams shape", category=Category.DRAW)
+@primitive("random_split", "shape")
+@primitive("rng_uniform", "shape", category=Category.DRAW)
 def _draw(op: Operation) -> list[Dims]:
     """Add free axes to those of the keys. Independent draws have one distribution in any order."""
     shape = tuple(op.params["shape"])
@@ -15,7 +16,7 @@ def _draw(op: Operation) -> list[Dims]:
     return [(*op.inputs[0], *op.joiner.fresh(shape))]
 
 
-@primitive("random_gamma", "log_space")
+@primitive("random_gamma", "log_space", category=Category.DRAW)
 def _draw_for_each_element(op: Operation) -> list[Dims]:
     """Draw once for each element of a parameter. The draws differ even where it is constant."""
     keys, parameter = op.inputs

@@ -4,13 +4,13 @@ from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 
 from varpath._core.types import Shape
 from varpath._trace.operation import Label, Labels, Operation, axes_that_differ
-from varpath._trace.primitives import primitive
+from varpath._trace.primitives import Category, primitive
 from varpath._trace.uses import NO_ORIGIN, Uses
 from varpath._trace.values import Dims, Value, View
 from varpath._trace.views import computed_view, same_axes, use_all
 
 
-@primitive("dynamic_slice", "slice_sizes", views=same_axes, only_moves=True)
+@primitive("dynamic_slice", "slice_sizes", views=same_axes, category=Category.MOVE)
 def _dynamic_slice(op: Operation) -> list[Dims]:
     """Fix the axes that are not taken whole."""
     return [op.join_except(axes_that_differ(op.shape(), op.result_shape()), Label.FIXED)]

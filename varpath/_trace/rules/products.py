@@ -5,7 +5,7 @@ from typing import Any
 
 from varpath._trace.algebra import Dim, product
 from varpath._trace.operation import Label, Labels, Operation, UnknownFormError, without_axes
-from varpath._trace.primitives import primitive
+from varpath._trace.primitives import Category, primitive
 from varpath._trace.uses import NO_ORIGIN
 from varpath._trace.values import Dims, LeafAxis, Origins, Value
 from varpath._trace.views import product_views
@@ -46,7 +46,12 @@ def _origins_of_dot(op: Operation, operands: Sequence[Value]) -> Origins:
     return tuple(by_label.get(label, NO_ORIGIN) for label in result)
 
 
-@primitive("dot_general", "dimension_numbers", views=product_views(_summed_by_dot, _origins_of_dot))
+@primitive(
+    "dot_general",
+    "dimension_numbers",
+    views=product_views(_summed_by_dot, _origins_of_dot),
+    category=Category.PRODUCT,
+)
 def _dot(op: Operation) -> list[Dims]:
     """Join the axes that are summed over, and those of a batch."""
     left, right, result = _product_labels(op, op.params["dimension_numbers"])
@@ -61,6 +66,7 @@ def _summed_by_ragged_dot(op: Operation) -> Sequence[Sequence[int]]:
     "ragged_dot_general",
     "group_offset ragged_dot_dimension_numbers",
     views=product_views(_summed_by_ragged_dot),
+    category=Category.PRODUCT,
 )
 def _ragged_dot(op: Operation) -> list[Dims]:
     """Multiply spans of rows by one matrix each. The order of the rows and matrices matters."""
@@ -89,6 +95,7 @@ def _summed_by_convolution(op: Operation) -> Sequence[Sequence[int]]:
     "batch_group_count dimension_numbers feature_group_count lhs_dilation padding rhs_dilation "
     "window_strides",
     views=product_views(_summed_by_convolution),
+    category=Category.PRODUCT,
 )
 def _convolution(op: Operation) -> list[Dims]:
     """Sum over the input channels of each group, and fix the spatial axes."""

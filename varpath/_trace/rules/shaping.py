@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from varpath._core.types import T
 from varpath._trace.algebra import Dim, concatenation, product
 from varpath._trace.operation import Label, Labels, Operation, axes_that_differ, without_axes
-from varpath._trace.primitives import primitive
+from varpath._trace.primitives import Category, primitive
 from varpath._trace.reasons import ORDER_MATTERS, Reason
 from varpath._trace.uses import NO_ORIGIN
 from varpath._trace.values import Dims, Origins
@@ -17,7 +17,7 @@ def _transposed(op: Operation, items: Sequence[T]) -> tuple[T, ...]:
     return tuple(items[axis] for axis in op.params["permutation"])
 
 
-@primitive("transpose", "permutation", views=moved(_transposed), only_moves=True)
+@primitive("transpose", "permutation", views=moved(_transposed), category=Category.MOVE)
 def _transpose(op: Operation) -> list[Dims]:
     """Reorder the axes."""
     return [_transposed(op, op.inputs[0])]
@@ -27,7 +27,7 @@ def _squeezed(op: Operation, items: Sequence[T]) -> tuple[T, ...]:
     return without_axes(items, op.params["dimensions"])
 
 
-@primitive("squeeze", "dimensions", views=moved(_squeezed), only_moves=True)
+@primitive("squeeze", "dimensions", views=moved(_squeezed), category=Category.MOVE)
 def _squeeze(op: Operation) -> list[Dims]:
     """Drop axes of length 1."""
     return [_squeezed(op, op.inputs[0])]
@@ -44,7 +44,7 @@ def _with_new_axes(op: Operation, items: Sequence[T], filler: T) -> tuple[T, ...
     "broadcast_in_dim",
     "broadcast_dimensions shape",
     views=moved(lambda op, origins: _with_new_axes(op, origins, NO_ORIGIN)),
-    only_moves=True,
+    category=Category.MOVE,
 )
 def _broadcast(op: Operation) -> list[Dims]:
     """Add axes, along which the result is constant."""
@@ -83,7 +83,9 @@ def _reshaped_origins(op: Operation, origins: Origins) -> Origins:
     return tuple(reshaped)
 
 
-@primitive("reshape", "dimensions new_sizes", views=moved(_reshaped_origins), only_moves=True)
+@primitive(
+    "reshape", "dimensions new_sizes", views=moved(_reshaped_origins), category=Category.MOVE
+)
 def _reshape(op: Operation) -> list[Dims]:
     """Multiply each group of old axes, and factor the product into the new ones."""
     dims, old_shape, new_shape = op.inputs[0], op.shape(), op.result_shape()
@@ -98,7 +100,7 @@ def _reshape(op: Operation) -> list[Dims]:
     return [tuple(result)]
 
 
-@primitive("tile", "reps", only_moves=True)
+@primitive("tile", "reps", category=Category.MOVE)
 def _tile(op: Operation) -> list[Dims]:
     """Repeat whole axes."""
     dims = list(op.inputs[0])
@@ -108,7 +110,7 @@ def _tile(op: Operation) -> list[Dims]:
     return [tuple(dims)]
 
 
-@primitive("rev", "dimensions", views=same_axes, only_moves=True)
+@primitive("rev", "dimensions", views=same_axes, category=Category.MOVE)
 def _reverse(op: Operation) -> list[Dims]:
     """Fix the reversed axes."""
     return [op.join_except(op.params["dimensions"], Label.FIXED)]
@@ -164,7 +166,7 @@ def _pad(op: Operation) -> list[Dims]:
     return [dims]
 
 
-@primitive("split", "axis sizes", views=same_axes, only_moves=True)
+@primitive("split", "axis sizes", views=same_axes, category=Category.MOVE)
 def _split(op: Operation) -> list[Dims]:
     """Cut one axis into consecutive pieces."""
     axis = op.params["axis"]
@@ -173,7 +175,7 @@ def _split(op: Operation) -> list[Dims]:
     return [_with_axis(others, axis, piece) for piece in pieces]
 
 
-@primitive("slice", "limit_indices start_indices strides", views=same_axes, only_moves=True)
+@primitive("slice", "limit_indices start_indices strides", views=same_axes, category=Category.MOVE)
 def _slice(op: Operation) -> list[Dims]:
     """Take a piece of some axes."""
     sliced = axes_that_differ(op.shape(), op.result_shape())
@@ -214,7 +216,7 @@ def _stack(op: Operation) -> list[Dims]:
     "unstack",
     "axis",
     views=moved(lambda op, origins: without_axes(origins, [op.params["axis"]])),
-    only_moves=True,
+    category=Category.MOVE,
 )
 def _unstack(op: Operation) -> list[Dims]:
     """Fix one axis, and drop it."""
