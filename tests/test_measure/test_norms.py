@@ -148,3 +148,7 @@ def test_each_leafs_gradient_is_exact_and_keeps_its_dtype(dtype, shape, strict):
     tree = [jnp.full(shape, value * i, dtype) for i in (1, 2, 3)]
     slope = jax.grad(lambda t: vp.l2_norm(t, squared=True, batch_dims=1).sum())(tree)
     zoo.assert_same(slope, [2 * leaf.conj() for leaf in tree])
+
+
+def test_a_compiled_regex_in_a_list_names_its_group():
+    assert vp.group_norms({"a": 3.0, "b": 4.0}, [re.compile("a|b"), "b"]) == {"a|b": 5, "b": 4}

@@ -103,7 +103,11 @@ def find_groups(
         )
     if default is not None:
         return find_groups(groups, indexed, fixed_shape=fixed_shape).with_rest(default, indexed)
-    if isinstance(groups, list | tuple) and groups and all(isinstance(x, Pattern) for x in groups):
+    if (
+        isinstance(groups, list | tuple)
+        and groups
+        and all(isinstance(x, str | re.Pattern) for x in groups)
+    ):
         groups = {text_of(pattern): pattern for pattern in groups}
     if isinstance(groups, Mapping):
         wheres = list(groups.values())
