@@ -53,7 +53,7 @@ def noise(h):
     keys = jax.random.split(jax.random.fold_in(jax.random.key(ROWS[0]), 1), 3)
     raw = jax.random.wrap_key_data(jax.random.key_data(jax.random.clone(keys[0])))
     draws = [jax.random.normal(raw, h.shape), jax.random.gamma(keys[1], small(h))]
-    return [0 * x for x in (*draws, lax.rng_uniform(0.0, 1.0, h.shape))]
+    return [h + 0 * x for x in (*draws, lax.rng_uniform(0.0, 1.0, h.shape))]
 
 
 def logged(h):

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from jax.extend.core import JaxprEqn, Literal
 
+from varpath._trace.keys import Keys
 from varpath._trace.operation import Joiner, Operation, UnknownFormError, shape_in_jaxpr
 from varpath._trace.primitives import PRIMITIVES, Category, Holder, Primitive, look_up
 from varpath._trace.reasons import CLOSED_OVER, NO_RULE, RANDOM_FEATURES, Reason, Site
@@ -26,6 +27,7 @@ class Interpreter:
     def __init__(self) -> None:
         self.joiner = Joiner()
         self.uses = Uses()
+        self.keys = Keys(self.joiner)
 
     def run(self, program: AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
         """Return a jaxpr's results."""
@@ -88,7 +90,12 @@ class Interpreter:
             has_input = any(operand.has_input for operand in operands)
             is_draw = _are_only_draws(operands)
         pairs = zip(result_dims, views, strict=True)
-        return [Value(dims, view, self.joiner.site, has_input, is_draw) for dims, view in pairs]
+        results = [Value(dims, view, self.joiner.site, has_input, is_draw) for dims, view in pairs]
+        if known.category is Category.DRAW:
+            self.keys.draw(equation, operands[0], result_dims[0])
+        else:
+            self.keys.follow(equation, operands, results)
+        return results
 
     def _without_rule(self, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
         for operand in operands:

@@ -39,6 +39,7 @@ NO_RULE = "it meets {}, for which varpath has no rule"
 COUNTED = "it meets the positions that {} counts"
 NEW_SHAPE = "{} gives a variable another shape than it had"
 RANDOM_FEATURES = "it meets random numbers that {} uses as weights"
+KEY_REUSED = "it meets random numbers from a key that {} draws from a second time"
 OUTPUT = "it reaches an output of fn, through {}"
 INPUT = Reason("it meets an input of fn, in {}")
 CLOSED_OVER = Reason(

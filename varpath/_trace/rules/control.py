@@ -32,16 +32,32 @@ def _custom_vmap(
     "compiler_options_kvs ctx_mesh donated_invars in_layouts in_shardings inline jaxpr "
     "keep_unused name out_layouts out_shardings",
 )
-@holder("remat2", "differentiated jaxpr policy prevent_cse")
 def _call(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
     return interpreter.run(equation.params["jaxpr"], operands)
+
+
+@holder("remat2", "differentiated jaxpr policy prevent_cse")
+def _checkpoint(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
+    keys = interpreter.keys
+    was_recomputing = keys.is_recomputing
+    keys.is_recomputing = was_recomputing or equation.params["differentiated"]
+    results = _call(interpreter, equation, operands)
+    keys.is_recomputing = was_recomputing
+    return results
 
 
 @holder("cond", "branches branches_platforms")
 def _cond(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
     index, *arguments = operands
     interpreter.use(index)
-    by_branch = [interpreter.run(branch, arguments) for branch in equation.params["branches"]]
+    keys, by_branch = interpreter.keys, []
+    before, drawn = keys.drawn, dict(keys.drawn)
+    for branch in equation.params["branches"]:
+        keys.drawn = dict(before)  # Only one branch runs, so all may draw from the same key.
+        by_branch.append(interpreter.run(branch, arguments))
+        for name, draws in keys.drawn.items():
+            drawn[name] = list(dict.fromkeys([*drawn.get(name, []), *draws]))
+    keys.drawn = drawn
     return list(map(interpreter.any_of, zip(*by_branch, strict=True)))
 
 
@@ -76,6 +92,8 @@ def _scan(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -
     joiner, body = interpreter.joiner, equation.params["jaxpr"]
     start, count = scan_counts(equation.params)
     constants, stacked = operands[:start], operands[start + count :]
+    for value in constants:
+        interpreter.keys.name(value)  # Before the loop, which cannot change them.
     carry = _carry(interpreter, body, start, operands[start : start + count])
     steps = _steps(joiner, equation.params["length"], stacked)
     if carry or body.effects:  # Otherwise the steps are independent, as in `lax.map`.
