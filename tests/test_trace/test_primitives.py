@@ -1,5 +1,7 @@
 """Every rule is run on a program that uses its primitive, and keeps the guarantee."""
 
+import equinox as eqx
+import equinox.internal
 import jax.ad_checkpoint
 import jax.custom_batching
 import jax.numpy as jnp
@@ -7,6 +9,7 @@ import networks
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.sharding import AxisType, NamedSharding
 
 import varpath as vp
@@ -95,6 +98,7 @@ KEEPING = {
     ],
     "placement": lambda h: [
         jax.device_put(h),
+        with_layout_constraint(h, Layout((0, 1))),
         *lax.optimization_barrier((h, h[0])),
         jax.ad_checkpoint.checkpoint_name(h, "h"),
         lax.with_sharding_constraint(h, NamedSharding(MESHES[AxisType.Auto], jax.P())),
@@ -152,6 +156,14 @@ KEEPING = {
             for f in ("set", "add", "subtract", "mul", "min", "max")
         ),
         jax.vmap(lambda column, i: column.at[i].set(0), (1, 0), 1)(h, h.argmax(0)),
+    ],
+    "checks": lambda h: [
+        eqx.error_if(h, jnp.isnan(h).any(), "a NaN"),
+        h * eqx.internal.unvmap_all(h < 99) * eqx.internal.unvmap_max(whole(h)),
+    ],
+    "derivatives of pooling": lambda h: [
+        jax.grad(lambda h: (window(h, -np.inf, lax.max) ** 2).sum())(h),
+        jax.jvp(lambda h: window(h, -np.inf, lax.max), (h,), (h,))[1],
     ],
     "noise": noise,
     "logging": logged,

@@ -35,6 +35,7 @@ _FUNCTIONS = """
 @primitive("round", "rounding_method", views=keeps_zero)
 @primitive("copy stop_gradient", views=same_axes)
 @primitive("convert_element_type", "new_dtype weak_type", views=same_axes)
+@primitive("layout_constraint", "layout", views=same_axes)
 @primitive("name", "name", views=same_axes)
 @primitive("reshard", "concrete_mesh dst_sharding reduction_order", views=same_axes)
 @primitive("sharding_constraint", "context_mesh layout unconstrained_dims", views=same_axes)
@@ -62,6 +63,17 @@ def _identity(op: Operation) -> list[Dims]:
 def _constant(op: Operation) -> list[Dims]:
     """Return results that depend on no operand and no position, if there are any."""
     return [(None,) * len(shape_in_jaxpr(result)) for result in op.equation.outvars]
+
+
+@primitive("pure_callback", "callback result_avals vmap_method")
+def _callback(op: Operation) -> list[Dims]:
+    """Follow the callbacks of Equinox's `error_if`, which raise or give NaN. Others do anything."""
+    function = getattr(op.params["callback"], "callback_func", None)
+    if not getattr(function, "__qualname__", "").startswith("_error.<locals>."):
+        raise UnknownFormError
+    if not getattr(function, "__module__", "").startswith("equinox."):
+        raise UnknownFormError
+    return _constant(op)
 
 
 @primitive("iota", "dimension dtype shape")

@@ -20,6 +20,12 @@ def _reduction(op: Operation) -> list[Dims]:
     return [without_axes(dims, axes) for dims in op.inputs]
 
 
+@primitive("unvmap_all unvmap_any unvmap_max")
+def _reduce_all(op: Operation) -> list[Dims]:
+    """Drop every axis, as these primitives of Equinox do."""
+    return [()]
+
+
 @primitive("argmax argmin", "axes index_dtype")
 @primitive("reduce", "computation dimensions jaxpr")
 def _ordered_reduction(op: Operation) -> list[Dims]:
@@ -48,6 +54,7 @@ def _fourier(op: Operation) -> list[Dims]:
 
 @primitive("reduce_window_max reduce_window_min reduce_window_sum", _WINDOW)
 @primitive("reduce_window", f"{_WINDOW} consts jaxpr")
+@primitive("select_and_gather_add select_and_scatter_add", f"{_WINDOW} select_prim")
 def _pooling(op: Operation) -> list[Dims]:
     """Fix the axes along which a window slides."""
     sliding = {axis for axis, padding in enumerate(op.params["padding"]) if any(padding)}
