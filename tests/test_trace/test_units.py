@@ -460,3 +460,7 @@ def test_an_unread_array_is_refused_beside_its_like_but_not_in_another_layer():
     tree["ema"]["hidden"] = jnp.ones(4)  # As in Haiku's BatchNorm.
     with pytest.raises(vp.MismatchError, match="/ema/hidden: is laid out like /ema/average"):
         vp.take(tree, [0], units)
+
+
+def test_a_size_is_an_int():
+    assert {type(units.size) for units in found("shortcut_that_pads_channels")[0].values()} == {int}

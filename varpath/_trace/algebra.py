@@ -34,7 +34,7 @@ class Dim:
     __slots__ = ("form", "parent", "parts", "reason", "size")
 
     def __init__(self, size: int, reason: Reason | None = None) -> None:
-        self.size = size
+        self.size = int(size)  # Some parameters of primitives are NumPy integers.
         self.reason = reason  # Why it is fixed. All its parts are then fixed too.
         self.form = Form.ATOM
         self.parts: Sequence[Dim] = ()
