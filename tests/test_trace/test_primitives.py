@@ -10,12 +10,14 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
+from jax.experimental.ode import odeint
 from jax.sharding import AxisType, NamedSharding
 
 import varpath as vp
 from varpath._trace.primitives import PRIMITIVES  # No public call lists the rules.
 
 KEY = jax.random.key(0)
+FINEST = "highest" if jax.__version_info__ >= (0, 12, 2) else "high"
 ROWS = np.array([2, 0, 0, 1])
 MESHES = {kind: jax.make_mesh((1,), ("d",), (kind,)) for kind in (AxisType.Auto, AxisType.Explicit)}
 
@@ -56,6 +58,7 @@ def noise(h):
     keys = jax.random.split(jax.random.fold_in(jax.random.key(ROWS[0]), 1), 3)
     raw = jax.random.wrap_key_data(jax.random.key_data(jax.random.clone(keys[0])))
     draws = [jax.random.normal(raw, h.shape), jax.random.gamma(keys[1], small(h))]
+    draws += [jax.random.poisson(keys[2], small(h)), jax.random.gumbel(KEY, h.shape, mode=FINEST)]
     return [h + 0 * x for x in (*draws, lax.rng_uniform(0.0, 1.0, h.shape))]
 
 
@@ -63,6 +66,12 @@ def logged(h):
     jax.debug.print("{}", h)
     jax.debug.callback(lambda h: None, h)
     return [h]
+
+
+def through_a_reference(h):
+    reference = jax.new_ref(jnp.zeros(h.shape))
+    reference[...] = h
+    return [reference[...]]
 
 
 @jax.custom_vjp
@@ -80,6 +89,7 @@ KEEPING = {
         f(small(h), small(2 * h), small(-h)) for f in in_lax("betainc clamp fma fmuladd")
     ],
     "special": lambda h: [
+        jax.scipy.special.ndtr(h),
         lax.acosh(1 + small(h)),
         lax.zeta(2 + small(h), small(h)),
         lax.polygamma(1.0, small(h)),
@@ -167,6 +177,8 @@ KEEPING = {
     ],
     "noise": noise,
     "logging": logged,
+    "references": through_a_reference,
+    "an ODE": lambda h: [odeint(lambda y, t: -y * t, h, jnp.float32([0, 1]))],
     "calls": lambda h: [
         jax.jit(jax.checkpoint(with_vjp))(jax.nn.relu(h)),
         jax.custom_batching.sequential_vmap(jnp.cos)(h),
@@ -209,6 +221,7 @@ FIXING = {
     "uneven stride": lambda h: h * lax.slice(h, (0, 0), (4, 6), (1, 4)).sum(1)[:, None],
     "unstack": lambda h: jnp.stack(jnp.unstack(h, axis=1)[::-1], 1),
     "scan": lambda h: lax.scan(lambda c, column: (c + column, c), jnp.zeros(4), h.T)[1].T,
+    "part of a reference": lambda h: h * jax.new_ref(h)[:, 0][:, None],
     "no rule": lambda h: jnp.linalg.qr(h.T)[0].T,
     "callback": lambda h: jax.pure_callback(np.sort, jax.ShapeDtypeStruct(h.shape, h.dtype), h),
 }
@@ -256,7 +269,18 @@ def test_every_rule_is_covered():
     absent = (
         "acospi asinpi atan2pi atanpi cospi exp2m1 fma fmuladd log2 log2p1 mulhi one_minus_square"
     )
-    newer = {*absent.split(), "sinpi", "stack", "tanpi", "tile", "unstack", "empty"} - in_this_jax
+    newer = {
+        *absent.split(),
+        "call_hi_primitive",
+        "polynomial",
+        "random_poisson",
+        "sinpi",
+        "stack",
+        "tanpi",
+        "tile",
+        "unstack",
+        "empty",
+    } - in_this_jax
     assert set(PRIMITIVES) - covered - newer == set()
 
 
@@ -265,3 +289,21 @@ def test_a_parameter_that_is_not_known_fixes_the_axes(monkeypatch):
     monkeypatch.setitem(PRIMITIVES, "integer_pow", older)
     with pytest.raises(vp.NoMatchError, match="`integer_pow`, for which varpath has no rule"):
         vp.find_units(*around(lambda h: [h**3])).find("up", 1)
+
+
+@pytest.mark.parametrize("flag", ["jax_custom_jvp3", "jax_custom_vjp3", "jax_remat3", "jax_scan3"])
+def test_upgrade_flags_change_no_set(flag):
+    if flag not in jax.config.values:
+        pytest.skip("This JAX does not have the flag.")
+    names = ["lstm", "transformer_under_scan_and_remat", "ensemble_under_lax_map"]
+    models = [networks.NETWORKS[name][0]() for name in [*names, "through_every_wrapper"]]
+
+    def tables():
+        return [dict(vp.find_units(lambda *a, fn=fn: fn(*a), *rest)) for fn, *rest in models]
+
+    expected = tables()
+    jax.config.update(flag, True)
+    try:
+        assert tables() == expected
+    finally:
+        jax.config.update(flag, False)

@@ -83,7 +83,9 @@ class Interpreter:
         if any(operand.view for operand in operands):
             views = known.views(self.uses, op, operands)
 
-        if known.category is Category.DRAW:  # Noise is no input, wherever its key comes from.
+        if known.category is Category.STATE:  # Anything may have been written to it.
+            has_input, is_draw = True, False
+        elif known.category is Category.DRAW:  # Noise is no input, wherever its key comes from.
             has_input = any(operand.has_input for operand in operands[1:])
             is_draw = not any(operand.view or operand.has_input for operand in operands[1:])
         else:
@@ -93,7 +95,7 @@ class Interpreter:
         results = [Value(dims, view, self.joiner.site, has_input, is_draw) for dims, view in pairs]
         if known.category is Category.DRAW:
             self.keys.draw(equation, operands[0], result_dims[0])
-        else:
+        elif known.category is not Category.STATE:
             self.keys.follow(equation, operands, results)
         return results
 

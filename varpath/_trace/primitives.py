@@ -29,6 +29,7 @@ class Category(enum.Enum):
     MOVE = enum.auto()  # It only rearranges, so it can be skipped if nothing reads its results.
     PRODUCT = enum.auto()
     DRAW = enum.auto()  # Its first operand is a key.
+    STATE = enum.auto()  # It reads or writes a mutable reference.
     OTHER = enum.auto()
 
 

@@ -7,5 +7,6 @@ from varpath._trace.rules import (  # noqa: F401
     indexing,
     products,
     reductions,
+    references,
     shaping,
 )

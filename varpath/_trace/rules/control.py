@@ -1,10 +1,13 @@
 """The primitives that hold jaxprs: calls, branches and loops."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn
 
+from varpath._core.types import Array
 from varpath._trace.interpreter import AnyJaxpr, Interpreter, opened
 from varpath._trace.operation import Joiner, shape_in_jaxpr
 from varpath._trace.primitives import holder
@@ -154,3 +157,39 @@ def _while(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) 
     for value in carry:
         interpreter.joiner.merge([members, value.dims[: len(members)]])
     return list(map(interpreter.any_of, zip(carry, results, strict=True)))
+
+
+@holder("call_hi_primitive", "_prim")
+def _high_level(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
+    """Follow what JAX's upgrade flags, such as `jax_remat3`, put in place of the holders above."""
+    operation = equation.params["_prim"]
+    if "extensives" in operation.params:
+        return _scan_without_carry(interpreter, operation.params, operands)
+    return interpreter.run(expanded(equation), operands)
+
+
+def expanded(equation: JaxprEqn) -> AnyJaxpr:
+    """Trace a high-level primitive's definition in terms of others."""
+    operation = equation.params["_prim"]
+
+    def expand(*arrays: Array) -> list[Array]:
+        return jax.tree.leaves(operation.expand(*jax.tree.unflatten(operation.in_tree, arrays)))
+
+    return jax.make_jaxpr(expand)(*(variable.aval for variable in equation.invars))
+
+
+def _scan_without_carry(
+    interpreter: Interpreter, params: Mapping[str, Any], operands: list[Value]
+) -> list[Value]:
+    joiner, body = interpreter.joiner, params["jaxpr"]
+    steps = _steps(
+        joiner, params["length"], list(itertools.compress(operands, params["extensives"]))
+    )
+    if body.effects:  # As writing to the references that hold a carry is.
+        joiner.fix_all(steps, ORDER_MATTERS)
+    arguments = []
+    for value, is_stacked in zip(operands, params["extensives"], strict=True):
+        interpreter.keys.name(value)
+        arguments.append(_one_step(interpreter, value) if is_stacked else value)
+    results = _run_steps(interpreter, body, steps, arguments)
+    return [_all_steps(interpreter, steps, value) for value in results]

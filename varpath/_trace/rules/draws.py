@@ -13,10 +13,11 @@ def _draw(op: Operation) -> list[Dims]:
     shape = tuple(op.params["shape"])
     if op.result_shape() != (*op.shape(), *shape):
         raise UnknownFormError
-    return [(*op.inputs[0], *op.joiner.fresh(shape))]
+    return op.for_each_result((*op.inputs[0], *op.joiner.fresh(shape)))
 
 
 @primitive("random_gamma", "log_space", category=Category.DRAW)
+@primitive("random_poisson", "dtype", category=Category.DRAW)
 def _draw_for_each_element(op: Operation) -> list[Dims]:
     """Draw once for each element of a parameter. The draws differ even where it is constant."""
     keys, parameter = op.inputs

@@ -30,6 +30,7 @@ _FUNCTIONS = """
 @primitive("abs div neg sign", views=keeps_zero)
 @primitive("conj", "input_dtype")
 @primitive("integer_pow", "y")
+@primitive("polynomial", "unroll")
 @primitive("random_seed", "impl")
 @primitive("reduce_precision", "exponent_bits mantissa_bits", views=keeps_zero)
 @primitive("round", "rounding_method", views=keeps_zero)
