@@ -17,9 +17,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
+import without_nnx
 from flax.training.train_state import TrainState
 from hypothesis import strategies as st
+
+nnx = without_nnx.nnx_or_stand_in()
 
 ROOT = Path(__file__).parent.parent
 
