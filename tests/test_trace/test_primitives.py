@@ -272,6 +272,7 @@ def test_every_rule_is_covered():
     newer = {
         *absent.split(),
         "call_hi_primitive",
+        "eval_jaxpr",
         "polynomial",
         "random_poisson",
         "sinpi",

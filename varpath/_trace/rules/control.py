@@ -15,11 +15,10 @@ from varpath._trace.reasons import ORDER_MATTERS
 from varpath._trace.values import Dims, Value
 
 
+@holder("eval_jaxpr", "call_jaxpr")
 @holder("custom_jvp_call", "call_jaxpr jvp_jaxpr_fun num_consts symbolic_zeros")
 @holder("custom_vjp_call", "bwd call_jaxpr fwd_jaxpr_thunk num_consts out_trees symbolic_zeros")
-def _custom_derivative(
-    interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]
-) -> list[Value]:
+def _call_jaxpr(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
     return interpreter.run(equation.params["call_jaxpr"], operands)
 
 
