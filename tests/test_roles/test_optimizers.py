@@ -160,3 +160,11 @@ def test_a_flattened_optimizer_gets_only_the_advice_that_works(optimizers):
     assert "optimizers=" not in str(caught.value)
     small = new_state(tx, vp.take(state.params, [0, 1], axes))
     assert small.apply_gradients(grads=small.params).params["body"]["bias"].shape == (2,)
+
+
+@pytest.mark.skipif(not hasattr(optax.contrib, "galore"), reason="This optax has no GaLore.")
+def test_galore_is_refused_for_a_square_kernel_too():
+    params = {"w": jnp.ones((4, 4)), "b": jnp.ones(4)}
+    state = {"params": params, "opt_state": optax.contrib.galore(0.1, rank=4).init(params)}
+    with pytest.raises(vp.MismatchError, match="(?s)projection of /params/w.*initialise this"):
+        vp.take(state, [3, 2, 1, 0], {"/params/w": 1})

@@ -97,3 +97,8 @@ def _transformations_in(tx: object) -> Iterator[tuple[str, frozenset[str]]]:
             for cell in part.__closure__ or ():
                 with contextlib.suppress(ValueError):  # A variable that was never assigned.
                     pending.append((cell.cell_contents, labels))
+
+
+def projects_matrices(cls: type) -> bool:
+    """Tell whether a state keeps a matrix's slots in a basis of its own, whatever their shape."""
+    return is_optax_state(cls) and cls.__name__ == "GaLoreState"

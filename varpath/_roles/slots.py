@@ -63,7 +63,14 @@ def follow(
             needs_same_shape[slot] = parameter
         elif on_members:  # A statistic with one value for each member.
             followed[slot] = on_members
-    return followed, slot_shape_faults(indexed, needs_same_shape)
+    faults = slot_shape_faults(indexed, needs_same_shape)
+    paths = states.index.paths
+    for slot in sorted(states.projected & needs_same_shape.keys()):
+        parameter = needs_same_shape[slot]
+        if states.shapes[slot] == states.shapes[parameter]:
+            detail = f"holds a projection of {at(paths[parameter])}, not its elements"
+            faults.append(Fault("shape", paths[slot], detail))
+    return followed, faults
 
 
 def _follow_members(

@@ -9,7 +9,13 @@ from varpath._core.index import Index, IndexedTree
 from varpath._core.leaves import FLOATING, Kind, is_array, kind_of, shape_of
 from varpath._core.spelling import endings, is_under, parent_of, shared_depth
 from varpath._core.types import Leaf, Shape, Tree
-from varpath._roles.optimizers import COUNTERS, SHARED_FIELDS, SHARED_FIELDS_OF, is_optax_state
+from varpath._roles.optimizers import (
+    COUNTERS,
+    SHARED_FIELDS,
+    SHARED_FIELDS_OF,
+    is_optax_state,
+    projects_matrices,
+)
 from varpath._select.hints import path_hint
 
 Optimizers = Mapping[str, str | None] | None
@@ -113,6 +119,15 @@ class OptimizerStates:
     def members(self, position: int) -> Shape:
         """Return the leading axes that `vmap` gave to the state that a leaf lies in, if any."""
         return self._members.get(self.root_of.get(position), ())
+
+    @functools.cached_property
+    def projected(self) -> set[int]:
+        """The positions of the slots whose elements are not those of their parameter."""
+        positions: set[int] = set()
+        for path, cls in self.types.items():
+            if projects_matrices(cls):
+                positions.update(self.index.below(path))
+        return {i for i in positions if len(self.shapes[i]) - len(self.members(i)) > 1}
 
     @functools.cached_property
     def _members(self) -> dict[str | None, Shape]:
