@@ -1,7 +1,9 @@
 """One of two `jax.distributed` processes on loopback, with a leaf that spans both."""
 
 import collections.abc
+import os
 import sys
+import unittest.mock
 from pathlib import Path
 
 import jax
@@ -77,5 +79,35 @@ same.save(tree, folder / f"model_{rank}", like=folder / "model")
 assert not (folder / "model_1").exists()
 with pytest.raises(vp.VarpathError, match=["is a file", "failed in process 0"][rank]):
     same.save(tree, folder / "model/model.safetensors.index.json")
+
+import every_function  # noqa: E402 (It makes arrays, so JAX must be set up first.)
+
+(folder / str(rank)).mkdir()
+os.chdir(folder / str(rank))
+local = {"b": np.float32([1, 2, 3, 4]), "w": np.arange(8, dtype="float32").reshape(4, 2)}
+for specs in ({"b": P(), "w": P()}, {"b": P(), "w": P(None, "x")}):
+    spread = jax.device_put(local, {key: NamedSharding(mesh, specs[key]) for key in local})
+    for name, call in every_function.CALLS.items():
+        if name == "Conversion.save":  # Only the first process writes, as is checked above.
+            continue
+        if name in every_function.ON_HOST and name != "summarize" and specs["w"]:
+            with pytest.raises(vp.VarpathError, match="process_allgather"):
+                call(spread)
+            continue
+        actual = vp.tree_map(
+            lambda x: x if x.is_fully_addressable else multihost_utils.process_allgather(x, True),
+            [call(spread), jax.numpy.zeros(())],
+            where=jax.Array,
+        )
+        expected = [call(jax.device_put(local)), 0.0]
+        vp.assert_close(actual, expected, check_dtype=False)
+
+# An accelerator's arrays are not read in place, as those of a CPU are.
+large = np.ones(2**15, "float32")
+replicated = {"w": jax.device_put(large, NamedSharding(mesh, P()))}
+with unittest.mock.patch("varpath._core.placement.is_on_host", return_value=False):
+    assert not vp.diff(replicated, same.export(replicated))
+    same.save(replicated, folder / "large")
+assert not vp.diff(same.load({"w": large}, folder / "large"), {"w": large})
 jax.distributed.shutdown()
 print("ok")

@@ -148,7 +148,11 @@ def own_buffer(value: Leaf, source: Leaf) -> Leaf:
     """Copy a JAX array that may share memory with `source`, so that it can be donated."""
     if not (isinstance(value, jax.Array) and isinstance(source, jax.Array)):
         return value
-    return jnp.copy(value) if is_traced(value) else jax.device_put(value, may_alias=False)
+    if is_traced(value):
+        return jnp.copy(value)
+    # Across processes JAX must be given the sharding. Otherwise that would commit the copy.
+    sharding = None if value.is_fully_addressable else value.sharding
+    return jax.device_put(value, sharding, may_alias=False)
 
 
 def place_like(value: Leaf, like: Leaf) -> Leaf:
@@ -227,7 +231,8 @@ def to_host(path: str, leaf: Leaf) -> np.ndarray:
         leaf = jax.random.key_data(leaf)
     if isinstance(leaf, jax.Array) and leaf.nbytes >= LARGE_BYTES and not is_on_host(leaf):
         # JAX keeps the host copy for as long as the array lives, so a temporary array is read.
-        temporary = jax.device_put(leaf, may_alias=False)
+        local = leaf if leaf.is_fully_addressable else leaf.addressable_data(0)
+        temporary = jax.device_put(local, may_alias=False)
         values = np.asarray(temporary)
         temporary.delete()  # It may be in a cycle of references, and would then linger.
         return values
