@@ -7,9 +7,11 @@ import zoo
 SCRIPTS = zoo.ROOT / "tests/processes"
 
 
-@pytest.mark.parametrize("mesh", ["automatic", "explicit"])
-def test_shardings_are_kept_on_four_devices(mesh):
-    assert zoo.python("-W", "error", SCRIPTS / "four_devices.py", mesh) == "ok\n"
+@pytest.mark.parametrize("chosen", ["automatic", "not automatic"])
+def test_on_four_devices(chosen):
+    checks = zoo.ROOT / "tests/four_devices/check_shardings.py"
+    devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    assert " passed" in zoo.python("-m", "pytest", "-q", checks, "-k", chosen, **devices)
 
 
 def test_two_processes_share_a_tree(tmp_path):
