@@ -5,6 +5,7 @@ import gc
 import pickle
 import re
 import tracemalloc
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -318,3 +319,16 @@ def test_leaves_stay_on_their_own_device():
     ):
         assert leaf.devices() == {jax.devices()[3]}
     assert jax.jit(restructure)(moved)["w"].devices() == {jax.devices()[3]}
+
+
+def test_reinit_holds_one_whole_leaf_at_a_time(tree):
+    drawn, alive = [], []
+
+    def initializer(key, shape, dtype):
+        alive.append(sum(reference() is not None for reference in drawn))
+        value = jax.random.normal(key, shape, dtype)
+        drawn.append(weakref.ref(value))
+        return value
+
+    vp.reinit([tree["a"]] * 16, None, initializer, jax.random.key(0))
+    assert alive == [0] * 16

@@ -24,6 +24,7 @@ from varpath._core.leaves import (
     shape_of,
     spec_of,
 )
+from varpath._core.placement import sharding_of
 from varpath._core.types import Array, DType, Leaf, Leaves, PRNGKey, Shape, T, Tree
 from varpath._roles.copies import parameter_copies, refuse_stale_copies
 from varpath._roles.roles import settings
@@ -86,16 +87,16 @@ def reinit(
     faults = _check_leaves(indexed, expected, initializer, batch_dims)
     for fault in faults:
         del expected[fault.path]
-    drawn = {}
-    for path, leaf in list(expected.items()):
+    values, mismatches = {}, []
+    for path, leaf in expected.items():
         try:
-            drawn[path] = _draw_like(leaf, initializer, batch_dims or 0, _key_for(key, path))
+            placed, problems = _draw_in_place(path, leaf, initializer, batch_dims or 0, key)
         except (TypeError, ValueError, IndexError) as error:
-            faults.append(
-                Fault("value", path, f"the initializer fails on {spec_of(leaf)}: {error}")
-            )
-            del expected[path]
-    values, mismatches = fill(expected, drawn)
+            detail = f"the initializer fails on {spec_of(leaf)}: {error}"
+            faults.append(Fault("value", path, detail))
+        else:
+            values.update(placed)
+            mismatches += problems
     refuse("cannot re-initialise", sorted(faults, key=lambda f: f.path) + mismatches, _ADVICE)
     # A copy that is drawn too gets other values, so it is no better than one that stays.
     refuse_stale_copies(indexed, values.keys() - parameter_copies(indexed).keys())
@@ -116,6 +117,17 @@ def _check_leaves(
         else:
             faults += layouts.faults(path, shape_of(leaf))
     return faults
+
+
+def _draw_in_place(
+    path: str, leaf: Leaf, initializer: Initializer, batch_dims: int, key: PRNGKey
+) -> tuple[dict[str, Leaf], list[Fault]]:
+    """Draw a leaf and give it its sharding, so that only one is ever whole on a device."""
+    drawn = _draw_like(leaf, initializer, batch_dims, _key_for(key, path))
+    values, faults = fill({path: leaf}, {path: drawn})
+    if sharding_of(leaf) and not is_traced(values.get(path)):
+        jax.block_until_ready(values)  # Or the next draws would be queued while this one moves.
+    return values, faults
 
 
 def _draw_like(leaf: Leaf, initializer: Initializer, batch_dims: int, key: PRNGKey) -> Array:
