@@ -332,3 +332,34 @@ def test_reinit_holds_one_whole_leaf_at_a_time(tree):
 
     vp.reinit([tree["a"]] * 16, None, initializer, jax.random.key(0))
     assert alive == [0] * 16
+
+
+def test_take_gathers_one_large_leaf_at_a_time(tree, monkeypatch):
+    from varpath._units import cutting  # No public call shows a program's memory.
+
+    leaf = jax.device_put(np.ones((256, 256), "float32"), tree["a"].sharding)
+    cut_all, needed = cutting._cut_all, []
+
+    def measured(*args):
+        needed.append(cut_all.lower(*args).compile().memory_analysis().temp_size_in_bytes)
+        return cut_all(*args)
+
+    monkeypatch.setattr(cutting, "_cut_all", measured)
+    assert vp.take([leaf] * 16, range(128), {...: 0})[15].shape == (128, 256)
+    assert max(needed) <= 2 * leaf.nbytes
+
+
+@pytest.mark.parametrize("is_accelerator", [False, True])
+def test_take_leaves_each_array_where_it_is(mesh, tree, monkeypatch, is_accelerator):
+    if is_accelerator:
+        monkeypatch.setattr("varpath._units.cutting.is_on_host", lambda leaf: False)
+    leaves = {device.id: jax.device_put(host["a"], device) for device in jax.devices()[::3]}
+    leaves |= {7: jnp.asarray(host["a"]), 8: tree["a"]}
+    for context in (lambda: jax.set_mesh(mesh), lambda: jax.transfer_guard("disallow")):
+        with context():
+            result = vp.take(leaves, [7, 0], {...: 0})
+        for key, leaf in result.items():
+            np.testing.assert_array_equal(leaf, host["a"][[7, 0]])
+            if key != 7:
+                assert leaf.devices() == leaves[key].devices()
+    assert not result[7].committed

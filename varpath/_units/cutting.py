@@ -1,5 +1,6 @@
 """Cutting many leaves with little compilation. Each round of pruning has shapes that are new."""
 
+import contextlib
 import functools
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -9,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
 from varpath._core.leaves import is_traced, is_weak, kind_of
-from varpath._core.placement import allow_non_finite, is_on_host, put, sharding_of
+from varpath._core.placement import LARGE_BYTES, allow_non_finite, is_on_host, put, sharding_of
 from varpath._core.rearranging import take_along
 from varpath._core.types import Leaf
 
@@ -19,23 +20,40 @@ Cuts: TypeAlias = dict[int, np.ndarray]  # The positions that a leaf keeps, by a
 def cut_leaves(leaves: Sequence[Leaf], cuts: Mapping[int, Cuts]) -> dict[int, Leaf]:
     """Cut the leaves at some positions. Each stays the same kind of array, in the same place."""
     results: dict[int, Leaf] = {}
-    by_devices: dict[object, list[int]] = {}
-    for i, own in cuts.items():
+    by_program: dict[object, list[int]] = {}
+    for i, leaf_cuts in cuts.items():
         leaf = leaves[i]
-        if not isinstance(leaf, jax.Array) or is_traced(leaf) or not _has_elements(leaf, own):
-            results[i] = _cut(leaf, own, sharding_of(leaf))
+        if not isinstance(leaf, jax.Array) or is_traced(leaf) or not _has_elements(leaf, leaf_cuts):
+            results[i] = _cut(leaf, leaf_cuts, sharding_of(leaf))
         elif _numpy_can_cut(leaf):
-            results[i] = jax.device_put(_cut(jax.device_get(leaf), own, None), sharding_of(leaf))
+            cut = _cut(jax.device_get(leaf), leaf_cuts, None)
+            results[i] = jax.device_put(cut, sharding_of(leaf))
+        elif leaf.nbytes >= LARGE_BYTES and _is_gathered(leaf, leaf_cuts):
+            by_program[i] = [i]  # Each device needs room for all of it, so it is cut alone.
         else:
-            by_devices.setdefault(_devices_of(leaf), []).append(i)
-    for positions in by_devices.values():
-        shardings = tuple(sharding_of(leaves[i]) for i in positions)
-        with allow_non_finite():
-            arrays = _cut_all(
-                [leaves[i] for i in positions], [cuts[i] for i in positions], shardings
-            )
-        results.update(zip(positions, map(put, arrays, shardings), strict=True))
+            by_program.setdefault(_devices_of(leaf), []).append(i)
+    for positions in by_program.values():
+        arrays = _cut_together([leaves[i] for i in positions], [cuts[i] for i in positions])
+        results.update(zip(positions, arrays, strict=True))
     return results
+
+
+def _cut_together(leaves: list[jax.Array], cuts: list[Cuts]) -> list[jax.Array]:
+    """Cut leaves that lie on the same devices in one program, and wait for it."""
+    shardings = tuple(map(sharding_of, leaves))
+    with contextlib.ExitStack() as context:
+        context.enter_context(allow_non_finite())
+        context.enter_context(jax.transfer_guard("allow"))  # Only the positions are sent.
+        if not isinstance(shardings[0], NamedSharding):
+            context.enter_context(jax.set_mesh(None))  # The caller's mesh has other devices.
+        arrays = list(map(put, _cut_all(leaves, cuts, shardings), shardings))
+    return list(jax.block_until_ready(arrays))
+
+
+def _is_gathered(leaf: jax.Array, cuts: Cuts) -> bool:
+    """Tell whether an axis that is cut is sharded."""
+    shard = leaf.sharding.shard_shape(leaf.shape)
+    return any(shard[axis] != leaf.shape[axis] for axis in cuts)
 
 
 def _has_elements(leaf: jax.Array, cuts: Cuts) -> bool:
@@ -50,8 +68,9 @@ def _numpy_can_cut(leaf: jax.Array) -> bool:
 
 def _devices_of(leaf: jax.Array) -> object:
     """Return what leaves must share to be arguments of one program."""
-    sharding = leaf.sharding
-    return sharding.mesh if isinstance(sharding, NamedSharding) else frozenset(leaf.devices())
+    if isinstance(leaf.sharding, NamedSharding):
+        return leaf.sharding.mesh
+    return frozenset(leaf.devices()), leaf.committed  # One committed argument commits all results.
 
 
 def _cut(leaf: Leaf, cuts: Cuts, sharding: Sharding | None) -> Leaf:
