@@ -106,6 +106,10 @@ def test_loading_into_one_is_checked_or_refused(hide):
     tree = {"m": hide(jnp.ones(3)), "x": 1.0}
     for load in (vp.transfer, lambda tree, source: vp.reset(tree, None, source)):
         fresh = {"m": hide(jnp.zeros(3)), "x": 0.0}
+        if isinstance(fresh["m"], jax.Ref):
+            with pytest.raises(vp.MismatchError, match="/m: .*mutable reference"):
+                load(tree, fresh)
+            continue
         assert load(tree, fresh)["m"] is fresh["m"]
         for wrong in ({"m": hide(jnp.zeros(4))}, {"m": abs}, {"m": {"w": jnp.zeros(3)}}, {}):
             with pytest.raises(vp.MismatchError, match="/m: "):
@@ -167,3 +171,16 @@ def test_the_hidden_values_of_a_masked_array_are_never_used(use):
 def test_a_masked_array_with_nothing_masked_is_an_array():
     assert vp.l2_norm([np.ma.array([3.0, 4.0])]) == 5
     zoo.assert_same(vp.take([MASKED], [1], {None: 0})[0].mask, np.array([True]))
+
+
+@pytest.mark.parametrize("fill", [lambda t, fresh: vp.reset(t, "kernel", fresh), vp.transfer])
+def test_a_reference_is_not_shared_with_its_source(fill):
+    with pytest.raises(vp.VarpathError, match=r"with_vars\(model, ref=False\)"):
+        fill({"kernel": jax.new_ref(jnp.ones(2))}, {"kernel": jax.new_ref(jnp.zeros(2))})
+    if not hasattr(nnx, "with_vars"):
+        return
+    model, fresh = (nnx.with_vars(nnx.Linear(2, 2, rngs=nnx.Rngs(i)), ref=True) for i in (0, 1))
+    with pytest.raises(vp.VarpathError, match="with_vars"):
+        fill(model, fresh)
+    result = fill(*(nnx.with_vars(each, ref=False) for each in (model, fresh)))
+    np.testing.assert_array_equal(result.kernel[...], fresh.kernel[...])

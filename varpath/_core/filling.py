@@ -18,6 +18,7 @@ from varpath._core.leaves import (
     content_of,
     describe,
     hidden_arrays,
+    holds_references,
     is_abstract,
     is_array,
     is_python_number,
@@ -148,7 +149,8 @@ def _check_absent(missing: Fault, leaf: Leaf, found: Leaves, options: Options) -
 
 def _check_present(path: str, leaf: Leaf, value: Leaf, options: Options) -> list[Fault]:
     if content_of(leaf) is Content.HIDDEN:
-        if type(value) is not type(leaf):
+        # A reference that was handed over would be shared with its source.
+        if type(value) is not type(leaf) or holds_references(leaf):
             return [hidden_fault(path, leaf)]
         inside = compare(hidden_arrays(leaf, path), hidden_arrays(value, path))
         return [

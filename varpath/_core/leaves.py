@@ -24,6 +24,7 @@ FLOATING: tuple[Kind, ...] = ("float", "complex")
 
 HOW_TO_REGISTER = (
     "Convert another library's array with np.asarray(x), and read a mutable reference with x[...]. "
+    "For an NNX model of references, pass nnx.with_vars(model, ref=False). "
     "Register a class as a pytree: a dataclass with jax.tree_util.register_dataclass, any other "
     "with jax.tree_util.register_pytree_with_keys. For an NNX module with pytree=False, pass "
     "nnx.state(module)."
@@ -192,6 +193,11 @@ def contents(leaf: Leaf) -> Iterator[tuple[str, Leaf]]:
 
 def _is_ref(part: object) -> bool:
     return isinstance(part, jax.Ref)
+
+
+def holds_references(leaf: Leaf) -> bool:
+    """Tell whether a leaf is a mutable `jax.Ref`, or has one in it."""
+    return any(_is_ref(part) for _, part in contents(leaf))
 
 
 def _holds_numbers(part: Leaf) -> bool:
