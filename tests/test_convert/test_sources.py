@@ -1,5 +1,6 @@
 """Checkpoints on disk."""
 
+import itertools
 import json
 import pickle
 import sys
@@ -7,6 +8,7 @@ import sys
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors
 import zoo
 from safetensors.numpy import save_file
 
@@ -123,3 +125,22 @@ def test_a_load_peaks_near_the_models_size(tmp_path, dtype):
     tensors = {f"h.{i}": np.ones((1024, 2048), jnp.bfloat16) for i in range(32)}
     save_file(tensors | {"embed": np.ones((16384, 1024), jnp.bfloat16)}, tmp_path / "m.safetensors")
     assert 1 <= float(zoo.python(zoo.ROOT / "tests/processes/load_peak.py", tmp_path, dtype)) < 1.3
+
+
+@pytest.mark.parametrize("opened", [1, 2, 3])
+def test_a_load_beside_a_save_gives_one_save_or_an_error(tmp_path, monkeypatch, opened):
+    same = vp.Conversion([("{name}", "/{name}")])
+    old, new = ({key: np.full(2, x, "float32") for key in "abc"} for x in (0, 1))
+    same.save(old, tmp_path, max_shard_bytes=8)
+    safe_open, count = safetensors.safe_open, itertools.count(1)
+
+    def open_and_then_save(*args, **kwargs):
+        file = safe_open(*args, **kwargs)
+        if next(count) == opened:
+            same.save(new, tmp_path, max_shard_bytes=8)
+        return file
+
+    monkeypatch.setattr(safetensors, "safe_open", open_and_then_save)
+    with pytest.raises(vp.FormatError, match="Load it again"):
+        same.load(old, tmp_path)
+    zoo.assert_same(same.load(old, tmp_path), new)

@@ -6,7 +6,7 @@ import os
 import pathlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -129,6 +129,24 @@ def _open_files(path: pathlib.Path, files: contextlib.ExitStack) -> Source:
     if path.is_dir():
         path = _main_file(path)
     check_regular(path)
+    # A save removes the index before it replaces any shard, and an open shard keeps its contents.
+    # So if the index is the same file once all are open, they all come from one save.
+    main = files.enter_context(path.open("rb"))
+    try:
+        return _open_shards(path, files)
+    finally:
+        if not _is_still_at(main, path):
+            raise FormatError(f"{path} was replaced while it was being opened. Load it again.")
+
+
+def _is_still_at(stream: IO[bytes], path: pathlib.Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(stream.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def _open_shards(path: pathlib.Path, files: contextlib.ExitStack) -> Source:
     listed = read_index(path) if path.suffix == ".json" else {}
     shards = dict.fromkeys(listed.values()) or [path]
     for shard in shards:
