@@ -8,7 +8,7 @@ import numpy as np
 
 from varpath._convert.pairing import Block, BlockPair, Pairing, Rules, coverage
 from varpath._convert.rule import ParsedRule
-from varpath._convert.sources import Source
+from varpath._convert.source import Source
 from varpath._core.compare import Fault, FaultKind, Fixes, refuse
 from varpath._core.errors import MAX_LISTED, IdleRuleError, MismatchError, first_few, nearest
 from varpath._core.filling import OPTION_FIXES, Options, check, is_sharding, sharding_fault

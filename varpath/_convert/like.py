@@ -10,7 +10,7 @@ import numpy as np
 
 from varpath._convert.checks import numeric_shapes
 from varpath._convert.pairing import Pairing, Rules
-from varpath._convert.sources import Source
+from varpath._convert.source import Source
 from varpath._core.compare import Fault, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import Spec

@@ -9,7 +9,7 @@ from varpath._convert.checks import LoadCheck
 from varpath._convert.copying import Assembly, converted, with_progress
 from varpath._convert.pairing import BlockPair
 from varpath._convert.rule import ParsedRule
-from varpath._convert.sources import Source
+from varpath._convert.source import Source
 from varpath._core.casting import LossyError
 from varpath._core.compare import Fault, refuse
 from varpath._core.filling import fit

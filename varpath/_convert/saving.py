@@ -14,8 +14,9 @@ from varpath._convert.exporting import check_export, export_spec, export_values,
 from varpath._convert.like import tensors_to_copy, twins
 from varpath._convert.pairing import Rules
 from varpath._convert.processes import gathered, in_every_process
+from varpath._convert.reading import DTYPES
 from varpath._convert.rule import ParsedRule
-from varpath._convert.sources import DTYPES, Packaging, Source
+from varpath._convert.source import Packaging, Source
 from varpath._convert.writing import CheckpointWriter, is_one_file
 from varpath._core.compare import Fault, refuse
 from varpath._core.index import IndexedTree

@@ -13,14 +13,14 @@ from collections.abc import Container, Mapping
 
 import numpy as np
 
-from varpath._convert.sources import (
+from varpath._convert.reading import (
     NUMBERED_SHARD,
-    Packaging,
     check_regular,
     import_safetensors,
     names_in,
     read_index,
 )
+from varpath._convert.source import Packaging
 from varpath._core.errors import FormatError, MismatchError, VarpathError, first_few
 from varpath._core.files import if_supported
 

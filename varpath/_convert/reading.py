@@ -1,28 +1,26 @@
-"""Where a conversion reads from: names and shapes first, then one tensor at a time."""
+"""Reading safetensors files: one file, or shards and their index."""
 
 import contextlib
 import json
 import os
 import pathlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import IO, Any, NamedTuple
+from collections.abc import Mapping
+from typing import IO, Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._convert.rule import without_prefixes
-from varpath._core.compare import Fault, refuse
+from varpath._convert.source import Packaging, Source
 from varpath._core.dicts import unique_keys
 from varpath._core.errors import FormatError, VarpathError, brief, first_few
-from varpath._core.files import local_path
-from varpath._core.index import index_tree
-from varpath._core.leaves import Spec, is_array, is_python_number, refuse_hidden, spec_of
-from varpath._core.placement import to_host
-from varpath._core.types import Leaf, Tree
+from varpath._core.leaves import Spec
 
 MAX_INDEX_BYTES = 2**27
+
+
 NUMBERED_SHARD = re.compile(r"(?P<stem>.+)-\d+-of-(?P<count>\d+)\.safetensors")
+
 
 DTYPES = {
     "BOOL": "bool",
@@ -37,95 +35,7 @@ DTYPES = {
 }
 
 
-class Packaging(NamedTuple):
-    """How a checkpoint's files are named, and what they hold besides tensors."""
-
-    stem: str = "model"
-    index_name: str = "model.safetensors.index.json"
-    # Transformers asks for this, which says that the layouts are PyTorch's.
-    header: Mapping[str, str] = {"format": "pt"}
-    index_metadata: Mapping[str, object] = {}
-
-
-class Source(NamedTuple):
-    """What a checkpoint has, and how to read one tensor of it."""
-
-    specs: dict[str, Spec | None]  # `None` for what is not an array.
-    read: Callable[[str], np.ndarray]
-    unreadable: Mapping[str, str] = {}  # The message for each tensor that cannot be read.
-    spellings: Mapping[str, str] = {}  # The names that had an optional prefix, with it.
-    packaging: Packaging = Packaging()
-
-    def spelled(self, name: str) -> str:
-        """Return a name as the checkpoint has it."""
-        return self.spellings.get(name, name)
-
-    def without(self, prefixes: Sequence[str]) -> "Source":
-        """Remove optional prefixes from the names."""
-        spellings: dict[str, str] = {}
-        faults = []
-        for name in self.specs:
-            other = spellings.setdefault(without_prefixes(name, prefixes), name)
-            if other != name:
-                faults.append(Fault("value", name, f"is the same name as {other}"))
-        refuse("once optional_prefix is removed, two tensors have one name", faults)
-        return Source(
-            {name: self.specs[old] for name, old in spellings.items()},
-            lambda name: self.read(spellings[name]),
-            {
-                name: self.unreadable[old]
-                for name, old in spellings.items()
-                if old in self.unreadable
-            },
-            spellings,
-            self.packaging,
-        )
-
-    def check_readable(self, names: Iterable[str]) -> None:
-        """Raise if one of these tensors has a dtype that cannot be read."""
-        for name in names:
-            if name in self.unreadable:
-                raise FormatError(self.unreadable[name])
-
-
-@contextlib.contextmanager
-def open_source(source: Tree, *, prefer_paths: bool) -> Iterator[Source]:
-    """Open any kind of source. `prefer_paths` decides for a flat dict, which is also a tree."""
-    if isinstance(source, str | os.PathLike):
-        with contextlib.ExitStack() as files:
-            yield _open_files(pathlib.Path(local_path(source)), files)
-        return
-    indexed = index_tree(source)
-    paths = indexed.index.paths
-    if isinstance(source, Mapping) and all(isinstance(name, str) for name in source):
-        is_flat = len(indexed.index.nodes) == 1
-        has_paths = any(name.startswith("/") for name in source)
-        if paths == ("",) or (is_flat and (has_paths or not prefer_paths)):
-            yield _from_mapping(source)
-            return
-    if paths == ("",):
-        raise VarpathError(
-            f"a source is a mapping, a tree or the path of a safetensors file, not {brief(source)}."
-        )
-    yield _from_mapping(indexed.by_path())
-
-
-def _from_mapping(tensors: Mapping[str, Leaf]) -> Source:
-    # A lazy mapping is asked for each tensor here and again later, and neither answer is kept.
-    specs = {name: _spec(name, tensors[name]) for name in tensors}
-    return Source(specs, lambda name: to_host(name, tensors[name]))
-
-
-def _spec(name: str, tensor: Leaf) -> Spec | None:
-    if is_array(tensor) or is_python_number(tensor):
-        return spec_of(tensor)
-    if isinstance(getattr(tensor, "dtype", None), np.dtype):  # Such as an HDF5 dataset.
-        return Spec(tuple(tensor.shape), tensor.dtype.newbyteorder("="))
-    refuse_hidden({name: tensor})
-    return None
-
-
-def _open_files(path: pathlib.Path, files: contextlib.ExitStack) -> Source:
+def open_checkpoint(path: pathlib.Path, files: contextlib.ExitStack) -> Source:
     if path.is_dir():
         path = _main_file(path)
     check_regular(path)
