@@ -5,6 +5,7 @@ import json
 import pickle
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -112,11 +113,17 @@ def test_without_safetensors_the_extra_is_named(index, monkeypatch):
         load(index)
 
 
-def test_a_dtype_that_safetensors_cannot_give_numpy_is_refused_by_name(tmp_path):
-    tensors = {"a": np.array([1, -2], jnp.float8_e4m3fn)}
-    save_file(tensors, tmp_path / "a.safetensors")
-    with pytest.raises(vp.FormatError, match="cannot read 'a'.*float8"):
-        SAME.load(tensors, tmp_path)
+@pytest.mark.parametrize("kind", ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"])
+def test_float8_is_saved_and_loaded(tmp_path, kind):
+    same = vp.Conversion([("{name}", "/{name}")])
+    dtype = getattr(jnp, f"float8_{kind}")
+    tensors = {"a": np.array([[1, 2], [4, 8]], dtype), "b": np.float32([3]), "c": np.ones(3, dtype)}
+    same.save(tensors, tmp_path)
+    zoo.assert_same(same.load(jax.tree.map(np.ones_like, tensors), tmp_path), tensors)
+    wide = {"a": np.zeros((2, 2), "float32")}
+    assert same.load(wide, tmp_path, cast=True, allow_extra=True)["a"].tolist() == [[1, 2], [4, 8]]
+    same.save(tensors, tmp_path / "copy", where="b", like=tmp_path)
+    zoo.assert_same(same.load(tensors, tmp_path / "copy"), tensors)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")

@@ -107,10 +107,6 @@ class LoadCheck:
             firsts.setdefault((fault.kind, fault.path), fault)
         self.faults = [f._replace(path=self.source.spelled(f.path)) for f in firsts.values()]
 
-    def tensors_needed(self) -> list[str]:
-        """Return the names of the tensors that the load would read."""
-        return [pair.tensor.name for pairs in self.pairs.values() for pair in pairs]
-
     def _is_offered(self, pair: BlockPair) -> bool:
         return pair.rule in self.winners.get(pair.tensor.name, ())
 

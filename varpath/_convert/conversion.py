@@ -134,7 +134,6 @@ class Conversion(metaclass=PublicClass):
                     f"nothing would be loaded: no rule leads from {first_few(list(opened.specs))} "
                     f"to {first_few(list(expected)) or 'a selected leaf'}. See plan()."
                 )
-            opened.check_readable(checked.tensors_needed())
             filled = indexed.path_aliases.spread(checked.pairs)
             refuse_stale_copies(indexed, filled)
             grown = [i for i in resized if is_longer(indexed.leaves[i], sized.leaves[i])]
@@ -276,7 +275,6 @@ class Conversion(metaclass=PublicClass):
         if checked.rule_faults or fatal:
             refuse_by_cause(checked)
         refuse_all(TITLE, checked.rule_faults, fatal, FIXES)
-        opened.check_readable(checked.tensors_needed())
         return make_plan(checked)
 
     @contextlib.contextmanager

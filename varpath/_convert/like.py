@@ -62,7 +62,6 @@ def _refuse_layers_that_differ(like: Source, copied: Iterable[str], stacks: set[
 
 def _digest(source: Source, name: str) -> object:
     """Return what is equal for two tensors if they are. Only one is in memory at a time."""
-    source.check_readable([name])
     return source.specs[name], hashlib.sha256(source.read(name).tobytes()).digest()
 
 

@@ -1,6 +1,7 @@
 """Reading safetensors files: one file, or shards and their index."""
 
 import contextlib
+import functools
 import json
 import os
 import pathlib
@@ -27,7 +28,9 @@ DTYPES = {
     "BF16": "bfloat16",
     "C64": "complex64",
     "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -58,44 +61,74 @@ def _is_still_at(stream: IO[bytes], path: pathlib.Path) -> bool:
 
 def _open_shards(path: pathlib.Path, files: contextlib.ExitStack) -> Source:
     listed = read_index(path) if path.suffix == ".json" else {}
-    shards = dict.fromkeys(listed.values()) or [path]
-    for shard in shards:
-        check_regular(shard)
-    if absent := [shard.name for shard in shards if listed and not shard.is_file()]:
+    paths = list(dict.fromkeys(listed.values())) or [path]
+    for shard_path in paths:
+        check_regular(shard_path)
+    if absent := [shard_path.name for shard_path in paths if not shard_path.is_file()]:
         raise FormatError(f"{path} lists shards that are missing: {first_few(absent)}.")
 
-    specs: dict[str, Spec | None] = {}
-    shard_of: dict[str, tuple[pathlib.Path, Any]] = {}
+    shard_of: dict[str, _Shard] = {}
     header = dict(Packaging().header)
-    for shard in shards:
-        file = files.enter_context(_open_shard(shard))
-        header |= file.metadata() or {}
-        for name in file.keys():  # noqa: SIM118 (It is no dict.)
+    for shard_path in paths:
+        shard = _Shard(shard_path, files)
+        header |= shard.file.metadata() or {}
+        for name in shard.specs:
             if name in shard_of:
-                raise FormatError(f"{name!r} is in both {shard_of[name][0]} and {shard}.")
-            described = file.get_slice(name)
-            dtype = DTYPES.get(described.get_dtype())
-            specs[name] = Spec(tuple(described.get_shape()), jnp.dtype(dtype)) if dtype else None
-            shard_of[name] = (shard, file)
+                raise FormatError(f"{name!r} is in both {shard_of[name].path} and {shard_path}.")
+            shard_of[name] = shard
     if lost := [name for name in listed if name not in shard_of]:
         raise FormatError(f"{path} lists tensors that its shards lack: {first_few(lost)}.")
+    specs = {name: shard.specs[name] for name, shard in shard_of.items()}
+    packaging = _packaging(path, paths[0], header)
+    return Source(specs, lambda name: shard_of[name].read(name), packaging=packaging)
 
-    def read(name: str) -> np.ndarray:
+
+class _Shard:
+    """One open safetensors file."""
+
+    def __init__(self, path: pathlib.Path, files: contextlib.ExitStack) -> None:
+        self.path = path
+        self.file = files.enter_context(_open_shard(path))
+        self.specs = {name: self._spec(name) for name in self.file.keys()}  # noqa: SIM118
+        if any(map(_is_float8, self.specs.values())):
+            self.stream = files.enter_context(path.open("rb"))
+
+    def _spec(self, name: str) -> Spec | None:
+        described = self.file.get_slice(name)
+        dtype = DTYPES.get(described.get_dtype())
+        return Spec(tuple(described.get_shape()), jnp.dtype(dtype)) if dtype else None
+
+    def read(self, name: str) -> np.ndarray:
+        """Return one tensor."""
         from safetensors import SafetensorError
 
-        shard, file = shard_of[name]
+        spec = self.specs[name]
         try:
-            return np.asarray(file.get_tensor(name))
-        except (SafetensorError, AttributeError, TypeError) as error:
-            raise FormatError(f"safetensors cannot read {name!r} in {shard}: {error}.") from None
+            if spec and _is_float8(spec):
+                return self._read_bytes(name).view(spec.dtype).reshape(spec.shape)
+            return np.asarray(self.file.get_tensor(name))
+        except (SafetensorError, AttributeError, TypeError, ValueError) as error:
+            raise FormatError(
+                f"safetensors cannot read {name!r} in {self.path}: {error}."
+            ) from None
 
-    unreadable = {
-        name: f"safetensors cannot read {name!r} in {shard_of[name][0]}, since it gives NumPy no "
-        f"{spec.dtype}. Read the file another way, and pass a mapping of names to arrays."
-        for name, spec in specs.items()
-        if spec and spec.dtype.name.startswith("float8")
-    }
-    return Source(specs, read, unreadable, packaging=_packaging(path, next(iter(shards)), header))
+    def _read_bytes(self, name: str) -> np.ndarray:
+        data_start, header = self._header
+        start, stop = header[name]["data_offsets"]
+        self.stream.seek(data_start + start)
+        return np.frombuffer(self.stream.read(stop - start), np.uint8)
+
+    @functools.cached_property
+    def _header(self) -> tuple[int, dict[str, Any]]:
+        """Where the data starts, and the header, which safetensors has checked already."""
+        self.stream.seek(0)
+        length = int.from_bytes(self.stream.read(8), "little")
+        return 8 + length, json.loads(self.stream.read(length))
+
+
+def _is_float8(spec: Spec | None) -> bool:
+    """Tell whether a tensor has a dtype that safetensors writes, but does not give to NumPy."""
+    return spec is not None and spec.dtype.name.startswith("float8")
 
 
 def _packaging(main: pathlib.Path, shard: pathlib.Path, header: Mapping[str, str]) -> Packaging:

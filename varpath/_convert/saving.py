@@ -120,7 +120,6 @@ class Contents:
         self.twins = twins(like, unloaded, self.tensors)
         for name in copied:
             spec = like.specs[name]
-            like.check_readable([name])
             if spec is None:
                 faults.append(_no_dtype(like, name))
             else:

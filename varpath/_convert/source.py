@@ -1,13 +1,12 @@
 """What a conversion reads from: names and shapes first, then one tensor at a time."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from varpath._convert.rule import without_prefixes
 from varpath._core.compare import Fault, refuse
-from varpath._core.errors import FormatError
 from varpath._core.leaves import Spec
 
 
@@ -26,7 +25,6 @@ class Source(NamedTuple):
 
     specs: dict[str, Spec | None]  # `None` for what is not an array.
     read: Callable[[str], np.ndarray]
-    unreadable: Mapping[str, str] = {}  # The message for each tensor that cannot be read.
     spellings: Mapping[str, str] = {}  # The names that had an optional prefix, with it.
     packaging: Packaging = Packaging()
 
@@ -46,17 +44,6 @@ class Source(NamedTuple):
         return Source(
             {name: self.specs[old] for name, old in spellings.items()},
             lambda name: self.read(spellings[name]),
-            {
-                name: self.unreadable[old]
-                for name, old in spellings.items()
-                if old in self.unreadable
-            },
             spellings,
             self.packaging,
         )
-
-    def check_readable(self, names: Iterable[str]) -> None:
-        """Raise if one of these tensors has a dtype that cannot be read."""
-        for name in names:
-            if name in self.unreadable:
-                raise FormatError(self.unreadable[name])
