@@ -151,3 +151,11 @@ def test_a_load_beside_a_save_gives_one_save_or_an_error(tmp_path, monkeypatch, 
     with pytest.raises(vp.FormatError, match="Load it again"):
         same.load(old, tmp_path)
     zoo.assert_same(same.load(old, tmp_path), new)
+
+
+@pytest.mark.parametrize("shape", [[0, 2**62], [0] * 65])
+def test_a_shape_that_no_array_can_have(tmp_path, shape):
+    header = json.dumps({"a": {"dtype": "F32", "shape": shape, "data_offsets": [0, 0]}}).encode()
+    (tmp_path / "a.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    with pytest.raises(vp.FormatError, match="'a' in .* too many axes"):
+        vp.Conversion([("a", "/a")]).load({"a": np.zeros(0, "float32")}, tmp_path)

@@ -16,6 +16,7 @@ from varpath._convert.source import Packaging, Source
 from varpath._core.dicts import unique_keys
 from varpath._core.errors import FormatError, VarpathError, brief, first_few
 from varpath._core.leaves import Spec
+from varpath._core.limits import MAX_AXES, MAX_EMPTY_EXTENT, empty_extent
 
 MAX_INDEX_BYTES = 2**27
 
@@ -96,7 +97,12 @@ class _Shard:
     def _spec(self, name: str) -> Spec | None:
         described = self.file.get_slice(name)
         dtype = DTYPES.get(described.get_dtype())
-        return Spec(tuple(described.get_shape()), jnp.dtype(dtype)) if dtype else None
+        shape = tuple(described.get_shape())
+        if len(shape) > MAX_AXES or (0 in shape and empty_extent(shape) > MAX_EMPTY_EXTENT):
+            raise FormatError(
+                f"{name!r} in {self.path} has too many axes, or one that is too long."
+            )
+        return Spec(shape, jnp.dtype(dtype)) if dtype else None
 
     def read(self, name: str) -> np.ndarray:
         """Return one tensor."""

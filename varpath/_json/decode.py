@@ -19,18 +19,10 @@ from varpath._core.casting import (
 )
 from varpath._core.errors import FormatError, at, brief, listing
 from varpath._core.leaves import FLOATING, NUMERIC, describe, dtype_kind, is_array, kind_of, spec_of
+from varpath._core.limits import MAX_AXES, MAX_EMPTY_EXTENT, empty_extent
 from varpath._core.nodes import Level, Walk, open_container
 from varpath._core.types import DType, Leaf, Shape, Tree
-from varpath._json.format import (
-    MAX_AXES,
-    MAX_EMPTY_EXTENT,
-    NON_FINITE,
-    TAG,
-    Json,
-    empty_extent,
-    marked_text,
-    stored_dtype,
-)
+from varpath._json.format import NON_FINITE, TAG, Json, marked_text, stored_dtype
 
 _FINAL = frozenset({bool, int, float, type(None)})
 

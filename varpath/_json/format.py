@@ -4,7 +4,6 @@ import codecs
 import json
 import math
 import re
-from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
@@ -22,8 +21,6 @@ NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 MAX_BYTES = 2**30
 MAX_DEPTH = 128  # Of containers. An array is a leaf, whatever its number of axes.
-MAX_AXES = 64  # NumPy's own limit.
-MAX_EMPTY_EXTENT = 2**32
 
 _DTYPE_NAME = re.compile(r"bool|(u?int|b?float|complex)\d+(_e\w+)?")
 
@@ -38,11 +35,6 @@ def stored_dtype(name: object) -> DType | None:
     if isinstance(name, str) and _DTYPE_NAME.fullmatch(name) and hasattr(jnp, name):
         return np.dtype(getattr(jnp, name))
     return None
-
-
-def empty_extent(shape: Iterable[int]) -> int:
-    """Return the size that an empty array would have without its axes of length 0."""
-    return math.prod(filter(None, shape))
 
 
 def too_deep(path: str = "") -> FormatError:
