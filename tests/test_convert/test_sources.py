@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import pickle
 import sys
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors
+import safetensors.numpy
 import zoo
 from safetensors.numpy import save_file
 
@@ -159,3 +161,21 @@ def test_a_shape_that_no_array_can_have(tmp_path, shape):
     (tmp_path / "a.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
     with pytest.raises(vp.FormatError, match="'a' in .* too many axes"):
         vp.Conversion([("a", "/a")]).load({"a": np.zeros(0, "float32")}, tmp_path)
+
+
+@pytest.mark.parametrize("shard", ["model.fp16-0000{}-of-00002", "model-0000{}-of-00002.fp16"])
+def test_an_index_that_names_a_variant(tmp_path, shard):
+    same = vp.Conversion([("{name}", "/{name}")])
+    old, new = ({key: np.full(2, x, "float16") for key in "12"} for x in (0, 1))
+    files = {key: f"{shard.format(key)}.safetensors" for key in old}
+    for key, file in files.items():
+        safetensors.numpy.save_file({key: old[key]}, tmp_path / file)
+    index = tmp_path / "model.safetensors.index.fp16.json"
+    index.write_text(json.dumps({"weight_map": files}))
+    zoo.assert_same(same.load(new, tmp_path), old)
+    same.save(new, tmp_path, like=tmp_path, max_shard_bytes=4)
+    zoo.assert_same(same.load(old, tmp_path), new)
+    assert sorted(os.listdir(tmp_path)) == [
+        *(f"model.fp16-0000{key}-of-00002.safetensors" for key in old),
+        index.name,
+    ]

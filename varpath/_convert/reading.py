@@ -143,13 +143,15 @@ def _packaging(main: pathlib.Path, shard: pathlib.Path, header: Mapping[str, str
     if main.suffix != ".json":
         return Packaging(stem, f"{stem}.safetensors.index.json", header)
     if not numbered:
-        stem = main.name.partition(".")[0]
+        stem = main.name.removesuffix(".json").replace(".safetensors.index", "")
     metadata = _read_document(main).get("metadata")
     return Packaging(stem, main.name, header, metadata if isinstance(metadata, dict) else {})
 
 
 def _main_file(folder: pathlib.Path) -> pathlib.Path:
-    found = sorted(folder.glob("*.safetensors.index.json")) or sorted(folder.glob("*.safetensors"))
+    found = sorted(folder.glob("*.safetensors.index.json"))
+    found = found or sorted(folder.glob("*.safetensors.index.*.json"))
+    found = found or sorted(folder.glob("*.safetensors"))
     if len(found) == 1:
         _check_folder(found[0])
         return found[0]
@@ -165,7 +167,7 @@ def _check_folder(main: pathlib.Path) -> None:
     """Refuse a folder in which the one index, or the one file, may not be the checkpoint."""
     if main.suffix == ".json":
         check_regular(main)
-        single = main.with_name(main.name.removesuffix(".index.json"))
+        single = main.with_name(main.name.partition(".index.")[0])
         if single.exists() and single not in read_index(main).values():
             raise FormatError(
                 f"{main.parent} has {single.name}, and {main.name}, which does not list it. They "
