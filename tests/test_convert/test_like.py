@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import zoo
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -90,3 +91,11 @@ def test_a_part_does_not_replace_the_whole(name, tmp_path):
     zoo.assert_same(BY_NAME.load(old, path), old | {"head": W + 2})
     for tree in (old, new):
         BY_NAME.save(tree, tmp_path / "adapter", where="head")
+
+
+def test_new_layers_are_spelled_and_typed_as_the_old_ones(tmp_path):
+    conversion = vp.Conversion([("h.{layer}.w", "/w")], optional_prefix="model.")
+    like = {f"model.h.{i}.w": np.zeros(2, "float16") for i in range(2)}
+    conversion.save({"w": np.ones((3, 2), "float32")}, tmp_path, like=like)
+    saved = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    zoo.assert_same(saved, {f"model.h.{i}.w": np.ones(2, "float16") for i in range(3)})

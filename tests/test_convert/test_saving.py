@@ -88,10 +88,11 @@ def test_a_shared_variable_accounts_for_a_tensor_that_like_lacks(tmp_path):
 def test_the_errors_come_before_anything_is_written(tmp_path):
     tree, folder = load(ORIGINAL), tmp_path / "model"
     deeper = vp.take(tree, (0, 1, 2, 2), {"w": 0})
+    without_a_layer = {name.replace("1.w", "1.other"): x for name, x in ORIGINAL.items()}
     for call, message in [
         (
-            lambda: CONVERSION.save(deeper, folder, like=ORIGINAL),
-            "(?s)h.3.w: is not in `like`.*without like=",
+            lambda: CONVERSION.save(tree, folder, like=without_a_layer),
+            "(?s)h.1.w: is not in `like`.*without like=",
         ),
         (lambda: CONVERSION.save(tree | {"new": jnp.ones(1)}, folder), "no rule has it"),
         (

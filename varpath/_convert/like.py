@@ -14,6 +14,7 @@ from varpath._convert.source import Source
 from varpath._core.compare import Fault, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import Spec
+from varpath._core.spelling import natural_order
 from varpath._core.types import Tree
 
 
@@ -119,3 +120,20 @@ def twins(like: Source, copied: Iterable[str], exported: Iterable[str]) -> dict[
 
 def _varies(tensor: np.ndarray) -> bool:
     return bool((tensor != tensor.flat[:1]).any())
+
+
+def with_new_layers(like: Source, exported: Iterable[str]) -> Source:
+    """Add the tensors of layers that `like` lacks, spelled and typed as those of its last layer."""
+    known = _layers_of(like.specs)
+    examples: dict[tuple[str, str], str] = {}  # By the stack, and the rest of the name.
+    for name in sorted(like.specs, key=natural_order):
+        for layer, rest in layers_in(name).items():
+            examples[layer.stack, rest] = name
+    specs, spellings = dict(like.specs), dict(like.spellings)
+    for name in exported:
+        for layer, rest in layers_in(name).items():
+            example = examples.get((layer.stack, rest))
+            if example and layer not in known:
+                specs[name] = like.specs[example]
+                spellings[name] = like.spelled(example).removesuffix(example) + name
+    return like._replace(specs=specs, spellings=spellings)

@@ -11,7 +11,7 @@ import numpy as np
 
 from varpath._convert.copying import with_progress
 from varpath._convert.exporting import check_export, export_spec, export_values, first_pair
-from varpath._convert.like import tensors_to_copy, twins
+from varpath._convert.like import tensors_to_copy, twins, with_new_layers
 from varpath._convert.pairing import Rules
 from varpath._convert.processes import gathered, in_every_process
 from varpath._convert.reading import DTYPES
@@ -70,8 +70,9 @@ class Contents:
         self.twins: dict[str, str] = {}  # Copied tensors that equal an exported one in `like`.
         faults = []
         if like is not None:
-            faults += self._leave_out_ties(like, indexed.path_aliases)
-            faults += self._spell_like(like, keeps_floats=dtype is not None)
+            grown = with_new_layers(like, self.tensors)
+            faults += self._leave_out_ties(grown, indexed.path_aliases)
+            faults += self._spell_like(grown, keeps_floats=dtype is not None)
             faults += self._copy_others(like, rules, indexed)
         for entry in self.entries:
             if entry.spec.dtype.name not in DTYPES.values():
