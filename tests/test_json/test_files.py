@@ -229,3 +229,16 @@ def test_batch_dims_give_a_record_for_each_step(file):
             vp.append_jsonl(file, wrong, batch_dims=1)
     vp.append_jsonl(file, np.ones((2, 2)), batch_dims=2)
     assert len(vp.read_jsonl(file)) == 7
+
+
+def test_the_folder_is_synced_after_the_file_is_in_place(tmp_path, monkeypatch):
+    synced = []
+
+    def fsync(descriptor):
+        synced.append(
+            (os.path.samestat(os.fstat(descriptor), tmp_path.stat()), os.listdir(tmp_path))
+        )
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    vp.write_json(tmp_path / "a.json", 1)
+    assert synced[-1] == (True, ["a.json"])

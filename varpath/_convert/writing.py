@@ -22,7 +22,7 @@ from varpath._convert.reading import (
 )
 from varpath._convert.source import Packaging
 from varpath._core.errors import FormatError, MismatchError, VarpathError, first_few
-from varpath._core.files import if_supported
+from varpath._core.files import if_supported, sync
 
 
 def is_one_file(path: pathlib.Path) -> bool:
@@ -88,7 +88,7 @@ class CheckpointWriter:
             safetensors.numpy.save_file(dict(tensors), file, dict(self.packaging.header))
         except safetensors.SafetensorError as error:
             raise OSError(f"cannot write {replaced}: {error}") from None
-        _sync(file)
+        sync(file)
         with if_supported():  # safetensors lets only the owner read its file.
             file.chmod(mode)
         self.shard_of |= dict.fromkeys(tensors, name)
@@ -106,19 +106,19 @@ class CheckpointWriter:
                 metadata["total_parameters"] = self.total_parameters
             index = {"metadata": metadata, "weight_map": self.shard_of}
             (self.staging / index_name).write_text(json.dumps(index, indent=2) + "\n")
-            _sync(self.staging / index_name)
+            sync(self.staging / index_name)
         self.is_replacing = True
         if self.is_folder:
             (self.folder / index_name).unlink(missing_ok=True)
-            _sync(self.folder)
+            sync(self.folder)
         for name in self.names:
             os.replace(self.staging / name, self.folder / name)
         for shard in sorted(self.old - {self.folder / name for name in self.names}):
             shard.unlink(missing_ok=True)
         if has_index:
-            _sync(self.folder)
+            sync(self.folder)
             os.replace(self.staging / index_name, self.folder / index_name)
-        _sync(self.folder)
+        sync(self.folder)
 
 
 def _old_shards(folder: pathlib.Path, packaging: Packaging) -> set[pathlib.Path]:
@@ -143,13 +143,3 @@ def _old_shards(folder: pathlib.Path, packaging: Packaging) -> set[pathlib.Path]
         check_regular(folder / index_name)
         shards.update(x for x in read_index(folder / index_name).values() if is_one_file(x))
     return shards
-
-
-def _sync(path: pathlib.Path) -> None:
-    """Wait until a file, or a folder's list of files, is on the disk."""
-    with if_supported():
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

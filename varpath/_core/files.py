@@ -41,3 +41,13 @@ def local_path(file: str | os.PathLike[str]) -> str:
             "absolute path."
         )
     return os.path.expanduser(name)
+
+
+def sync(path: str | os.PathLike[str]) -> None:
+    """Wait until a file, or a folder's list of files, is on the disk."""
+    with if_supported():
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

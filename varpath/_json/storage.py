@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from varpath._core.errors import FormatError, VarpathError, brief, warn
-from varpath._core.files import if_supported, local_path
+from varpath._core.files import if_supported, local_path, sync
 from varpath._json.format import PEEK, check_start, fresh_line, is_cut_short
 from varpath._json.parse import check_size
 
@@ -81,6 +81,7 @@ class LocalFile:
                 with if_supported():
                     os.fsync(stream.fileno())
             os.replace(temporary, target)
+            sync(os.path.dirname(target))
         except OSError as error:
             raise OSError(error.errno, error.strerror, self.path) from None  # The caller's name.
         finally:
