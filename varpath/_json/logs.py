@@ -15,7 +15,8 @@ from varpath._core.types import T, Tree
 from varpath._json.decode import AsStored
 from varpath._json.documents import errors_naming
 from varpath._json.dump import Default, Style, dump
-from varpath._json.format import MAX_BYTES, Json, is_cut_short, mark_if_cut_short
+from varpath._json.format import MAX_BYTES, Json
+from varpath._json.lines import is_cut_short, mark_if_cut_short
 from varpath._json.load import load_record
 from varpath._json.parse import parse, scan_documents
 from varpath._json.records import records_in

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from varpath._core.errors import FormatError, VarpathError, brief, warn
 from varpath._core.files import if_supported, local_path, sync
-from varpath._json.format import PEEK, check_start, fresh_line, is_cut_short
+from varpath._json.lines import PEEK, check_start, fresh_line, is_cut_short
 from varpath._json.parse import check_size
 
 READ_BYTES = 2**20
