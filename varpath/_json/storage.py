@@ -81,7 +81,8 @@ class LocalFile:
                 with if_supported():
                     os.fsync(stream.fileno())
             os.replace(temporary, target)
-            sync(os.path.dirname(target))
+            with contextlib.suppress(OSError):  # An error would say that the old file is there.
+                sync(os.path.dirname(target))
         except OSError as error:
             raise OSError(error.errno, error.strerror, self.path) from None  # The caller's name.
         finally:
