@@ -242,3 +242,14 @@ def test_the_folder_is_synced_after_the_file_is_in_place(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", fsync)
     vp.write_json(tmp_path / "a.json", 1)
     assert synced[-1] == (True, ["a.json"])
+
+
+@pytest.mark.parametrize(
+    "text", ['\ufeff{\n  "a": 1\n}\n', '[\n{"a":1},\n{"a":2}\n]', '{\r\n"a":1}', "t\n0.1\n", "n\n"]
+)
+def test_a_file_whose_first_line_only_starts_like_a_record_is_left_alone(tmp_path, text):
+    file = tmp_path / "other"
+    file.write_bytes(text.encode())
+    with pytest.raises(vp.FormatError, match="would spoil it"):
+        vp.append_jsonl(file, {"a": 3})
+    assert file.read_bytes() == text.encode()

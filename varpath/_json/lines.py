@@ -1,10 +1,12 @@
 """The two ends of a log: whether a file is one, and what a crash has left of its last line."""
 
 import codecs
+import contextlib
 import json
 import re
 
 from varpath._core.errors import FormatError
+from varpath._json.parse import parse
 
 PEEK = 4096  # How many bytes of each end are looked at.
 
@@ -15,23 +17,28 @@ _OPEN_NUMBER = re.compile(rb"(?:\A|[\r\n])-?\d+(\.\d+)?([eE][+-]?\d+)?\Z")
 
 def check_start(head: bytes) -> None:
     """Refuse to append to a file whose first bytes show that a line would spoil it."""
-    first_line = re.split(rb"[\r\n]", head.removeprefix(codecs.BOM_UTF8).lstrip(), maxsplit=1)[0]
-    first_line = first_line.rstrip(b"\0")  # As a power cut may leave.
-    if re.search(rb"[\0-\x08]", first_line) or not _starts_a_value(first_line):
-        raise FormatError(
-            "this is not UTF-8 JSON Lines, so a record would spoil it. If it is compressed, "
-            "append to a plain file and compress that when the run is over."
-        )
-    if re.match(rb"\s*[\[{]\r?\n[ \t]", head):
-        raise FormatError("this is one indented document, not a log. Use write_json() for it.")
+    for line in head.removeprefix(codecs.BOM_UTF8).splitlines(keepends=True):
+        text = line.strip()
+        if not text:
+            continue
+        if b"\0" in text.rstrip(b"\0"):  # UTF-16, which only the reader of documents takes.
+            raise _not_a_log()
+        with contextlib.suppress(FormatError):
+            parse(text)
+            return
+        # A crash can leave half a record before the first whole one. A column's name such as `t`, or
+        # the bracket that opens a document, is the start of a value too, but then has a line to itself.
+        has_own_line = line.endswith((b"\n", b"\r")) and (text.isalpha() or text == b"[")
+        if has_own_line or not is_cut_short(text):
+            raise _not_a_log()
 
 
-def _starts_a_value(line: bytes) -> bool:
-    try:
-        json.loads(line)
-    except (ValueError, RecursionError):
-        return is_cut_short(line)
-    return True
+def _not_a_log() -> FormatError:
+    return FormatError(
+        "this is not UTF-8 JSON Lines, so a record would spoil it. For one indented document, use "
+        "write_json(). If it is compressed, append to a plain file and compress that when the run "
+        "is over."
+    )
 
 
 def mark_if_cut_short(tail: bytes) -> bytes:
