@@ -1,4 +1,5 @@
 import errno
+import gzip
 import json
 import os
 import random
@@ -205,7 +206,7 @@ def test_an_empty_log_has_no_records(file):
 )
 def test_a_file_that_is_not_json_lines_is_an_error(file, data):
     file.write_bytes(data)
-    with pytest.raises(vp.FormatError, match=r"metrics.json, line \d"):
+    with pytest.raises(vp.FormatError, match=r"metrics.json(, line \d|: this is UTF-16)"):
         vp.read_jsonl(file)
 
 
@@ -253,3 +254,17 @@ def test_a_file_whose_first_line_only_starts_like_a_record_is_left_alone(tmp_pat
     with pytest.raises(vp.FormatError, match="would spoil it"):
         vp.append_jsonl(file, {"a": 3})
     assert file.read_bytes() == text.encode()
+
+
+@pytest.mark.parametrize("read", [vp.read_json, vp.read_jsonl, vp.read_columns])
+def test_a_compressed_or_wide_file_is_told_its_cause_once(tmp_path, read):
+    file, text = tmp_path / "log", '{"a":1}\n{"a":2}\n'
+    causes = {gzip.compress(text.encode()): "gzip. Unpack it first"}
+    if read is not vp.read_json:
+        causes |= {
+            text.encode(name): "UTF-16.* Save it as UTF-8" for name in ("utf-16", "utf-16-be")
+        }
+    for data, cause in causes.items():
+        file.write_bytes(data)
+        with pytest.raises(vp.FormatError, match=f"^[^,]*log: this is .*{cause}.$"):
+            read(file)

@@ -6,7 +6,7 @@ import json
 import re
 
 from varpath._core.errors import FormatError
-from varpath._json.parse import parse
+from varpath._json.parse import parse, refuse_compressed
 
 PEEK = 4096  # How many bytes of each end are looked at.
 
@@ -72,3 +72,12 @@ def is_cut_short(line: bytes) -> bool:
     except (ValueError, RecursionError):
         return False
     return line.endswith(b"\0")
+
+
+def refuse_other_encodings(head: bytes) -> None:
+    """Raise if the start of a file shows that its bytes cannot be split into lines of UTF-8."""
+    refuse_compressed(head)
+    encoding = json.detect_encoding(head)
+    # Zeros that a power cut has left look like a wide encoding, but hold no character.
+    if not encoding.startswith("utf-8") and b"\0" in head.partition(b"\n")[0].strip(b"\0"):
+        raise FormatError(f"this is {encoding.upper()}, and a log is UTF-8. Save it as UTF-8.")

@@ -16,7 +16,7 @@ from varpath._json.decode import AsStored
 from varpath._json.documents import errors_naming
 from varpath._json.dump import Default, Style, dump
 from varpath._json.format import MAX_BYTES, Json
-from varpath._json.lines import is_cut_short, mark_if_cut_short
+from varpath._json.lines import PEEK, is_cut_short, mark_if_cut_short, refuse_other_encodings
 from varpath._json.load import load_record
 from varpath._json.parse import parse, scan_documents
 from varpath._json.records import records_in
@@ -179,7 +179,9 @@ def read_batches(
 def _whole_lines(file: File, chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
     pending: list[bytes] = []
     with errors_naming(file):
-        for chunk in chunks:
+        for number, chunk in enumerate(filter(None, chunks)):
+            if not number:
+                refuse_other_encodings(chunk[:PEEK])
             head, line_break, tail = chunk.rpartition(b"\n")
             if line_break:
                 yield b"".join([*pending, head, line_break]).splitlines()

@@ -11,11 +11,26 @@ from varpath._core.dicts import unique_keys
 from varpath._core.errors import FormatError, brief
 from varpath._json.format import MAX_DEPTH, NON_FINITE, TAG, Json, too_deep
 
+_COMPRESSED = {
+    b"\x1f\x8b": "gzip",
+    b"BZh": "bzip2",
+    b"\xfd7zXZ": "xz",
+    b"\x28\xb5\x2f\xfd": "Zstandard",
+    b"PK\x03\x04": "zip",
+}
+
 
 def check_size(size: int, max_bytes: int) -> None:
     """Refuse input past the caller's limit."""
     if size > max_bytes:
         raise FormatError(f"there are more than {max_bytes:,} bytes. To read on, raise max_bytes.")
+
+
+def refuse_compressed(data: bytes) -> None:
+    """Raise for the start of a compressed file, which is no text in any encoding."""
+    for start, name in _COMPRESSED.items():
+        if data.startswith(start):
+            raise FormatError(f"this is compressed with {name}. Unpack it first.")
 
 
 def parse(data: bytes, first_line: int = 1) -> Json:
@@ -24,6 +39,7 @@ def parse(data: bytes, first_line: int = 1) -> Json:
     orjson is fast, but keeps only the last of two equal keys and rounds integers past 64 bits,
     both silently. Where it may have, or where it refuses, the standard parser decides.
     """
+    refuse_compressed(data)
     try:
         document = orjson.loads(data)
     except orjson.JSONDecodeError:
