@@ -18,7 +18,7 @@ from varpath._json.dump import Default, Style, dump
 from varpath._json.format import MAX_BYTES, Json
 from varpath._json.lines import PEEK, is_cut_short, mark_if_cut_short, refuse_other_encodings
 from varpath._json.load import load_record
-from varpath._json.parse import parse, scan_documents
+from varpath._json.parse import has_room_for_orjson, parse, scan_documents
 from varpath._json.records import records_in
 from varpath._json.storage import File, StorageOptions, append_line, check_file, read_chunks
 
@@ -193,12 +193,15 @@ def _whole_lines(file: File, chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
 
 def _parse_together(lines: list[bytes], numbers: range) -> RecordBatch | None:
     """Parse lines and check them all at once; `None` if any needs the standard parser."""
+    text = b"".join(lines)
+    if not has_room_for_orjson(len(text)):
+        return None
     try:
         documents = list(map(orjson.loads, lines))
         found = scan_documents(documents)
     except (orjson.JSONDecodeError, FormatError):
         return None
-    is_faithful = found.lost_nothing_of(b"".join(lines))
+    is_faithful = found.lost_nothing_of(text)
     return RecordBatch(numbers, documents, found.needs_decoding) if is_faithful else None
 
 

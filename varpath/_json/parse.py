@@ -1,15 +1,20 @@
 """JSON text to plain Python values, with nothing dropped or rounded on the way."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
 import math
 
+import numpy as np
 import orjson
 
 from varpath._core.dicts import unique_keys
 from varpath._core.errors import FormatError, brief
 from varpath._json.format import MAX_DEPTH, NON_FINITE, TAG, Json, too_deep
+
+# orjson's buffer takes about 12 times the text's size, and the objects for `[{},{},...]` 24 times.
+ORJSON_BYTES_PER_BYTE = 40
 
 _COMPRESSED = {
     b"\x1f\x8b": "gzip",
@@ -33,6 +38,20 @@ def refuse_compressed(data: bytes) -> None:
             raise FormatError(f"this is compressed with {name}. Unpack it first.")
 
 
+def has_room_for_orjson(size: int) -> bool:
+    """Tell whether this much text can be given to orjson, which crashes if memory runs out.
+
+    The standard parser is slower, but needs less memory, and raises `MemoryError`.
+    """
+    if size < 2**20:
+        return True
+    try:
+        np.empty(ORJSON_BYTES_PER_BYTE * size, np.uint8)  # It is reserved, and never touched.
+    except MemoryError:
+        return False
+    return True
+
+
 def parse(data: bytes, first_line: int = 1) -> Json:
     """Parse a document that starts on line `first_line` of its file.
 
@@ -40,13 +59,12 @@ def parse(data: bytes, first_line: int = 1) -> Json:
     both silently. Where it may have, or where it refuses, the standard parser decides.
     """
     refuse_compressed(data)
-    try:
-        document = orjson.loads(data)
-    except orjson.JSONDecodeError:
-        pass
-    else:
-        if scan_documents([document]).lost_nothing_of(data):
-            return document
+    if has_room_for_orjson(len(data)):
+        with contextlib.suppress(orjson.JSONDecodeError):
+            document = orjson.loads(data)
+            if scan_documents([document]).lost_nothing_of(data):
+                return document
+            del document
     try:
         # Given bytes, this one call also decodes them, with or without a byte order mark.
         document = json.loads(data, object_pairs_hook=unique_keys, parse_float=_finite)
