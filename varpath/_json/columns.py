@@ -32,6 +32,7 @@ from varpath._select.selectors import SelectorLike, as_selector, optional
 
 NamedValues = tuple[str, np.ndarray, Sequence[Json]]  # A name, some rows, and their values.
 
+MAX_NAME = 1000  # Characters. Each column repeats the keys above it.
 MAX_CELLS = 2**27  # Rows times columns, counting each element of an array: 1 GiB of float64.
 
 
@@ -203,7 +204,8 @@ class _Collector:
     def add(self, batch: RecordBatch) -> None:
         rows = self.count + np.arange(len(batch.documents))
         self.lines = batch.numbers
-        leaves, lists = _leaves_by_name(rows, batch.documents)
+        with errors_naming(self.file):
+            leaves, lists = _leaves_by_name(rows, batch.documents)
         self.choice.update(leaves)
         for name, own_rows, values in leaves:
             if self.choice.is_kept[name]:
@@ -240,7 +242,9 @@ class _Collector:
             if not self.expand:
                 self.cells.setdefault(name, []).append(cells)
                 continue
-            for index in np.ndindex(shape):
+            if not cells.values.size:  # NumPy would list the positions of its other axes first.
+                continue
+            for index in itertools.product(*map(range, shape)):
                 column = Cells(cells.rows, cells.values[(slice(None), *index)])
                 element = "/".join([name, *map(str, index)])
                 self.cells.setdefault(element, []).append(column)
@@ -299,6 +303,11 @@ def _leaves_by_name(
             members = map(dict.values, own) if type(own[0]) is dict else own
             for key, column in zip(form, zip(*members, strict=True), strict=True):
                 inner_name = str(key) if name is None else f"{name}/{str(key).removeprefix('/')}"
+                if len(inner_name) > MAX_NAME:
+                    raise FormatError(
+                        f"the column {brief(inner_name)} has a name of more than {MAX_NAME:,} "
+                        "characters. Use read_jsonl()."
+                    )
                 inner.append((inner_name, own_rows, column))
         pending += reversed(inner)
     return leaves, lists
