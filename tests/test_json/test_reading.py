@@ -321,3 +321,11 @@ def test_documents_with_a_value_replaced_load_or_are_refused(data):
 def test_documents_with_bytes_replaced_load_or_are_refused(start, length, patch):
     text = vp.to_json(SAMPLE).encode()
     loads_or_is_refused(text[:start] + patch + text[start + length :])
+
+
+@pytest.mark.parametrize("template", [0, np.int64(0), np.zeros((), "uint64")])
+def test_a_float_that_may_be_rounded_is_no_int(template):
+    assert vp.from_json("9007199254740991.0", template) == 2**53 - 1
+    assert vp.from_json("9007199254740993", template) == 2**53 + 1
+    with pytest.raises(vp.MismatchError, match="does not fit"):
+        vp.from_json("9007199254740993.0", template)

@@ -175,8 +175,8 @@ def _integers(items: list[Json], shape: list[int], dtype: DType, *, all_ints: bo
     low, high = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
     if not (all_ints and low <= min(items) and max(items) <= high):
         for i, item in enumerate(items):
-            # orjson turns ints past 64 bits into floats, so a float that large may be rounded.
-            whole = type(item) is not float or (item.is_integer() and abs(item) < 2**63)
+            # From 2**53 on, the parser may have rounded the digits to make a float of them.
+            whole = type(item) is not float or (item.is_integer() and abs(item) < 2**53)
             if not (whole and low <= item <= high):
                 raise LossyError(f"{_show(item)}{_place(i, shape)} does not fit {dtype}")
         items = list(map(int, items))
