@@ -228,7 +228,7 @@ def test_everything_that_cannot_be_written_is_listed():
     tree = {
         "f": abs,
         "set": {1},
-        "text": np.array(["a"]),
+        "bytes": np.array([b"a"]),
         "abstract": jax.ShapeDtypeStruct((), "float32"),
         "masked": np.ma.array([1], mask=[True]),
         "m": {"__array__": 1},

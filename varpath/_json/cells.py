@@ -9,6 +9,7 @@ from varpath._core.errors import FormatError
 from varpath._core.leaves import FLOATING, dtype_kind, is_array
 from varpath._core.types import Leaf
 from varpath._json.format import NON_FINITE, Json
+from varpath._json.text_arrays import is_text_array
 
 _EXACT = 2**53  # float64 holds every integer up to here.
 
@@ -44,7 +45,9 @@ def from_arrays(rows: np.ndarray, arrays: Sequence[np.ndarray]) -> list[Cells]:
     found = []
     for own in places.values():
         values = np.stack([arrays[i] for i in own])
-        if not issubclass(values.dtype.type, np.number | np.bool_):
+        if is_text_array(values):
+            values = values.astype(object)
+        elif not issubclass(values.dtype.type, np.number | np.bool_):
             values = values.astype(np.float32 if dtype_kind(values.dtype) == "float" else np.int8)
         found.append(Cells(rows[own], values))
     return found
@@ -69,6 +72,8 @@ def _joined(arrays: list[np.ndarray]) -> np.ndarray:
     if len({array.shape[1:] for array in arrays}) == 1:
         kinds = {dtype_kind(array.dtype) for array in arrays}
         is_one_dtype = len({array.dtype for array in arrays}) == 1
+        if is_one_dtype and arrays[0].ndim > 1:  # Also arrays of text.
+            return np.concatenate(arrays)
         if kinds.isdisjoint(("other", "bool")) or kinds == {"bool"}:
             becomes_float = np.result_type(*{array.dtype for array in arrays}).kind in "fc"
             if is_one_dtype or not becomes_float or all(map(_is_exact_as_float, arrays)):

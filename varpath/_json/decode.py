@@ -22,7 +22,8 @@ from varpath._core.leaves import FLOATING, NUMERIC, describe, dtype_kind, is_arr
 from varpath._core.limits import MAX_AXES, MAX_EMPTY_EXTENT, empty_extent
 from varpath._core.nodes import Level, Walk, open_container
 from varpath._core.types import DType, Leaf, Shape, Tree
-from varpath._json.format import NON_FINITE, TAG, Json, marked_text, stored_dtype
+from varpath._json.format import NON_FINITE, TAG, TEXT_DTYPE, Json, marked_text, stored_dtype
+from varpath._json.text_arrays import is_text_array, text_array
 
 _FINAL = frozenset({bool, int, float, type(None)})
 
@@ -42,9 +43,11 @@ def decode_array(stored: dict[str, Json], like: Leaf = None) -> Leaf:
             f'an array has "{TAG}": true, "dtype", "data", and maybe "shape" or "prng"'
         )
     dtype = stored_dtype(stored["dtype"])
-    if dtype is None:
+    if stored["dtype"] == TEXT_DTYPE:
+        array = text_array(*_flattened(stored["data"]))
+    elif dtype is None:
         raise LossyError(f"{brief(stored['dtype'])} is not the name of a dtype that JAX has")
-    if dtype_kind(dtype) == "complex":
+    elif dtype_kind(dtype) == "complex":
         array = _read_numbers(stored["data"], jnp.finfo(dtype).dtype)
         if array.size and array.shape[-1:] != (2,):
             raise LossyError("each element of a complex array is a pair, [re, im]")
@@ -78,6 +81,16 @@ def decode_plain(stored: Json, like: Leaf, *, cast: bool) -> Leaf:
     if not (is_array(like) or array.ndim):
         return _as_type_of(like, array.item())
     return array.reshape(spec.shape) if _is_empty_form(array, spec.shape) else array
+
+
+def decode_text_array(stored: Json, like: np.ndarray) -> np.ndarray:
+    """Read text in the shape of `like`, or raise `LossyError`. The longest item sets the width."""
+    array = np.asarray(
+        decode_array(stored) if is_tagged(stored) else text_array(*_flattened(stored))
+    )
+    if not is_text_array(array) or array.shape != like.shape:
+        raise LossyError(f"expected text of shape {like.shape}, found {describe(array)}")
+    return array.astype(like.dtype) if like.dtype.kind == "T" else array
 
 
 def _all_below(array: np.ndarray, limit: int) -> bool:
@@ -129,11 +142,7 @@ def _read_numbers(data: Json, dtype: DType, *, cast: bool = False) -> np.ndarray
     shape: list[int] = []
     items = [data]
     while list in (types := set(map(type, items))):
-        if len(types) > 1 or len(set(map(len, items))) > 1:
-            raise LossyError(f"the lists at depth {len(shape)} differ in length")
-        if len(shape) == MAX_AXES:
-            raise LossyError(f"an array has at most {MAX_AXES} axes")
-        shape.append(len(items[0]))
+        _add_axis(shape, items, types)
         if kind == "float" and (packed := _pack_rows(items)) is not None:
             return convert(packed.reshape(shape), dtype)
         items = list(itertools.chain.from_iterable(items))
@@ -155,6 +164,25 @@ def _read_numbers(data: Json, dtype: DType, *, cast: bool = False) -> np.ndarray
     except OverflowError:
         raise LossyError(f"a number is too large for {dtype}") from None
     return convert(wide.reshape(shape), dtype)
+
+
+def _flattened(data: Json) -> tuple[list[Json], list[int]]:
+    """Return the items of nested lists, and their shape."""
+    shape: list[int] = []
+    items = [data]
+    while list in (types := set(map(type, items))):
+        _add_axis(shape, items, types)
+        items = list(itertools.chain.from_iterable(items))
+    return items, shape
+
+
+def _add_axis(shape: list[int], rows: list[Json], types: set[type]) -> None:
+    """Append the length of some rows to a shape, if they are all lists of that length."""
+    if len(types) > 1 or len(set(map(len, rows))) > 1:
+        raise LossyError(f"the lists at depth {len(shape)} differ in length")
+    if len(shape) == MAX_AXES:
+        raise LossyError(f"an array has at most {MAX_AXES} axes")
+    shape.append(len(rows[0]))
 
 
 def _pack_rows(rows: list[list[Json]]) -> np.ndarray | None:

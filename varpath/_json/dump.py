@@ -30,6 +30,7 @@ from varpath._json.format import (
     too_deep,
 )
 from varpath._json.static_fields import is_plain, static_fields
+from varpath._json.text_arrays import is_text_array
 
 Default = Callable[[Leaf], object] | None
 
@@ -101,6 +102,8 @@ def _encode_array(leaf: Leaf, style: Style) -> Json:
         raise LossyError(reason)
     if isinstance(leaf, np.ma.MaskedArray):
         raise LossyError("is a masked array, and would lose its mask; store its filled() values")
+    if is_text_array(leaf):
+        return _encode_text_array(leaf)
     if leaf.dtype == _FLOAT32 and not (leaf.shape or style.tag_scalars):
         # The usual metric. `_write_numbers` takes five times as long.
         scalar = np.asarray(leaf)[()]
@@ -129,6 +132,12 @@ def _encode_array(leaf: Leaf, style: Style) -> Json:
     if is_key:
         tagged["prng"] = str(jax.random.key_impl(leaf))
     return tagged
+
+
+def _encode_text_array(array: np.ndarray) -> Json:
+    check_text("".join(array.ravel().tolist()))
+    tagged = {TAG: True, "dtype": TEXT_DTYPE, "data": array.tolist() if array.size else []}
+    return tagged if array.size else tagged | {"shape": array.shape}
 
 
 @functools.lru_cache(maxsize=256)

@@ -27,6 +27,7 @@ from varpath._json.decode import (
     AsStored,
     decode_enum_path_or_date,
     decode_plain,
+    decode_text_array,
     has_null_member,
     is_enum_path_or_date,
     is_tagged,
@@ -34,6 +35,7 @@ from varpath._json.decode import (
 )
 from varpath._json.format import MAX_DEPTH, Json, marked_text, too_deep
 from varpath._json.static_fields import decode_static, is_plain, static_fields, with_static
+from varpath._json.text_arrays import is_text_array
 from varpath._roles.copies import refuse_stale_copies
 from varpath._roles.optimizers import is_lookahead, is_optax_state
 
@@ -184,6 +186,9 @@ class _Reader(Walk):
         try:
             if template is ... or is_enum_path_or_date(template):
                 return self._without_shape(template, stored, path)
+            if is_text_array(template) and stored is not _ABSENT:
+                self.took_a_value = True
+                return decode_text_array(stored, template)
             self._note(template, stored, path)
         except LossyError as error:
             self.faults.append(Fault("value", path, str(error)))
