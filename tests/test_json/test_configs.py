@@ -64,7 +64,7 @@ def test_a_value_that_does_not_fit_the_type_is_refused(text, like, message):
 
 
 def test_default_takes_the_rest(tmp_path):
-    tree = {"dtype": jnp.dtype("int8"), "set": {np.float32(1)}, "names": np.array(["a"])}
+    tree = {"dtype": jnp.dtype("int8"), "set": {np.float32(1)}, "names": np.array(["a"], object)}
     with pytest.raises(
         vp.FormatError, match="/set: a value of type set has no JSON form.*default="
     ):

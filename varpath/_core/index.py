@@ -11,6 +11,7 @@ from varpath._core.cache import StructureCache
 from varpath._core.compare import refuse
 from varpath._core.errors import FormatError, at
 from varpath._core.leaves import Content, content_of, is_array, non_jax_types
+from varpath._core.limits import MAX_TREE_DEPTH
 from varpath._core.nodes import Level, Walk, is_box_type, open_node
 from varpath._core.sharing import (
     Aliases,
@@ -230,7 +231,8 @@ class Indexer(Walk):
         except RecursionError:
             place = at(prefix(self.latest, 8))
             raise FormatError(
-                f"the tree contains itself, or is nested too deeply, below {place}."
+                f"the tree contains itself, or is nested too deeply, below {place}. "
+                f"The limit is {MAX_TREE_DEPTH} levels."
             ) from None
         return Index(self.paths, self.nodes)
 
@@ -246,7 +248,12 @@ class Indexer(Walk):
 
     def open(self, node: Tree, path: str, depth: int) -> Level | None:
         """Open what JAX opens."""
-        return None if self.is_leaf and self.is_leaf(node) else open_node(node, path)
+        if self.is_leaf and self.is_leaf(node):
+            return None
+        level = open_node(node, path)
+        if level and depth >= MAX_TREE_DEPTH and level.children and not level.is_box:
+            raise RecursionError  # As Python would, a little later.
+        return level
 
     def leaf(self, node: Tree, path: str) -> int:
         """Note a leaf that was not known."""

@@ -98,7 +98,7 @@ def _objects(items: Sequence[object]) -> np.ndarray:
 def with_gaps(cells: Cells, count: int) -> np.ndarray:
     """Return a column of `count` rows, with NaN or `None` in those that have no value."""
     rows, values = cells
-    if values.dtype == object and MarkedText in set(map(type, values.flat)):
+    if values.dtype == object and MarkedText in set(map(type, values.ravel())):
         values = _objects([str(x) if type(x) is MarkedText else x for x in values])
     if len(rows) == count:
         return np.ascontiguousarray(values)
@@ -109,7 +109,7 @@ def with_gaps(cells: Cells, count: int) -> np.ndarray:
     elif kind == "int" and _is_exact_as_float(values):
         column = np.full(shape, np.nan)
     else:
-        is_numeric = kind == "int" or set(map(type, values.flat)) <= {int, float}
+        is_numeric = kind == "int" or set(map(type, values.ravel())) <= {int, float}
         column = np.full(shape, np.nan if is_numeric else None, object)
     column[rows] = values
     return column
@@ -126,7 +126,7 @@ def subset(cells: Cells, kept: np.ndarray) -> Cells:
 def in_dtype_of(sample: Leaf, column: np.ndarray) -> Leaf:
     """Return a value that shows a column's dtype to a selector, given the column's first."""
     if column.dtype == object:
-        return next((item for item in column.flat if isinstance(item, str)), sample)
+        return next((item for item in column.ravel() if isinstance(item, str)), sample)
     if is_array(sample):
         return np.asarray(sample).astype(column.dtype)
-    return column.flat[0].item()
+    return column.ravel()[0].item()

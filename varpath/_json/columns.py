@@ -9,6 +9,8 @@ import numpy as np
 
 from varpath._core.errors import FormatError, NoMatchError, VarpathError, brief, nearest
 from varpath._core.index import Index, IndexedTree, Node
+from varpath._core.leaves import shape_of
+from varpath._core.limits import MAX_AXES
 from varpath._core.placement import to_host
 from varpath._core.spelling import join_path, prefix
 from varpath._core.types import Leaf
@@ -173,7 +175,7 @@ def _one_of_each_kind(values: Sequence[Json]) -> dict[object, Json]:
     found: dict[object, Json] = {}
     for value in values:
         if type(value) is dict:
-            found.setdefault(str(value.get("dtype")), value)
+            found.setdefault(brief(value.get("dtype")), value)
         else:
             found.setdefault(type(NON_FINITE.get(value, value)), value)
     return found
@@ -253,6 +255,8 @@ class _Collector:
     def _array(self, name: str, row: int, stored: Json) -> np.ndarray:
         reader = AsStored()
         array = reader.array(stored, f"/{name}")
+        if len(shape_of(array)) == MAX_AXES:  # A column has one more, for its rows.
+            reader.malformed.append(f"/{name}: in a column it has at most {MAX_AXES - 1} axes")
         if reader.malformed:
             with errors_naming(f"{self.file}, line {self.lines[row - self.count]}"):
                 reader.check()

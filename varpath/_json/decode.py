@@ -76,7 +76,7 @@ def decode_plain(stored: Json, like: Leaf, *, cast: bool) -> Leaf:
     array = _read_numbers(stored, spec.dtype, cast=cast)
     must_be_exact = dtype_kind(spec.dtype) in FLOATING and not cast
     if must_be_exact and not _all_below(array, exact_integers(spec.dtype)):
-        integers = [item for item in np.array(stored, object).flat if type(item) is int]
+        integers = [item for item in _flattened(stored)[0] if type(item) is int]
         refuse_rounded_integers(integers, spec.dtype)
     if not (is_array(like) or array.ndim):
         return _as_type_of(like, array.item())
@@ -286,6 +286,8 @@ class AsStored(Walk):
     def open(self, node: Json, path: str, depth: int) -> Level | None:
         """Open lists, and objects that are not arrays."""
         if type(node) is list:
+            if _FINAL.issuperset(map(type, node)):  # A walk would spell the key of each number.
+                return None
             return Level(range(len(node)), node, list)
         if type(node) is not dict or is_tagged(node):
             return None

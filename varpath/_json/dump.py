@@ -16,7 +16,7 @@ import orjson
 from varpath._core.casting import LossyError
 from varpath._core.errors import FormatError, VarpathError, at, brief, listing
 from varpath._core.leaves import NUMERIC, describe, dtype_kind, is_array, kind_of
-from varpath._core.limits import MAX_EMPTY_EXTENT, empty_extent
+from varpath._core.limits import MAX_AXES, MAX_EMPTY_EXTENT, empty_extent
 from varpath._core.nodes import Level, Walk, is_nnx_internal, open_container
 from varpath._core.placement import private_copy, why_unreadable
 from varpath._core.types import DType, Leaf, Tree
@@ -123,6 +123,8 @@ def _encode_array(leaf: Leaf, style: Style) -> Json:
 
     tagged: dict[str, Json] = {TAG: True, "dtype": name, "data": []}
     if array.size:
+        if is_complex and array.ndim == MAX_AXES:
+            raise LossyError(f"a complex array has at most {MAX_AXES - 1} axes")
         pairs = np.stack([array.real, array.imag], -1) if is_complex else array
         tagged["data"] = _rows(pairs, 1 + is_complex, style)
     elif empty_extent(array.shape) > MAX_EMPTY_EXTENT:
