@@ -3,16 +3,21 @@
 import difflib
 import heapq
 import inspect
+import re
 import warnings
 from collections.abc import Iterable, Sequence
 
 MAX_LISTED = 20
+MAX_KEY = 200  # Characters of one key that are shown.
 
 _LIBRARIES = ("varpath", "jax", "contextlib")
 
 
 class VarpathError(Exception):
     """The base of every error. It is raised itself when an argument is of the wrong kind."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(_printable_lines(x) if isinstance(x, str) else x for x in args))
 
 
 class NoMatchError(VarpathError, LookupError):
@@ -40,20 +45,42 @@ def warn(message: str) -> None:
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, VarpathWarning, stacklevel=level)
+    warnings.warn(_escaped(message), VarpathWarning, stacklevel=level)
 
 
 def listing(title: str, lines: Sequence[str], *fixes: str) -> str:
     """Lay out a message: the title, the first faults, a count of the others, the fixes."""
-    shown = [f"  {line}" for line in lines[:MAX_LISTED]]
+    shown = [f"  {printable(line)}" for line in lines[:MAX_LISTED]]
     if len(lines) > MAX_LISTED:
         shown.append(f"  ... and {len(lines) - MAX_LISTED} more")
     return "\n".join([f"{title}:", *shown, *fixes])
 
 
+def printable(line: str) -> str:
+    """Make a line safe for a terminal, and shorten its very long words. Keys can hold anything."""
+    if len(line) > MAX_KEY:
+        line = re.sub(r"(?<=/)[^/]{500,}|[^/ ]+", lambda word: _shortened(word[0]), line)
+    return _escaped(line)
+
+
+def _printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def _shortened(word: str) -> str:
+    return word if len(word) <= MAX_KEY else f"{word[:60]}...{word[-20:]}"
+
+
+def _escaped(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join(x if x.isprintable() else repr(x)[1:-1] for x in text)
+
+
 def at(path: str) -> str:
     """Name a path in a message, where the empty one would be invisible."""
-    return path or "(root)"
+    keys = [_shortened(key) for key in path.split("/")]
+    return _escaped("/".join(keys)) or "(root)"
 
 
 def brief(value: object) -> str:

@@ -5,6 +5,7 @@ import html
 import itertools
 from collections.abc import Sequence
 
+from varpath._core.errors import printable
 from varpath._core.spelling import prefix
 
 Row = Sequence[str]
@@ -70,7 +71,7 @@ class Table:
             is_open = len(self.rows) <= OPEN_UP_TO or len(members) == len(self.rows)
             pieces.append(
                 f"<details{_OPEN * is_open}>"
-                f'<summary style="padding-left:{2 * (depth - 1)}ch">{html.escape(subtree)} '
+                f'<summary style="padding-left:{2 * (depth - 1)}ch">{html.escape(printable(subtree))} '
                 f'<span class="count">({len(members):,} rows)</span></summary>'
                 f"{self._folds(members, depth + 1)}</details>"
             )
@@ -80,6 +81,7 @@ class Table:
         return f"... and {len(self.rows) - shown:,} more rows; print() shows them all"
 
     def _align(self, rows: Sequence[Row]) -> list[str]:
+        rows = [list(map(printable, row)) for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         aligns = "<" * (len(widths) - self.numeric) + ">" * self.numeric
         formats = [f"{align}{width}" for align, width in zip(aligns, widths, strict=True)]

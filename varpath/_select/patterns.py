@@ -3,7 +3,7 @@
 import functools
 import re
 
-from varpath._core.errors import VarpathError
+from varpath._core.errors import VarpathError, at
 from varpath._core.spelling import unescape
 
 Pattern = str | re.Pattern[str]
@@ -107,7 +107,7 @@ def numbers_in(pattern: Pattern, path: str) -> list[int]:
     texts = regex.findall(path) or regex.findall(unescape(path))
     if not all(text.isdecimal() for text in texts):
         raise VarpathError(
-            f"the group of {text_of(pattern)!r} finds {texts} in {path}, not digits."
+            f"the group of {text_of(pattern)!r} finds {texts} in {at(path)}, not digits."
         )
     return sorted(set(map(int, texts)))
 

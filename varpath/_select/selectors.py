@@ -11,7 +11,7 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeGuard, get_args
 
-from varpath._core.errors import VarpathError, brief
+from varpath._core.errors import VarpathError, at, brief
 from varpath._core.pickling import PublicClass
 from varpath._core.spelling import join_path
 from varpath._core.types import Leaf
@@ -189,7 +189,7 @@ def _select_unless_a_path(keys: tuple[str | int, ...], scope: Scope) -> Selectio
     for path in scope.indexed.index.paths:
         if f"{spelling}/" in f"{path}/":
             raise VarpathError(
-                f"{keys!r} spells part of the path {path}, but a tuple selects what any of its "
+                f"{keys!r} spells part of the path {at(path)}, but a tuple selects what any of its "
                 f"items does. For that path, pass {spelling[1:]!r}. For any of the items, pass "
                 f"the list {list(keys)!r}, or Selector() of it as the key of a dict."
             )

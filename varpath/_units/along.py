@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 
 from varpath._core.compare import Fault, check_batch_dims, refuse
-from varpath._core.errors import MismatchError, VarpathError
+from varpath._core.errors import MismatchError, VarpathError, at
 from varpath._core.index import Index
 from varpath._core.leaves import is_traced
 from varpath._core.types import Array
@@ -146,7 +146,7 @@ def _check_layers(
     last = index.paths[max(layer_of, key=layer_of.__getitem__)]
     raise MismatchError(
         f"{pattern!r} finds {len(present)} layers, numbered {min(present)} to "
-        f"{max(present)} ({last}), but {problem}."
+        f"{max(present)} ({at(last)}), but {problem}."
     )
 
 

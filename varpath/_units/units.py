@@ -109,7 +109,7 @@ class Units(metaclass=PublicClass):
         return f"<units {self.name}>"
 
     def _title(self) -> str:
-        return f"{self.size:,} units, {self.name!r}, batch_dims={self.batch_dims}"
+        return f"{self.size:,} units, '{at(self.name)}', batch_dims={self.batch_dims}"
 
     def __str__(self) -> str:
         return f"{self._title()}\n{self._table().text()}"
