@@ -329,3 +329,14 @@ def test_a_float_that_may_be_rounded_is_no_int(template):
     assert vp.from_json("9007199254740993", template) == 2**53 + 1
     with pytest.raises(vp.MismatchError, match="does not fit"):
         vp.from_json("9007199254740993.0", template)
+
+
+@pytest.mark.parametrize("place", [[], [0.0], None])
+def test_data_with_no_place_is_told_how_to_keep_it(place):
+    text = '{"hist": [0.5, 0.4]}'
+    with pytest.raises(vp.MismatchError, match=r"put \.\.\. in place") as caught:
+        vp.from_json(text, {"hist": place})
+    assert "allow_extra" not in str(caught.value)
+    assert vp.from_json(text, {"hist": ...}) == {"hist": [0.5, 0.4]}
+    with pytest.raises(vp.MismatchError, match=r"put \.\.\. in place"):
+        vp.from_json(text, None)

@@ -39,6 +39,7 @@ from varpath._json.text_arrays import is_text_array
 from varpath._roles.copies import refuse_stale_copies
 from varpath._roles.optimizers import is_lookahead, is_optax_state
 
+_TAKE_ANYTHING = "To take whatever is stored, put ... in place of the template's list or None."
 _ABSENT: Json = object()
 _PLAIN = frozenset({bool, int, float, str})
 
@@ -66,6 +67,9 @@ def load_record(document: Json, template: Tree, options: Options) -> Loaded:
     indexed = index_with_holes(template) if reader.has_shared_boxes else None
     aliases = indexed.path_aliases if indexed else NO_ALIASES
     values, faults = fill(reader.expected, reader.found, options, aliases)
+    for number, fault in enumerate(faults):
+        if fault.kind == "extra" and fault.path in reader.open_ended:
+            faults[number] = fault._replace(fix=_TAKE_ANYTHING)
     refuse("the document does not match the template", reader.faults + faults, OPTION_FIXES)
     if options.allow_missing and reader.expected.keys() - values.keys() and reader.has_optimizer:
         refuse_stale_copies(index_tree(template), values)
@@ -109,6 +113,7 @@ class _Reader(Walk):
         self.expected: dict[str, Leaf] = {}
         self.found: dict[str, Leaf] = {}
         self.ignored: list[str] = []  # The paths that `allow_extra` passed over.
+        self.open_ended: set[str] = set()  # Stored in a list that is too short, or in nothing.
         self.took_a_value = False  # Other than through `found`.
         self.faults: list[Fault] = []
         self.branches: list[_Branch] = []  # Children come before their parent.
@@ -138,6 +143,10 @@ class _Reader(Walk):
             members = {}
             if stored is not None and stored is not _ABSENT:
                 self._extra(stored, path)
+                if template is None:
+                    self.open_ended.add(path)
+        if isinstance(template, list | None):
+            self.open_ended.update(f"{path}/{escape(name)}" for name in members.keys() - names)
         rebuild = level.rebuild
         if type(template) is not dict and (static := static_fields(template, level)):
             members = dict(members)
