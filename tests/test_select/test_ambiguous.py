@@ -59,3 +59,12 @@ def test_a_glob_that_would_select_more_is_refused(glob, use):
 )
 def test_a_star_that_is_no_mistake_is_accepted(pattern, count):
     assert vp.size(HAIKU, where=pattern) == count
+
+
+def test_the_advice_for_a_glob_groups_by_block():
+    params = {f"block_{i}": {"a": 3.0, "b": 4.0} for i in range(2)}
+    with pytest.raises(vp.NoMatchError, match=re.escape("'block_[^/]*'")):
+        vp.group_norms(params, "block_*")
+    assert vp.group_norms(params, "block_[^/]*") == {"/block_0": 5, "/block_1": 5}
+    with pytest.raises(vp.NoMatchError, match=re.escape("'block.*a'")):
+        vp.select(params, "block*a")

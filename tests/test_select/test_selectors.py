@@ -115,7 +115,7 @@ def test_a_typo_suggests_the_key():
     [
         ("conv", r"whole segments.*'conv1'"),
         ("con*", r"glob.*'con\[\^/\]\*'"),
-        ("params/*/kernel", r"glob.*'params/\.\*/kernel'"),
+        ("params/*/kernel", r"glob.*'params/\[\^/\]\*/kernel'"),
         (r"conv1\.kernel", "Did you mean 'conv1/kernel'"),
         ("/conv10", "Did you mean 'conv10'"),
         ("conv10/", "Did you mean 'conv10'"),
@@ -151,7 +151,7 @@ def test_a_tree_that_is_not_one_is_pointed_out():
     ("where", "message"),
     [
         ("*/kernel", "not a valid regex.*glob.*try 'kernel'"),
-        ("**/conv*", r"try 'conv\.\*'"),
+        ("**/conv*", r"try 'conv\[\^/\]\*'"),
         ("conv(", "not a valid regex.*re.escape"),
         (TREE, "not a selector.*tree comes first"),
         (True, "not a selector"),

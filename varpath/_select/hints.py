@@ -14,7 +14,7 @@ def pattern_hint(pattern: Pattern, paths: Sequence[str]) -> str:
     if re.search(r"(?<![.)\]])[*?]", text) and any(
         fnmatch.fnmatchcase(path, f"*{text}*") for path in paths
     ):
-        return glob_hint(text)
+        return glob_hint(text, paths)
     as_segments = _as_segments(text)
     width = as_segments.count("/") + 1
     runs: dict[str, list[str]] = {}

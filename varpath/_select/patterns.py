@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Sequence
 
 from varpath._core.errors import VarpathError, at
 from varpath._core.spelling import unescape
@@ -117,7 +118,11 @@ def as_glob(text: str) -> str:
     return _STAR_AFTER_NAME.sub(r"\1[^/]*", text)
 
 
-def glob_hint(text: str) -> str:
-    """Suggest the regex for a glob."""
-    regex = re.sub(r"\.?\*+", ".*", re.sub(r"\A/?\*+/", "", text)).replace("?", ".")
+def glob_hint(text: str, paths: Sequence[str] = ()) -> str:
+    """Suggest the regex for a glob. A `*` stays within one key, if that matches some path."""
+    glob = re.sub(r"\A/?\*+/", "", text).replace("?", ".")
+    within_keys = re.sub(r"\.?\*+", lambda stars: ".*" if "**" in stars[0] else "[^/]*", glob)
+    across_keys = re.sub(r"\.?\*+", ".*", glob)
+    is_enough = not paths or any(matches(whole_segments(within_keys), path) for path in paths)
+    regex = within_keys if is_enough else across_keys
     return f"It looks like a glob, but patterns are regexes: try {regex!r}."
