@@ -236,3 +236,12 @@ def test_a_sharded_nnx_template_needs_its_mesh():
         vp.transfer(template, [jnp.ones(2)])
     with jax.set_mesh(mesh):
         assert vp.transfer(template, [jnp.ones(2)])[0][...].sharding.spec == jax.P("d")
+
+
+def test_a_rule_that_drops_too_much_is_named():
+    source = {"Dense_1": {"w": 1.0}, "Dense_10": {"w": 10.0}}
+    template = {"Dense_10": {"kernel": 0.0}}
+    with pytest.raises(vp.MismatchError, match=r"(?s)rule \('Dense_1', None\) drops.*'Dense_1/'"):
+        vp.transfer(template, source, rename=[("/w", "/kernel"), ("Dense_1", None)])
+    rename = [("Dense_1/", None), ("/w", "/kernel")]
+    assert vp.transfer(template, source, rename=rename) == {"Dense_10": {"kernel": 10.0}}

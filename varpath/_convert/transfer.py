@@ -97,7 +97,7 @@ def transfer(
     indexed = index_template(template)
     expected = indexed.by_path(some_whole_leaves(where, indexed, LOAD_THEN_RESET))
     source_leaves = index_tree(source).by_path()
-    offered, faults = _by_template_path(source_leaves, indexed, rename, sep)
+    offered, faults, dropped_by = _by_template_path(source_leaves, indexed, rename, sep)
     is_unselected = indexed.index.position.keys() - expected.keys()
     aliases = indexed.path_aliases
     found = {path: leaf for path, leaf in offered.items() if path not in is_unselected}
@@ -109,6 +109,7 @@ def transfer(
     overlap = resize_all(found, indexed, resizable(resize, indexed))
     values, mismatches = fill(expected, found, Options(cast, allow_missing, allow_extra), aliases)
     faults = with_unfilled(faults + mismatches, indexed, values, init)
+    faults = [_blame_rule(fault, dropped_by) for fault in faults]
     unused = [path for path in found if path not in expected]
     refuse_prefix(_TITLE, faults, unused, _advice_on_prefix)
     refuse(_TITLE, faults, _FIXES, unused)
@@ -120,6 +121,18 @@ def transfer(
     return overlap.replace(initialised(indexed, values, overlap.parts, init), values)
 
 
+def _blame_rule(fault: Fault, dropped_by: Mapping[str, str]) -> Fault:
+    """Say so if a leaf is missing because a rule has dropped it."""
+    if fault.kind != "missing" or fault.path not in dropped_by:
+        return fault
+    detail = f"{fault.detail}, which the rule ({dropped_by[fault.path]!r}, None) drops"
+    advice = (
+        "A regex also matches inside a key. If a rule drops too much, end it with a slash, as in "
+        f"'Dense_1/'. {fault.fix or OPTION_FIXES['missing']}"
+    )
+    return fault._replace(detail=detail, fix=advice)
+
+
 def _advice_on_prefix(change: PrefixChange) -> str:
     rule = (f"^{re.escape(change.new)}/", f"{change.old}/")
     return f"Pass {moved_in_python('source', change)} as the source, or add {rule} to rename=[...]."
@@ -127,21 +140,28 @@ def _advice_on_prefix(change: PrefixChange) -> str:
 
 def _by_template_path(
     leaves: Leaves, indexed: IndexedTree[Tree], rename: Iterable[Rename], sep: str | None
-) -> tuple[dict[str, Leaf], list[Fault]]:
-    """Give the source's leaves the paths that they have in the template."""
+) -> tuple[dict[str, Leaf], list[Fault], dict[str, str]]:
+    """Give the source's leaves the paths that they have in the template.
+
+    Also return the regex that has dropped each of the others, by the path that it would have.
+    """
     paths = {path: path for path in leaves}
     if sep is not None:
         template_paths = joined_names(indexed.index.paths, sep)
         paths = {path: join_path(*joined_name(path, sep).split(sep)) for path in leaves}
     origins: dict[str, str] = {}
     faults = []
-    for old, new in _renamed(paths, rename).items():
+    renamed, dropped = _renamed(paths, rename)
+    dropped_by = {}
+    for old, new in renamed.items():
         if sep is not None:  # The template's own keys may have the separator in them.
             new = template_paths.get(joined_name(new, sep), new)
         new = indexed.index.unboxed(new)
-        if origins.setdefault(new, old) != old:
+        if old in dropped:
+            dropped_by[new] = dropped[old]
+        elif origins.setdefault(new, old) != old:
             faults.append(Fault("value", new, f"has two sources, {origins[new]} and {old}"))
-    return {new: leaves[old] for new, old in origins.items()}, faults
+    return {new: leaves[old] for new, old in origins.items()}, faults, dropped_by
 
 
 def _transform(
@@ -165,8 +185,11 @@ def _transform(
     return faults
 
 
-def _renamed(paths: dict[str, str], rules: Iterable[Rename]) -> dict[str, str]:
-    """Map each source path that is not dropped to its new path."""
+def _renamed(
+    paths: dict[str, str], rules: Iterable[Rename]
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Map each source path to its new path, and each that is dropped to the regex that does so."""
+    dropped: dict[str, str] = {}
     current = dict(paths)
     unmatched: list[str] = []
     for rule in rules.items() if isinstance(rules, Mapping) else rules:
@@ -181,15 +204,15 @@ def _renamed(paths: dict[str, str], rules: Iterable[Rename]) -> dict[str, str]:
                 "To fill several leaves from one, use a Conversion."
             )
         hits = [old for old, new in current.items() if regex.search(new)]
-        if not hits:
-            now = list(current.values())
+        if all(old in dropped for old in hits):
+            now = [new for old, new in current.items() if old not in dropped]
             close = nearest(regex.pattern, now, 3) if len(unmatched) < MAX_LISTED else []
             unmatched.append(
                 f"{regex.pattern!r}; the paths by then include {first_few(close or now)}"
             )
         for old in hits:
             if replacement is None:
-                del current[old]
+                dropped.setdefault(old, regex.pattern)
                 continue
             try:
                 current[old] = regex.sub(replacement, current[old])
@@ -200,4 +223,4 @@ def _renamed(paths: dict[str, str], rules: Iterable[Rename]) -> dict[str, str]:
         raise NoMatchError(
             listing("these rename rules match no path of the source", unmatched, fix)
         )
-    return current
+    return current, dropped
