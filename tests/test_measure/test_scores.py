@@ -3,6 +3,7 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import networks
 import numpy as np
 import pytest
 import zoo
@@ -62,3 +63,15 @@ def test_the_advice_on_slots_works():
         vp.l2_norm(state, keep={"body": -1})
     scores = vp.l2_norm(state, keep={"body": -1}, where=vp.weights)
     zoo.assert_same(scores, vp.l2_norm(state.params, keep={"body": -1}))
+
+
+def test_gradients_for_each_example():
+    params, x = networks.members(), networks.inputs(5, 4)
+    (hidden,) = vp.find_units(networks.two_layers, params, x).values()
+    grads = jax.vmap(jax.grad(lambda p, x: networks.two_layers(p, x).sum()), (None, 0))(params, x)
+    up, bias, down = (np.float64(grads[key]) ** 2 for key in ("up", "bias", "down"))
+    scores = vp.l2_norm(grads, keep=hidden, batch_dims=1)
+    np.testing.assert_allclose(scores, np.sqrt(up.sum(1) + bias + down.sum(2)), rtol=1e-5)
+    assert vp.unit_matrix(grads, hidden, batch_dims=1).shape == (5, 6, 9)
+    with pytest.raises(vp.MismatchError, match="other shapes"):
+        vp.l2_norm(grads, keep=hidden)

@@ -47,7 +47,7 @@ def unit_matrix(
                [2., 4., 6.]], dtype=float32)
     """
     indexed = index_tree(tree)
-    group, kept = scored(indexed, find_groups(0, indexed, where=where), axes)
+    group, kept = scored(indexed, find_groups(0, indexed, where=where), axes, batch_dims)
     kept = kept or {}
     paths = indexed.index.paths
     used = sorted(kept.keys() & group.positions, key=paths.__getitem__)

@@ -59,7 +59,7 @@ def l2_norm(
     """
     indexed = index_tree(tree)
     group = one_group(where, indexed, fixed_shape=bool(batch_dims or keep))
-    group, kept = scored(indexed, group, keep)
+    group, kept = scored(indexed, group, keep, batch_dims)
     if kept is not None:
         group = group._replace(members=(tuple(i for i in group.members[0] if i in kept),))
     measure = Measure(_norm, bool(squared))
@@ -117,7 +117,7 @@ def group_norms(
     found = find_groups(
         groups, indexed, fixed_shape=bool(batch_dims or keep), where=where, default=default
     )
-    found, kept = scored(indexed, found, keep)
+    found, kept = scored(indexed, found, keep, batch_dims)
     norms = measure_groups(Measure(_norm, bool(squared)), indexed, found, kept, batch_dims)
     return by_name(found, groups, norms, lambda number: _zero(indexed, found.members[number]))
 
@@ -175,7 +175,7 @@ def group_cosines(
         groups, indexed, fixed_shape=bool(batch_dims or keep), where=where, default=default
     )
     other = _counterparts(indexed, found, index_tree(b))
-    found, kept = scored(indexed, found, keep)
+    found, kept = scored(indexed, found, keep, batch_dims)
     results = measure_groups(Measure(_cosine), indexed, found, kept, batch_dims, other)
 
     def empty(number: int) -> jax.Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from varpath._core.compare import check_batch_dims
 from varpath._core.errors import MismatchError, first_few
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import FLOATING, kind_of
@@ -15,12 +16,13 @@ from varpath._units.units import Units
 
 
 def scored(
-    indexed: IndexedTree[Tree], groups: Groups, keep: AxesLike | None
+    indexed: IndexedTree[Tree], groups: Groups, keep: AxesLike | None, batch_dims: int
 ) -> tuple[Groups, LeafSpans | None]:
     """Evaluate `keep`, and take the running statistics out of each group that has weights."""
     if keep is None:
         return groups, None
-    spans = checked_axes(indexed, keep).spans
+    check_batch_dims(batch_dims)
+    spans = checked_axes(indexed, keep, batch_dims).spans
     statistics = model_state(indexed.index) & spans.keys()
     if not isinstance(keep, Units):
         # A statistic has its channels last. An earlier axis counts layers, which are no units.

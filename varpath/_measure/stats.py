@@ -76,7 +76,7 @@ def group_stats(
     )
     if {"min", "max"} & {*names}:
         _refuse_complex(indexed, found)
-    found, kept = scored(indexed, found, keep)
+    found, kept = scored(indexed, found, keep, batch_dims)
     results = measure_groups(Measure(_compute, names), indexed, found, kept, batch_dims)
 
     def empty(number: int) -> tuple[jax.Array, ...]:

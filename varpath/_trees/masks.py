@@ -182,7 +182,7 @@ def _stacked_numbers(
     indexed: IndexedTree[Tree], axes: AxesLike, default: Any
 ) -> dict[int, jax.Array]:
     numbers, faults = {}, []
-    for i, spans in checked_axes(indexed, axes).spans.items():
+    for i, spans in checked_axes(indexed, axes, batch_dims=0).spans.items():
         path = indexed.index.paths[i]
         if len(by_axis(spans)) > 1:
             faults.append(Fault("value", path, "is named along several axes"))

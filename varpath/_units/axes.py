@@ -128,6 +128,7 @@ def find_axes(
     *,
     with_slots: bool = False,
     needs_all: bool = True,
+    batch_dims: int = 0,
 ) -> tuple[UnitAxes, list[Fault]]:
     """Evaluate `axes` on a tree. Return the spans that fit, and the faults of the others.
 
@@ -136,7 +137,7 @@ def find_axes(
     """
     named: LeafAxes = {}
     if isinstance(axes, Units):
-        named.update(spans_in_tree(axes, indexed, needs_all=needs_all))
+        named.update(spans_in_tree(axes, indexed, needs_all=needs_all, batch_dims=batch_dims))
         if not named:
             return UnitAxes({}, axes.size), []
     else:
@@ -155,10 +156,12 @@ def find_axes(
     return found, faults + axis_faults
 
 
-def checked_axes(indexed: IndexedTree[Tree], axes: AxesLike) -> UnitAxes:
+def checked_axes(indexed: IndexedTree[Tree], axes: AxesLike, batch_dims: int) -> UnitAxes:
     """Evaluate `axes` on a tree, or raise. Of a `Units`, the leaves that are present count."""
     select = functools.partial(resolve_some, indexed=indexed)
-    found, faults = find_axes(indexed, find_states(indexed), axes, select, needs_all=False)
+    found, faults = find_axes(
+        indexed, find_states(indexed), axes, select, needs_all=False, batch_dims=batch_dims
+    )
     refuse("these axes do not count the same units", faults, AXIS_FIXES)
     return found
 

@@ -173,9 +173,12 @@ def check_use(units: Units, batch_dims: int, *, is_cut: bool) -> None:
 
 
 def spans_in_tree(
-    units: Units, indexed: IndexedTree[Tree], *, needs_all: bool
+    units: Units, indexed: IndexedTree[Tree], *, needs_all: bool, batch_dims: int = 0
 ) -> dict[int, tuple[Span, ...]]:
-    """Return a set's spans in a tree, by the position of their leaf."""
+    """Return a set's spans in a tree, by the position of their leaf.
+
+    The leaves may have up to `batch_dims` more leading axes, as gradients for each example do.
+    """
     position = indexed.index.position
     missing = [path for path in units.paths if path not in position]
     if missing and (needs_all or len(missing) == len(units.paths)):
@@ -184,7 +187,12 @@ def spans_in_tree(
     spans: dict[int, tuple[Span, ...]] = {}
     faults = []
     for place in (place for place in units._places if place.path in position):
-        i, span = position[place.path], place.span
+        i = position[place.path]
+        extra = len(shape_of(indexed.leaves[i])) - place.ndim
+        if 0 < extra <= batch_dims:
+            shifted = place.span._replace(axis=place.span.axis + extra)
+            place = place._replace(ndim=place.ndim + extra, span=shifted)
+        span = place.span
         spans[i] = (*spans.get(i, ()), span)
         if not place.fits(indexed.leaves[i]):
             expected = f"{place.ndim} axes, with {span.length} positions on axis {span.axis}"
