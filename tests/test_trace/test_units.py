@@ -464,3 +464,10 @@ def test_an_unread_array_is_refused_beside_its_like_but_not_in_another_layer():
 
 def test_a_size_is_an_int():
     assert {type(units.size) for units in found("shortcut_that_pads_channels")[0].values()} == {int}
+
+
+def test_two_sets_of_the_same_size_are_told_apart():
+    table = vp.find_units(lambda p: (p["q"].reshape(3, 3) @ p["k"]).sum(), weights(q=(9,), k=(3,)))
+    with pytest.raises(vp.MismatchError, match=r"(?s)#0.*3 for each unit.*#1.*/k:0") as caught:
+        table.find("q", 0)
+    assert "size=" not in str(caught.value)

@@ -31,7 +31,7 @@ from varpath._core.types import Leaf, Shape, Tree
 from varpath._select.resolve import whole_leaves
 from varpath._select.selectors import SelectorLike
 from varpath._units.spans import by_axis
-from varpath._units.units import Units, places_of, spans_in_tree
+from varpath._units.units import Units, describe_place, places_of, spans_in_tree
 
 
 class _UnknownSetError(NoMatchError, KeyError):
@@ -100,9 +100,7 @@ class UnitTable(Mapping[str, Units], metaclass=PublicClass):
                 raise NoMatchError(self._why_none(path, axis % ndim, size))
             found |= fitting
         if len(found) > 1:
-            lines = [f"{name!r}: {units.size:,} units" for name, units in found.items()]
-            fix = "Pick one by its name, with table[name], or by its number of units, with size=..."
-            raise MismatchError(listing(f"there are {len(found)} sets on axis {axis}", lines, fix))
+            raise MismatchError(_several_sets(found, axis))
         return next(iter(found.values()))
 
     def _read_paths(self, where: SelectorLike) -> list[str]:
@@ -209,6 +207,20 @@ class UnitTable(Mapping[str, Units], metaclass=PublicClass):
             jax.ShapeDtypeStruct(*spec) if spec else None for spec in state["leaves"].values()
         ]
         self._indexed = IndexedTree(None, leaves, None, Index(state["leaves"], nodes))
+
+
+def _several_sets(found: Mapping[str, Units], axis: int) -> str:
+    """List sets, each with the places that the others lack."""
+    places = {name: {describe_place(x) for x in places_of(units)} for name, units in found.items()}
+    shared = set.intersection(*places.values())
+    lines = []
+    for name, units in found.items():
+        different = sorted(places[name] - shared)
+        lines.append(f"{name!r}: {units.size:,} units, at {first_few(different)}")
+    advice = "Pick one by its name, with table[name]."
+    if len({units.size for units in found.values()}) == len(found):
+        advice += " Or pick it by its number of units, with size=..."
+    return listing(f"there are {len(found)} sets on axis {axis}", lines, advice)
 
 
 def _described(leaf: Leaf) -> tuple[Shape, str] | None:

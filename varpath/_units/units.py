@@ -152,6 +152,11 @@ def _layout(span: Span) -> str:
     return ", ".join(steps) or "all"
 
 
+def describe_place(place: Place) -> str:
+    """Say where some units lie, for a message."""
+    return f"{place.path}:{place.span.axis} ({_layout(place.span)})"
+
+
 def places_of(units: Units) -> tuple[Place, ...]:
     """Return the spans of a set, with their paths."""
     return units._places
