@@ -189,3 +189,11 @@ def test_keys_and_weak_types_share_one_program():
 def test_arrays_of_text_and_objects():
     tree = [np.array(["a", "bc"]), np.array([None, "x"])]
     assert [leaf.tolist() for leaf in vp.take(tree, [1], {None: 0})] == [["bc"], ["x"]]
+
+
+def test_a_regex_is_refused_and_the_advice_works():
+    tree, regex = {f"block_{i}": np.full(2, i) for i in range(4)}, r"block_(\d+)"
+    with pytest.raises(vp.VarpathError, match="stack"):
+        vp.take(tree, [0, 3], regex)
+    assert vp.take(vp.stack(tree, regex, "all"), [0, 3], {"all": 0})["all"][:, 0].tolist() == [0, 3]
+    assert list(vp.to_dict(vp.select(tree, vp.along([0, 3], regex)))) == ["block_0", "block_3"]

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import numbers
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -105,6 +106,11 @@ def parse_axes(axes: object) -> dict[Selector, tuple[Axis, ...]]:
     """Check `{where: axis}`, and return it with selectors and tuples of `Axis`."""
     if isinstance(axes, UnitTable):
         raise VarpathError("pass one set of the table: table[name] or table.find(where, axis).")
+    if isinstance(axes, str | re.Pattern):
+        raise VarpathError(
+            "only along() takes a regex for numbered layers. Here, stack() them first and pass "
+            "{name: 0}. To leave some out, use select(tree, along(indices, regex))."
+        )
     if not (isinstance(axes, Mapping) and axes):
         raise VarpathError(f"axes are given as {{where: axis}} or as Units, not {brief(axes)}.")
     parsed: dict[Selector, tuple[Axis, ...]] = {}
