@@ -1,3 +1,5 @@
+import re
+
 import equinox as eqx
 import flax
 import jax
@@ -152,3 +154,12 @@ def test_the_freezing_recipe_leaves_an_equinox_models_body_bit_identical():
     updates, _ = tx.update(model, tx.init(model), model)
     changed = vp.diff(model, optax.apply_updates(model, updates))
     assert changed.value == ("/layers/1/weight", "/layers/1/bias")
+
+
+def test_an_error_of_the_function_names_the_leaf():
+    model = {"backbone": eqx.nn.MLP(2, 2, 2, 1, key=jax.random.key(0))}
+    with pytest.raises(TypeError) as caught:
+        vp.tree_map(lambda w: w / 2, model, where="backbone")
+    assert re.search("/backbone/activation.*vp.weights", caught.value.__notes__[0])
+    halved = vp.tree_map(lambda w: w / 2, model, where=vp.weights & "backbone")
+    assert zoo.norm64(halved) == pytest.approx(zoo.norm64(model) / 2)

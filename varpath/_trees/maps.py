@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from varpath._core.compare import Fault, compare_paths, differences, refuse
-from varpath._core.errors import VarpathError, brief
+from varpath._core.errors import VarpathError, at, brief
 from varpath._core.index import IndexedTree, index_tree
-from varpath._core.leaves import describe
+from varpath._core.leaves import FLOATING, describe, kind_of
 from varpath._core.types import IsLeaf, Leaf, T, Tree
 from varpath._select.resolve import resolve
 from varpath._select.selection import Selection
@@ -84,8 +84,12 @@ def _map(
         chosen = [i for i in chosen if not _repeats_a_call(columns, i, indexed.aliases.first(i))]
     results = map(f, *[[column[i] for i in chosen] for column in columns])
     leaves = list(indexed.leaves)
-    for i, result in zip(chosen, results, strict=True):
-        leaves[i] = result
+    try:
+        for i in chosen:
+            leaves[i] = next(results)
+    except Exception as error:
+        error.add_note(_note_on_leaf(indexed, i))
+        raise
     if indexed.aliases:
         for i, result in indexed.aliases.spread({i: leaves[i] for i in chosen}).items():
             leaves[i] = result
@@ -93,6 +97,14 @@ def _map(
         _check_kept_form(indexed, selection, leaves)
         return selection.replace(indexed, {indexed.index.paths[i]: leaves[i] for i in chosen})
     return indexed.rebuild(leaves)
+
+
+def _note_on_leaf(indexed: IndexedTree[Tree], position: int) -> str:
+    leaf = indexed.leaves[position]
+    note = f"The function was called on {at(indexed.index.paths[position])}, {describe(leaf)}."
+    if kind_of(leaf) not in FLOATING:
+        note += " To change only the weights, pass where=vp.weights, or vp.weights & your selector."
+    return note
 
 
 def _repeats_a_call(columns: list[Sequence[Leaf]], position: int, first: int) -> bool:
