@@ -98,6 +98,8 @@ def test_type_checkers_see_the_input_type_come_back(tmp_path):
         "assert_type(vp.read_jsonl('a.jsonl', State()), list[State])\n"
         "assert_type(vp.from_json('{}'), Any)\n"
         "assert_type(vp.FlatView(State()).slices, dict[str, slice])\n"
+        "assert_type(vp.take(State(), [0, 2], {'w': 0}), State)\n"
+        "assert_type(vp.along(range(4), {'w': 0}), vp.Selector)\n"
         "vp.select(State(), 3)  # type: ignore[arg-type]\n"
     )
     assert zoo.python("-m", "mypy", program, cwd=zoo.ROOT).startswith("Success")

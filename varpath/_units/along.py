@@ -11,21 +11,20 @@ from varpath._core.compare import Fault, check_batch_dims, refuse
 from varpath._core.errors import MismatchError, VarpathError, at
 from varpath._core.index import Index
 from varpath._core.leaves import is_traced
-from varpath._core.types import Array
 from varpath._roles.states import find_states
 from varpath._select.matchers import Regex, Scope
 from varpath._select.patterns import Pattern, numbered, numbers_in
 from varpath._select.selection import Part, Selection
 from varpath._select.selectors import Selector, as_selector, build, evaluate
 from varpath._units.axes import AXIS_FIXES, AxesLike, Axis, find_axes, parse_axes
-from varpath._units.indices import Indices
+from varpath._units.indices import Indices, IndicesLike
 from varpath._units.spans import by_axis
 from varpath._units.unit_table import UnitTable, chosen_sets
 from varpath._units.units import Units, check_use
 
 
 def along(
-    indices: Array | Mapping[str, Array],
+    indices: IndicesLike | Mapping[str, IndicesLike],
     axes: AxesLike | UnitTable | Pattern,
     *,
     batch_dims: int = 0,

@@ -1,7 +1,8 @@
 """The units that a user chooses, as ints or bools, for a whole leaf or for each layer in it."""
 
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, is_traced, shape_of
 from varpath._core.types import Array, Tree
 from varpath._units.axes import UnitAxes, span_fault
+
+IndicesLike: TypeAlias = Array | Sequence[int] | Sequence["IndicesLike"]  # Bools are ints too.
 
 _SAME_BATCH = "With batch_dims, name only leaves whose leading axes count the layers or members."
 

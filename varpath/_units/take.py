@@ -20,7 +20,7 @@ from varpath._roles.states import Optimizers, OptimizerStates, find_states
 from varpath._select.resolve import resolve_some
 from varpath._units.axes import AXIS_FIXES, AxesLike, LeafSpans, find_axes
 from varpath._units.cutting import Cuts, cut_leaves
-from varpath._units.indices import Indices
+from varpath._units.indices import Indices, IndicesLike
 from varpath._units.mirrors import refuse_mirrors
 from varpath._units.spans import Span, cut_positions
 from varpath._units.unit_table import UnitTable, chosen_sets
@@ -32,7 +32,7 @@ _TITLE = "cannot take these units"
 def take(
     tree: T,
     /,
-    indices: Array | Mapping[str, Array],
+    indices: IndicesLike | Mapping[str, IndicesLike],
     axes: AxesLike | UnitTable,
     *,
     optimizers: Optimizers = None,
