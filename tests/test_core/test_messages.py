@@ -1,5 +1,7 @@
 """What a key can do to a table or a message."""
 
+import pickle
+
 import jax.numpy as jnp
 import pytest
 
@@ -39,3 +41,23 @@ def test_a_key_cannot_change_the_terminal_or_add_a_line(key):
         assert text.replace("\n", "").isprintable(), text
         assert text.count("\n") == plain.count("\n"), text
         assert len(text) < len(plain) + 2000, text[:300]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: vp.find_units(jnp.sum, jnp.ones(2))["x"],
+        lambda: vp.assert_close([1.0], [2.0]),
+        lambda: vp.assign({"a": 1, "b": 2}, [("a", 1), ("a", 2)], default=0),
+        lambda: vp.from_json("{"),
+    ],
+)
+def test_a_pickled_error_names_no_private_module(call):
+    with pytest.raises(vp.VarpathError) as caught:
+        call()
+    error = copy = caught.value
+    for _ in range(2):
+        data = pickle.dumps(copy)
+        copy = pickle.loads(data)
+        assert b"varpath._" not in data
+        assert (str(copy), type(copy).__bases__) == (str(error), type(error).__bases__)

@@ -3,9 +3,11 @@
 import difflib
 import heapq
 import inspect
+import operator
 import re
 import warnings
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 MAX_LISTED = 20
 MAX_KEY = 200  # Characters of one key that are shown.
@@ -13,11 +15,33 @@ MAX_KEY = 200  # Characters of one key that are shown.
 _LIBRARIES = ("varpath", "jax", "contextlib")
 
 
+_PUBLIC = ("VarpathError", "NoMatchError", "MismatchError", "FormatError")
+
+
+class _JoinedClass:
+    """Is pickled as a new class with the same bases, so that it does not name its module."""
+
+    def __init__(self, cls: type) -> None:
+        self.cls = cls
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        members = {"__module__": "varpath", "__str__": Exception.__str__}
+        return type, (self.cls.__name__.lstrip("_"), self.cls.__bases__, members)
+
+
 class VarpathError(Exception):
     """The base of every error. It is raised itself when an argument is of the wrong kind."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(_printable_lines(x) if isinstance(x, str) else x for x in args))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        cls = type(self)
+        # A few errors are of two classes at once. The class that joins them has no public name.
+        is_private = cls.__module__.partition(".")[0] == "varpath" and cls.__name__ not in _PUBLIC
+        if not is_private:
+            return cls, self.args, vars(self)
+        return operator.call, (_JoinedClass(cls), *self.args), vars(self)
 
 
 class NoMatchError(VarpathError, LookupError):
