@@ -4,6 +4,7 @@ import gc
 import tracemalloc
 import weakref
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -79,3 +80,31 @@ def test_diff_needs_little_memory_beside_its_arrays(dtype):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < a.nbytes
+
+
+class WithArray(nn.Module):
+    table: object
+    notes: object = None
+
+    def __call__(self, x):
+        return x
+
+
+def test_the_array_in_the_module_of_an_apply_fn_is_freed():
+    table = jnp.arange(3.0)
+    alive = weakref.ref(table)
+    vp.size(zoo.Keyless(1.0, meta=WithArray(table).apply))
+    del table
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_large_object_that_holds_an_array_is_searched_once(monkeypatch):
+    notes = {i: [i] for i in range(1000)}
+    tree = zoo.Keyless(1.0, meta=WithArray([[[[jnp.ones(1)]]]], notes).apply)
+    vp.size(tree)
+    opened = []
+    get_referents = gc.get_referents
+    monkeypatch.setattr(gc, "get_referents", lambda x: opened.append(x) or get_referents(x))
+    assert vp.size(tree) == 1
+    assert len(opened) < 10

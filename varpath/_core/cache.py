@@ -1,9 +1,11 @@
 """A cache keyed on tree structures, which keeps no array alive."""
 
 import collections
+import contextlib
 import gc
 import threading
 import types
+import weakref
 from collections.abc import Hashable
 from typing import Generic
 
@@ -17,6 +19,9 @@ MAX_PER_KEY = 16
 
 # These stay alive whatever we do. Every treedef refers to JAX's registry of node types.
 _PERMANENT = (type, types.ModuleType, type(jax.tree_util.default_registry))
+
+_ARRAYS = (jax.Array, jax.core.Tracer, np.ndarray)
+_HOLDERS: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()  # By id.
 
 
 def same_structure(a: TreeDef, b: TreeDef) -> bool:
@@ -73,19 +78,35 @@ def _reaches_an_array(treedef: TreeDef) -> bool:
     lie in a closure, a bound method, a partial or a class with slots, and the garbage collector's
     `get_referents` is the only public call that sees into all of those.
     """
-    pending, seen = [treedef], {}
+    pending = collections.deque([treedef])
+    holder_of: dict[int, object] = {id(treedef): None}
     while pending:
-        thing = pending.pop()
-        cls = type(thing)
-        if id(thing) in seen or issubclass(cls, _PERMANENT):
-            continue
-        seen[id(thing)] = thing
-        if issubclass(cls, jax.Array | jax.core.Tracer | np.ndarray):
-            return True
-        if cls is types.FunctionType:  # Not its globals, which are permanent too.
-            pending += [thing.__closure__, thing.__defaults__, thing.__kwdefaults__]
-        elif callable(thing) and "__wrapped__" in getattr(thing, "__dict__", ()):
-            pending.append(thing.__wrapped__)  # Past a jitted function, not into JAX's caches.
-        else:
-            pending += [x for x in gc.get_referents(thing) if type(x) is not str]  # Most are keys.
+        thing = pending.popleft()
+        for part in _parts_of(thing):
+            if id(part) in holder_of or issubclass(type(part), _PERMANENT):
+                continue
+            holder_of[id(part)] = thing
+            if issubclass(type(part), _ARRAYS) or id(part) in _HOLDERS:
+                _remember_holders(thing, holder_of)
+                return True
+            pending.append(part)
     return False
+
+
+def _parts_of(thing: object) -> list[object]:
+    if isinstance(thing, types.FunctionType):  # Not its globals, which are permanent too.
+        return [thing.__closure__, thing.__defaults__, thing.__kwdefaults__]
+    # A bound method shows the attributes of its function, but also holds its object.
+    is_wrapper = callable(thing) and not isinstance(thing, types.MethodType)
+    attributes = getattr(thing, "__dict__", {}) if is_wrapper else {}
+    if "__wrapped__" in attributes:
+        return [attributes["__wrapped__"]]  # Past a jitted function, not into JAX's caches.
+    return [part for part in gc.get_referents(thing) if type(part) is not str]  # Most are keys.
+
+
+def _remember_holders(thing: object, holder_of: dict[int, object]) -> None:
+    """Note the objects that lead to an array, so that the next search stops at the first."""
+    while thing is not None:
+        with contextlib.suppress(TypeError):  # A dict or a tuple has no weak references.
+            _HOLDERS[id(thing)] = thing
+        thing = holder_of[id(thing)]
