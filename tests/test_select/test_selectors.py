@@ -230,3 +230,22 @@ def test_a_long_chain_of_selectors_needs_no_recursion(join, count):
     assert vp.size(tree, where=where) == count
     assert {where: 1}[pickle.loads(pickle.dumps(where))] == 1
     assert repr(where).count("exact") == 3000
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "b7/(kernel|bias)",
+        "(?:b7|b8)/bias",
+        "b7/(kernel)?.*",
+        "(b7|b1)0?/bias",
+        r"b(7|8)/bias",
+        "b7|b8/bias",
+    ],
+)
+def test_looking_up_keys_finds_what_the_regex_does(pattern):
+    tree = {f"b{i}": {"kernel": 0, "bias": 1, "scale": 2} for i in range(12)}
+    vp.select(tree, [f"b{i}" for i in range(12)])  # After many patterns, keys are looked up.
+    paths = [path for path, _ in vp.flatten_with_paths(tree)]
+    expected = [path for path in paths if re.search(f"/(?:{pattern})(/|$)", path)]
+    assert [path for path, _ in vp.flatten_with_paths(tree, pattern)] == expected

@@ -23,7 +23,7 @@ from varpath._core.sharing import (
 from varpath._core.spelling import prefix, unescape
 from varpath._core.types import IsLeaf, Leaf, Leaves, T, Tree, TreeDef
 
-MAX_CACHED = 512
+MAX_CACHED = 512  # And two for each leaf, since a caller may have a pattern for each.
 
 
 class Node(NamedTuple):
@@ -78,7 +78,7 @@ class Index:
         """Return a value that depends on the structure alone, and compute it only once."""
         value: T | None = self._cached.get(key)
         if value is None:
-            if len(self._cached) >= MAX_CACHED:
+            if len(self._cached) >= MAX_CACHED + 2 * len(self.paths):
                 self._cached.clear()
             value = self._cached[key] = compute()
         return value

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
@@ -106,7 +107,12 @@ class Regex(Matcher):
 
     def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
         index = indexed.index
-        return index.cached(("pattern", self.value), lambda: self._search_unless_a_glob(index))
+        # Positions take less memory than marks, and there may be a pattern for each leaf.
+        key = ("pattern", self.value)
+        positions = index.cached(key, lambda: np.flatnonzero(self._search_unless_a_glob(index)))
+        marks = np.zeros(len(index.paths), bool)
+        marks[positions] = True
+        return marks
 
     def _search_unless_a_glob(self, index: Index) -> np.ndarray:
         """Search, unless a `*` was probably meant as a glob's. A compiled regex is trusted."""
@@ -131,11 +137,12 @@ class Regex(Matcher):
         # With a pattern for each leaf, trying every path would take quadratic time. The table
         # of keys costs as much as several searches, so it is not built for the first few.
         if index.searches > _LOOK_UP_AFTER:
-            for key in required_keys(self.value):
-                candidates = min(candidates, index.by_key.get(key, []), key=len)
+            for keys in required_keys(self.value):
+                lists = [index.by_key.get(key, []) for key in keys]
+                if sum(map(len, lists)) < len(candidates):
+                    candidates = list(itertools.chain.from_iterable(lists))
         regex, marks = whole_segments(self.value), np.zeros(len(index.paths), bool)
         marks[[i for i in candidates if matches(regex, index.paths[i])]] = True
-        marks.flags.writeable = False
         return marks
 
     def passes_inside(self, path: str, part: object) -> bool:

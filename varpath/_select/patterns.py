@@ -14,6 +14,9 @@ _END = r"(?:(?!\A)(?=/)|\Z)"  # Not at the start: an empty match must not select
 _STAR_AFTER_NAME = re.compile(r"(?<!\\)(\w)\*(?=[/|)]|\Z)")  # Not after a class such as \d.
 _INLINE_FLAGS = re.compile(r"\A(?:\(\?[a-zA-Z]+\))+")
 
+_WORD = r"(?:[\w-]|\\[.-])+"
+_WORDS = re.compile(rf"(?<!\\)\((?:\?:)?{_WORD}(?:\|{_WORD})*\)")
+
 
 def text_of(pattern: Pattern) -> str:
     """Return a pattern as it was typed."""
@@ -37,6 +40,12 @@ def whole_segments(pattern: Pattern) -> re.Pattern[str]:
     # Inline flags may only lead a regex, and a verbose one may end in a comment.
     body = _INLINE_FLAGS.sub("", regex.pattern) + ("\n" if regex.flags & re.VERBOSE else "")
     return re.compile(f"{_START}(?:{body}){_END}", regex.flags | re.DOTALL)
+
+
+@functools.lru_cache(maxsize=2**14)  # It keeps no compiled regex, so it can be large.
+def check_pattern(pattern: Pattern) -> None:
+    """Raise if a pattern is no valid regex."""
+    whole_segments(pattern)
 
 
 def matches(regex: re.Pattern[str], path: str) -> bool:
@@ -81,14 +90,22 @@ def first_span(pattern: Pattern, path: str) -> tuple[int, int]:
     return path.count("/", 0, match.start() + 1) - 1, path.count("/", 0, match.end(1)) - 1
 
 
-def required_keys(pattern: Pattern) -> list[str]:
-    """Return some keys that every match of a pattern has, so that they can be looked up."""
-    text = text_of(pattern)
-    if compile_regex(pattern).flags != re.UNICODE or re.search(r"[|(\[]|/[?*{]", text):
+def required_keys(pattern: Pattern) -> list[list[str]]:
+    """Return choices of keys, of each of which a match has one, so that they can be looked up.
+
+    For `"b7/(kernel|bias)/.*"` they are `[["b7"], ["kernel", "bias"]]`.
+    """
+    if compile_regex(pattern).flags != re.UNICODE:
         return []
-    pieces = text.removeprefix("^").removesuffix("$").split("/")
-    literal = (piece for piece in pieces if re.fullmatch(r"(?:[\w-]|\\[.-])+", piece))
-    return [piece.replace("\\", "") for piece in literal]
+    # A group of plain words is understood. Any other group, or a class, may hide a slash.
+    text = text_of(pattern).removeprefix("^").removesuffix("$")
+    if re.search(r"[|(\[]|/[?*{]", _WORDS.sub("#", text)):
+        return []
+    choices = []
+    for piece in text.split("/"):
+        if re.fullmatch(_WORD, piece) or _WORDS.fullmatch(piece):
+            choices.append(piece.removeprefix("(?:").strip("()").replace("\\", "").split("|"))
+    return choices
 
 
 def numbered(pattern: Pattern) -> Pattern:

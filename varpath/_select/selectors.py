@@ -26,7 +26,7 @@ from varpath._select.matchers import (
     Scope,
     is_nnx_filter,
 )
-from varpath._select.patterns import Pattern, text_of, whole_segments
+from varpath._select.patterns import Pattern, check_pattern, text_of
 from varpath._select.selection import Selection
 
 Evaluate: TypeAlias = Callable[[Scope], Selection]
@@ -157,7 +157,7 @@ def as_selector(x: object) -> Selector:
     if x is None or x is ...:
         return build(Everything().select, Selector, None)
     if isinstance(x, str | re.Pattern) and isinstance(text_of(x), str):
-        whole_segments(x)  # An invalid regex fails here, where it was typed.
+        check_pattern(x)  # An invalid regex fails here, where it was typed.
         return build(Regex(x).select, Selector, x)
     if isinstance(x, Selector):
         return x
