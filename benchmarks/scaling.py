@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import varpath as vp
 from benchmarks import fast_paths, files, report, trees, units
@@ -26,6 +27,30 @@ def _plan_by_name(blocks):
 
 def _along_by_name(blocks):
     return fast_paths.along_by_name(trees.transformer(blocks, 8)).ours
+
+
+def _take_with_a_table(blocks):
+    params = [{"up": np.ones((4, 8), "float32"), "down": np.ones((8, 4), "float32")}] * blocks
+    state = {"params": params, "opt_state": jax.device_get(optax.adam(0.1).init(params))}
+
+    def apply(state, x):
+        for block in state["params"]:
+            x = x + x @ block["up"] @ block["down"]
+        return x
+
+    table = vp.find_units(apply, state, np.ones(4, "float32"))
+    return partial(vp.take, state, dict.fromkeys(table, range(6)), table)
+
+
+def _select_by_group(count):
+    tree = {f"b{i}": {"kernel": 0, "bias": 1, "scale": 2} for i in range(count)}
+    return partial(vp.select, tree, [f"b{i}/(kernel|bias)" for i in range(count)])
+
+
+def _select_again(count):
+    call = _select_by_group(count)
+    call()
+    return call
 
 
 def _find_in_transformer(layers):
@@ -57,6 +82,9 @@ def _to_json(_):
 GROWTH = {
     "`plan`, a rule for each leaf, 304 to 3,040 leaves": (_plan_by_name, 19, 190),
     "`along`, a pattern for each leaf, 300 to 3,000 leaves": (_along_by_name, 25, 250),
+    "`select`, 80 to 800 patterns with groups": (_select_by_group, 80, 800),
+    "`select` again, 200 to 2,000 patterns": (_select_again, 200, 2000),
+    "`take` with a table and Adam's state, 30 to 300 blocks": (_take_with_a_table, 30, 300),
     "`find_units`, 30 to 300 layers": (_find_in_transformer, 30, 300),
     "`find_units`, a DenseNet of 2,550 to 25,440 runs": (_find_in_densenet, 50, 159),
 }
