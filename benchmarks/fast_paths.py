@@ -124,7 +124,7 @@ _PATHS = [
         "a 4,096 × 4,096 kernel",
         warm,
         transposed,
-        "_convert.copying.STRIP_FROM_BYTES",
+        "_convert.assembly.STRIP_FROM_BYTES",
         math.inf,
     ),
     (
@@ -132,7 +132,7 @@ _PATHS = [
         "a 4,096 × 4,096 kernel",
         warm,
         widened,
-        "_convert.copying.holds_exactly",
+        "_convert.dtypes.holds_exactly",
         _nothing,
     ),
     ("rows are packed", "0.8M floats", warm, c.load, "_json.decode._pack_rows", _nothing),

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import varpath as vp
-from varpath._convert import copying
+from varpath._convert import assembly, dtypes
 
 _seeds = itertools.count()
 
@@ -431,16 +431,16 @@ def test_an_abstract_nnx_model_runs_after_a_load():
 
 @pytest.mark.parametrize("strip", [2, 10**9])
 def test_transposing_in_strips(monkeypatch, strip):
-    monkeypatch.setattr(copying, "STRIP", strip)
-    monkeypatch.setattr(copying, "STRIP_FROM_BYTES", 0)
+    monkeypatch.setattr(assembly, "STRIP", strip)
+    monkeypatch.setattr(assembly, "STRIP_FROM_BYTES", 0)
     check(GPT_RULES, GPT, STACKED)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float16"])
 @pytest.mark.parametrize("shortcut", [True, False])
 def test_casting_in_chunks_or_unchecked(monkeypatch, dtype, shortcut):
-    monkeypatch.setattr(copying, "CAST_CHUNK", 5)
+    monkeypatch.setattr(dtypes, "CAST_CHUNK", 5)
     if not shortcut:
-        monkeypatch.setattr(copying, "holds_exactly", lambda *_: False)
+        monkeypatch.setattr(dtypes, "holds_exactly", lambda *_: False)
     loaded = vp.Conversion([("w", "/0")]).load([np.zeros(W.shape, dtype)], {"w": W}, cast=True)
     zoo.assert_same(loaded, [W.astype(dtype)])

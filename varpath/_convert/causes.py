@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Sequence
 
-from varpath._convert.checks import TITLE, LoadCheck
+from varpath._convert.load_check import TITLE, LoadCheck
 from varpath._convert.rule import ParsedRule
 from varpath._core.errors import IdleRuleError, MismatchError, listing
 from varpath._core.prefixes import PrefixChange, is_most, main_prefix_change, moved_in_python

@@ -14,16 +14,16 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from varpath._convert.causes import refuse_by_cause
-from varpath._convert.checks import FIXES, TITLE, LoadCheck, refuse_all
-from varpath._convert.copying import with_progress
 from varpath._convert.exporting import check_export, export_spec, export_values, first_pair
 from varpath._convert.initial import Init, check_init, initialised, with_unfilled
+from varpath._convert.load_check import FIXES, TITLE, LoadCheck
 from varpath._convert.loading import load_values
 from varpath._convert.opening import open_source
-from varpath._convert.pairing import Rules
 from varpath._convert.plan import Plan, make_plan
+from varpath._convert.progress import with_progress
 from varpath._convert.resizing import as_in_checkpoint, is_longer, resizable, resize_all
 from varpath._convert.rule import Rule
+from varpath._convert.rule_list import Rules, refuse_all
 from varpath._convert.saving import Contents, save_contents
 from varpath._convert.source import Source
 from varpath._convert.transfer import LOAD_THEN_RESET

@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from varpath._convert.checks import numeric_shapes, refuse_all, unused_rules
-from varpath._convert.copying import Assembly, cast, converted
-from varpath._convert.pairing import BlockPair, Pairing, Rules, coverage
+from varpath._convert.assembly import Assembly
+from varpath._convert.dtypes import cast, converted
+from varpath._convert.pairing import BlockPair, Pairing, coverage, numeric_shapes
 from varpath._convert.rule import ParsedRule
+from varpath._convert.rule_list import Rules, refuse_all, unused_rules
 from varpath._core.casting import LossyError
-from varpath._core.compare import Fault, Fixes, refuse
 from varpath._core.errors import MismatchError, first_few
+from varpath._core.faults import Fault, Fixes, refuse
+from varpath._core.host import is_spread, to_host, why_unreadable
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import (
     Spec,
@@ -22,7 +24,6 @@ from varpath._core.leaves import (
     refuse_hidden,
     spec_of,
 )
-from varpath._core.placement import is_spread, to_host, why_unreadable
 from varpath._core.spelling import natural_order
 from varpath._core.types import DType, Leaves, Tree
 

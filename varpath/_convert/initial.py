@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 import jax
 
-from varpath._core.compare import Fault, refuse
 from varpath._core.errors import MismatchError, VarpathError, at, brief, listing
+from varpath._core.faults import Fault, refuse
 from varpath._core.filling import NO_VALUE_TO_KEEP, Options, fill, unfilled
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import is_abstract

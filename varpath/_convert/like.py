@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from varpath._convert.checks import numeric_shapes
-from varpath._convert.pairing import Pairing, Rules
+from varpath._convert.pairing import Pairing, numeric_shapes
+from varpath._convert.rule_list import Rules
 from varpath._convert.source import Source
-from varpath._core.compare import Fault, refuse
+from varpath._core.faults import Fault, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import Spec
 from varpath._core.spelling import natural_order

@@ -5,13 +5,15 @@ import math
 
 import numpy as np
 
-from varpath._convert.checks import LoadCheck
-from varpath._convert.copying import Assembly, converted, with_progress
+from varpath._convert.assembly import Assembly
+from varpath._convert.dtypes import converted
+from varpath._convert.load_check import LoadCheck
 from varpath._convert.pairing import BlockPair
+from varpath._convert.progress import with_progress
 from varpath._convert.rule import ParsedRule
 from varpath._convert.source import Source
 from varpath._core.casting import LossyError
-from varpath._core.compare import Fault, refuse
+from varpath._core.faults import Fault, refuse
 from varpath._core.filling import fit
 from varpath._core.leaves import dtype_of, shape_of
 from varpath._core.placement import allow_non_finite

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from varpath._convert.reading import open_checkpoint
+from varpath._convert.read_files import open_checkpoint
 from varpath._convert.source import Source
 from varpath._core.errors import VarpathError, brief
 from varpath._core.files import local_path
+from varpath._core.host import to_host
 from varpath._core.index import index_tree
 from varpath._core.leaves import Spec, is_array, is_python_number, refuse_hidden, spec_of
-from varpath._core.placement import to_host
 from varpath._core.types import Leaf, Tree
 
 

@@ -5,8 +5,7 @@ Loading and exporting use the same blocks, in opposite directions.
 
 import itertools
 import math
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,15 +22,16 @@ from varpath._convert.layouts import (
 from varpath._convert.rule import (
     Cut,
     Link,
-    Name,
     ParsedRule,
     Values,
     combinations,
     without_prefixes,
 )
-from varpath._core.compare import Fault
-from varpath._core.leaves import Spec
-from varpath._core.types import Shape
+from varpath._convert.rule_list import Rules
+from varpath._core.faults import Fault
+from varpath._core.index import IndexedTree
+from varpath._core.leaves import NUMERIC, Spec, kind_of, shape_of
+from varpath._core.types import Shape, Tree
 
 
 class Block(NamedTuple):
@@ -51,83 +51,6 @@ class BlockPair(NamedTuple):
     leaf: Block
     lengths: Mapping[str, int]  # Of the axes that are not placeholders.
     spelling: str  # The tensor's name as the rule spells it, with any optional prefix.
-
-
-class _Match(NamedTuple):
-    rule: ParsedRule
-    name: Name
-    values: Values
-
-
-class _Side:
-    """The source names of a list of rules, or their target paths."""
-
-    def __init__(self, names: Iterable[tuple[ParsedRule, Name, re.Pattern[str]]]) -> None:
-        # With a rule for each tensor, trying every rule on every name would take quadratic time.
-        self._names = list(names)
-        self._by_key: dict[str, list[int]] = {}
-        for number, (_, name, _) in enumerate(self._names):
-            self._by_key.setdefault(name.lookup_key, []).append(number)
-
-    def winners(self, text: str) -> list[_Match]:
-        """Return the first match, and the later ones that are tied to it."""
-        keys = {"", text, *(text[: i + 1] for i, char in enumerate(text) if char in "./")}
-        numbers = sorted(number for key in keys for number in self._by_key.get(key, ()))
-        matches = [
-            _Match(rule, name, match.groupdict())
-            for rule, name, regex in (self._names[number] for number in numbers)
-            if (match := regex.fullmatch(text))
-        ]
-        return [match for match in matches if _is_tied(matches[0], match)]
-
-
-def _is_tied(first: _Match, later: _Match) -> bool:
-    """Tell whether two rules spell a name alike: in the same text, literally, or in a list."""
-    if first.name.text == later.name.text:
-        return True
-    if first.rule is later.rule or not (first.rule.targets and later.rule.targets):
-        return False
-    ours, theirs = (rule.spelling(name, values) for rule, name, values in (first, later))
-    return ours == theirs
-
-
-class Rules:
-    """A list of rules. On each side the first that matches wins, with those tied to it."""
-
-    def __init__(self, rules: Sequence[ParsedRule], optional_prefixes: Sequence[str]) -> None:
-        self.rules, self.optional_prefixes = rules, optional_prefixes
-        self._sources = _Side(
-            (rule, *pair)
-            for rule in rules
-            for pair in zip(rule.sources, rule.source_regexes, strict=True)
-        )
-        self._targets = _Side(
-            (rule, *pair)
-            for rule in rules
-            for pair in zip(rule.targets, rule.target_regexes, strict=True)
-        )
-
-    def for_tensor(self, name: str) -> list[ParsedRule]:
-        """Return the rules that win a tensor's name."""
-        return [match.rule for match in self._sources.winners(name)]
-
-    def loads(self, name: str) -> bool:
-        """Tell whether a rule gives a tensor a target, and does not drop it."""
-        return any(rule.targets for rule in self.for_tensor(name))
-
-    def for_leaf(self, path: str) -> list[tuple[ParsedRule, Link, Values]]:
-        """Return the links that win a leaf's path, each with its placeholders' values."""
-        claims = []
-        first_target: dict[str, str] = {}  # By source name.
-        for rule, target, values in self._targets.winners(path):
-            for link in (link for link in rule.links if link.target is target):
-                source = link.source.fill(
-                    dict.fromkeys(rule.stacked, "{}") | rule.in_source(values)
-                )
-                # A narrow rule before a list, for the same tensor and leaf, is an exception to it.
-                if first_target.setdefault(source, target.text) == target.text:
-                    claims.append((rule, link, values))
-        return claims
 
 
 class Pairing:
@@ -285,3 +208,9 @@ def coverage(pairs: Sequence[BlockPair]) -> tuple[int, int]:
     for block in blocks:
         counts[as_index([block[axis] for axis in axes])] += 1
     return int(counts.min()), int(counts.max())
+
+
+def numeric_shapes(indexed: IndexedTree[Tree]) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of the leaves that a rule can be about."""
+    leaves = indexed.by_path().items()
+    return {path: shape_of(leaf) for path, leaf in leaves if kind_of(leaf) in NUMERIC}

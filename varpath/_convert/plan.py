@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Sequence
 
 from varpath._convert.causes import main_cause
-from varpath._convert.checks import LoadCheck
+from varpath._convert.load_check import LoadCheck
 from varpath._core.errors import at
 from varpath._core.leaves import describe, spec_of
 from varpath._core.spelling import natural_order

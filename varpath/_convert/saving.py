@@ -3,27 +3,28 @@
 import contextlib
 import math
 import pathlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from varpath._convert.copying import with_progress
 from varpath._convert.exporting import check_export, export_spec, export_values, first_pair
 from varpath._convert.like import tensors_to_copy, twins, with_new_layers
-from varpath._convert.pairing import Rules
-from varpath._convert.processes import gathered, in_every_process
-from varpath._convert.reading import DTYPES
+from varpath._convert.progress import with_progress
+from varpath._convert.read_files import DTYPES
 from varpath._convert.rule import ParsedRule
+from varpath._convert.rule_list import Rules
 from varpath._convert.source import Packaging, Source
-from varpath._convert.writing import CheckpointWriter, is_one_file
-from varpath._core.compare import Fault, refuse
+from varpath._convert.write_files import CheckpointWriter, is_one_file
+from varpath._core.errors import VarpathError
+from varpath._core.faults import Fault, refuse
+from varpath._core.host import is_spread
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import Spec, dtype_kind, is_array
 from varpath._core.sharing import Aliases
 from varpath._core.spelling import natural_order
-from varpath._core.types import DType, Leaves, Tree
+from varpath._core.types import DType, Leaf, Leaves, Tree
 
 _NOT_IN_LIKE = (
     "Leave new leaves out with where=..., or save without like=, which uses the rules' names."
@@ -196,3 +197,27 @@ def save_contents(
         with in_every_process():
             if is_writer:
                 writer.commit()
+
+
+def gathered(leaf: Leaf) -> Leaf:
+    """Return a leaf that this process can read whole. Every process must call this."""
+    return _from_all(leaf, tiled=True) if is_spread(leaf) else leaf
+
+
+@contextlib.contextmanager
+def in_every_process() -> Iterator[None]:
+    """Wait for the other processes after a step. If it failed in one, it raises in all."""
+    has_failed = True
+    try:
+        yield
+        has_failed = False
+    finally:
+        failed = _from_all(np.int32(has_failed), tiled=False) if jax.process_count() > 1 else [0]
+    if np.any(failed):
+        raise VarpathError(f"the save failed in process {np.argmax(failed)}, whose error says why.")
+
+
+def _from_all(value: Leaf, *, tiled: bool) -> Leaf:
+    from jax.experimental import multihost_utils  # Seldom needed.
+
+    return multihost_utils.process_allgather(value, tiled=tiled)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from varpath._convert.rule import without_prefixes
-from varpath._core.compare import Fault, refuse
+from varpath._core.faults import Fault, refuse
 from varpath._core.leaves import Spec
 
 

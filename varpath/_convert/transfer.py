@@ -8,8 +8,6 @@ from typing import Any
 
 from varpath._convert.initial import Init, check_init, initialised, with_unfilled
 from varpath._convert.resizing import resizable, resize_all
-from varpath._core.compare import Fault, Fixes, refuse
-from varpath._core.dicts import joined_names
 from varpath._core.errors import (
     MAX_LISTED,
     MismatchError,
@@ -20,15 +18,17 @@ from varpath._core.errors import (
     listing,
     nearest,
 )
+from varpath._core.faults import Fault, Fixes, refuse
 from varpath._core.filling import OPTION_FIXES, Options, fill, index_template, nothing_used
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import describe
 from varpath._core.prefixes import PrefixChange, moved_in_python, refuse_prefix
-from varpath._core.spelling import join_path, joined_name
+from varpath._core.spelling import join_path, joined_name, joined_names
 from varpath._core.types import Leaf, Leaves, T, Tree
 from varpath._roles.copies import refuse_stale_copies
+from varpath._select.first_match import first_match
 from varpath._select.patterns import Pattern, compile_regex
-from varpath._select.resolve import first_match, resolve_some, some_whole_leaves
+from varpath._select.resolve import resolve_some, some_whole_leaves
 from varpath._select.selectors import SelectorLike
 
 Rename = tuple[Pattern, str | Callable[[re.Match[str]], str] | None]

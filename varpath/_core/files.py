@@ -1,12 +1,14 @@
 """What the readers and writers of files share."""
 
+import collections
 import contextlib
 import errno
 import os
 import re
 from collections.abc import Iterator
 
-from varpath._core.errors import VarpathError
+from varpath._core.errors import VarpathError, brief
+from varpath._core.types import T
 
 # How a file system says that it does not do something at all, as some network ones do.
 _UNSUPPORTED = {
@@ -51,3 +53,12 @@ def sync(path: str | os.PathLike[str]) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def unique_keys(pairs: list[tuple[str, T]]) -> dict[str, T]:
+    """Build a JSON object for `json.loads`, which by itself keeps the last of two equal keys."""
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        ((key, count),) = collections.Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"an object has the key {brief(key)} {count} times. Keep one")
+    return members

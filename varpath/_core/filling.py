@@ -7,8 +7,10 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from varpath._core.casting import LossyError, convert, only_rounds
-from varpath._core.compare import Fault, FaultKind, compare, compare_paths, differences
+from varpath._core.compare import compare, compare_paths, differences
 from varpath._core.errors import at, brief, first_few, nearest
+from varpath._core.faults import Fault, FaultKind
+from varpath._core.host import to_host, why_masked
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import (
     HOW_TO_REGISTER,
@@ -28,17 +30,8 @@ from varpath._core.leaves import (
     spec_of,
 )
 from varpath._core.nodes import is_box, is_flax
-from varpath._core.placement import (
-    allow_non_finite,
-    current_mesh,
-    missing_mesh,
-    own_buffer,
-    place_like,
-    sharding_of,
-    to_host,
-    why_masked,
-    why_unplaceable,
-)
+from varpath._core.placement import allow_non_finite, own_buffer, place_like
+from varpath._core.shardings import current_mesh, missing_mesh, sharding_of, why_unplaceable
 from varpath._core.sharing import Aliases, conflicts
 from varpath._core.spelling import is_under
 from varpath._core.types import Array, DType, Leaf, Leaves, T, Tree

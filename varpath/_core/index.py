@@ -8,8 +8,8 @@ from typing import Any, Generic, NamedTuple
 import jax
 
 from varpath._core.cache import StructureCache
-from varpath._core.compare import refuse
 from varpath._core.errors import FormatError, at
+from varpath._core.faults import refuse
 from varpath._core.leaves import Content, content_of, is_array, non_jax_types
 from varpath._core.limits import MAX_TREE_DEPTH
 from varpath._core.nodes import Level, Walk, is_box_type, open_node

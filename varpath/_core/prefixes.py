@@ -4,8 +4,8 @@ import collections
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from varpath._core.compare import Fault
 from varpath._core.errors import MismatchError, listing
+from varpath._core.faults import Fault
 from varpath._core.spelling import is_under, split_path
 
 _SAMPLES = 20

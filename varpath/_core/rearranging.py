@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from varpath._core.host import aligned_empty
 from varpath._core.leaves import (
     NUMERIC,
     NUMPY,
@@ -19,14 +20,8 @@ from varpath._core.leaves import (
     is_weak,
     kind_of,
 )
-from varpath._core.placement import (
-    aligned_empty,
-    allow_non_finite,
-    in_device_memory,
-    is_explicit,
-    put,
-    sharding_of,
-)
+from varpath._core.placement import allow_non_finite, in_device_memory
+from varpath._core.shardings import is_explicit, put, sharding_of
 from varpath._core.types import Array, Leaf, Shape
 
 

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from varpath._core.cache import same_structure
-from varpath._core.compare import Fault
+from varpath._core.faults import Fault
+from varpath._core.host import to_host, why_unreadable
 from varpath._core.leaves import is_array, spec_of
 from varpath._core.nodes import Level, Walk, is_flax, open_node
-from varpath._core.placement import to_host, why_unreadable
 from varpath._core.spelling import prefix
 from varpath._core.types import H, IsLeaf, Leaf, Leaves, T, Tree
 

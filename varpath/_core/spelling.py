@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable
 
 import numpy as np
 
-from varpath._core.errors import FormatError, brief
+from varpath._core.errors import FormatError, VarpathError, at, brief, listing
 
 _POINTER = re.compile(r"(?:/(?:[^~]|~[01])*+)?")
 
@@ -111,3 +111,18 @@ def split_path(path: str, /) -> tuple[str, ...]:
 def parent_of(path: str) -> str:
     """Return the path of the container that something lies in."""
     return path.rpartition("/")[0]
+
+
+def joined_names(paths: Iterable[str], sep: str) -> dict[str, str]:
+    """Map the name of each path, its keys joined by `sep`, to that path."""
+    if not (isinstance(sep, str) and sep):
+        raise VarpathError(f"sep is text such as '/' or '.', not {brief(sep)}.")
+    names: dict[str, str] = {}
+    clashes = []
+    for path in paths:
+        name = joined_name(path, sep)
+        if names.setdefault(name, path) != path:
+            clashes.append(f"{name!r}: {at(names[name])} and {at(path)}")
+    if clashes:
+        raise FormatError(listing("two leaves have one name", clashes, "Choose another sep."))
+    return names

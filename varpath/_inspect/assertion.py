@@ -5,8 +5,9 @@ from __future__ import annotations
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.compare import Fault, Fixes, compare, refuse
+from varpath._core.compare import compare
 from varpath._core.errors import MismatchError, NoMatchError, VarpathError, brief
+from varpath._core.faults import Fault, Fixes, refuse
 from varpath._core.leaves import FLOATING, NUMERIC, describe, is_python_number, kind_of
 from varpath._core.spelling import natural_order
 from varpath._core.types import Leaf, Tree

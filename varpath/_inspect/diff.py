@@ -7,8 +7,10 @@ import os
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple, get_args
 
-from varpath._core.compare import Fault, FaultKind, compare, refuse
+from varpath._core.compare import compare
 from varpath._core.errors import VarpathError, at, brief
+from varpath._core.faults import Fault, FaultKind, refuse
+from varpath._core.host import why_unreadable
 from varpath._core.index import IndexedTree, Indexer, index_tree
 from varpath._core.leaves import (
     Content,
@@ -22,7 +24,6 @@ from varpath._core.leaves import (
 )
 from varpath._core.nodes import Level, open_container
 from varpath._core.pickling import PublicClass
-from varpath._core.placement import why_unreadable
 from varpath._core.spelling import is_under, natural_order
 from varpath._core.tables import Table
 from varpath._core.types import Leaf, Leaves, Tree

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import jax
 
-from varpath._core.compare import Fault, refuse
 from varpath._core.errors import VarpathError, at, brief
+from varpath._core.faults import Fault, refuse
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import (
     FLOATING,

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from varpath._core.errors import FormatError, NoMatchError, VarpathError, brief, nearest
+from varpath._core.host import to_host
 from varpath._core.index import Index, IndexedTree, Node
 from varpath._core.leaves import shape_of
 from varpath._core.limits import MAX_AXES
-from varpath._core.placement import to_host
 from varpath._core.spelling import join_path, prefix
 from varpath._core.types import Leaf
 from varpath._json.cells import (

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from varpath._core.casting import LossyError
-from varpath._core.compare import Fault, refuse
 from varpath._core.errors import MismatchError
+from varpath._core.faults import Fault, refuse
 from varpath._core.filling import (
     NO_ALIASES,
     OPTION_FIXES,

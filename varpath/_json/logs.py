@@ -8,7 +8,7 @@ from typing import NamedTuple, overload
 
 import orjson
 
-from varpath._core.compare import check_batch_dims
+from varpath._core.batches import check_batch_dims
 from varpath._core.errors import MAX_LISTED, FormatError, MismatchError, VarpathError, warn
 from varpath._core.filling import Options
 from varpath._core.types import T, Tree

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import jax
 
-from varpath._core.compare import Fault, check_batch_dims, refuse, shared_batch
+from varpath._core.batches import check_batch_dims, shared_batch
 from varpath._core.errors import MismatchError, NoMatchError, first_few
+from varpath._core.faults import Fault, refuse
+from varpath._core.host import private_copy, why_masked
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import (
     FLOATING,
@@ -19,7 +21,7 @@ from varpath._core.leaves import (
     kind_of,
     non_jax_types,
 )
-from varpath._core.placement import in_device_memory, private_copy, why_masked
+from varpath._core.placement import in_device_memory
 from varpath._core.types import Leaf, Tree
 from varpath._measure.reductions import Member, operands_of
 from varpath._roles.roles import settings

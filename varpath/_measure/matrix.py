@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.compare import Fault, refuse
 from varpath._core.errors import MismatchError
+from varpath._core.faults import Fault, refuse
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import FLOATING, describe, kind_of
-from varpath._core.placement import unshard
+from varpath._core.shardings import unshard
 from varpath._core.types import Tree
 from varpath._measure.groups import Measure, measure_groups
 from varpath._measure.reductions import Operand

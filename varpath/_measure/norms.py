@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from varpath._core.compare import Fault, compare_paths, refuse
+from varpath._core.compare import compare_paths
 from varpath._core.errors import MismatchError
+from varpath._core.faults import Fault, refuse
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import FLOATING, describe, kind_of, shape_of
 from varpath._core.types import Leaf, Tree

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from varpath._core.leaves import kind_of
-from varpath._core.placement import choose_by, is_explicit, sharding_of, unshard
+from varpath._core.shardings import choose_by, is_explicit, sharding_of, unshard
 from varpath._core.types import Array, DType
 from varpath._select.selection import Part, expand_to_leaf
 from varpath._units.spans import Span

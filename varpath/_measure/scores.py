@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from varpath._core.compare import check_batch_dims
+from varpath._core.batches import check_batch_dims
 from varpath._core.errors import MismatchError, first_few
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import FLOATING, kind_of

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from varpath._core.compare import Fault, refuse
 from varpath._core.errors import first_few
+from varpath._core.faults import Fault, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.spelling import parent_of
 from varpath._core.types import Tree

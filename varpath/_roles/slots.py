@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Mapping
 from typing import Protocol, Self, TypeVar
 
-from varpath._core.compare import Fault, Fixes, refuse
 from varpath._core.errors import at, first_few
+from varpath._core.faults import Fault, Fixes, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, shape_of
 from varpath._core.spelling import is_under, parent_of

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from varpath._core.compare import refuse
 from varpath._core.errors import MismatchError
+from varpath._core.faults import refuse
 from varpath._core.index import IndexedTree
 from varpath._core.types import Tree
 from varpath._roles.slots import REINITIALISE_OPTIMIZER, follow

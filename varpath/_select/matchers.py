@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from varpath._core.dicts import Keys, KeyWalk
 from varpath._core.errors import MAX_LISTED, NoMatchError, VarpathError, at, first_few
 from varpath._core.index import Index, IndexedTree
+from varpath._core.keys import Keys, KeyWalk
 from varpath._core.leaves import (
     FLOATING,
     contents,

@@ -9,8 +9,9 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from varpath._core.compare import Fault, Fixes, check_batch_dims, refuse, shared_batch
+from varpath._core.batches import check_batch_dims, shared_batch
 from varpath._core.errors import VarpathError
+from varpath._core.faults import Fault, Fixes, refuse
 from varpath._core.filling import fill, index_template
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import (
@@ -24,7 +25,7 @@ from varpath._core.leaves import (
     shape_of,
     spec_of,
 )
-from varpath._core.placement import sharding_of
+from varpath._core.shardings import sharding_of
 from varpath._core.types import Array, DType, Leaf, Leaves, PRNGKey, Shape, T, Tree
 from varpath._roles.copies import parameter_copies, refuse_stale_copies
 from varpath._roles.roles import settings

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.compare import Fault
+from varpath._core.faults import Fault
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import shape_of
 from varpath._core.nodes import is_equinox, is_flax, node_at

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from varpath._core.compare import Fault, Fixes, refuse
 from varpath._core.errors import VarpathError
+from varpath._core.faults import Fault, Fixes, refuse
 from varpath._core.filling import Options, fill, index_template
 from varpath._core.index import Index, IndexedTree, index_tree
 from varpath._core.leaves import describe, is_array, is_traced, kind_of, shape_of, spec_of

@@ -11,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from varpath._core.compare import Fault, compare, refuse
-from varpath._core.dicts import Keys, keys_by_path, nest
+from varpath._core.compare import compare
 from varpath._core.errors import MismatchError, VarpathError, brief, first_few
+from varpath._core.faults import Fault, refuse
+from varpath._core.host import why_masked
 from varpath._core.index import IndexedTree, index_tree
+from varpath._core.keys import Keys, keys_by_path, nest
 from varpath._core.leaves import describe, refuse_hidden, shape_of, spec_of
-from varpath._core.placement import sharding_of, why_masked
 from varpath._core.rearranging import rearranged, take_along
+from varpath._core.shardings import sharding_of
 from varpath._core.spelling import common_subtree, join_path, prefix
 from varpath._core.types import Key, Leaf, Tree
 from varpath._select.patterns import (

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from varpath._core.compare import Fault, compare_paths, differences, refuse
+from varpath._core.compare import compare_paths, differences
 from varpath._core.errors import VarpathError, at, brief
+from varpath._core.faults import Fault, refuse
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import FLOATING, describe, kind_of
 from varpath._core.types import IsLeaf, Leaf, T, Tree

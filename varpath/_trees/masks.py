@@ -11,17 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from varpath._core.compare import Fault, refuse
 from varpath._core.errors import IdleRuleError, MismatchError, VarpathError, at, brief, listing
+from varpath._core.faults import Fault, refuse
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import is_python_number, shape_of
 from varpath._core.nodes import is_box
-from varpath._core.placement import why_unplaceable, with_weak_type
+from varpath._core.placement import with_weak_type
+from varpath._core.shardings import why_unplaceable
 from varpath._core.sharing import same_value
 from varpath._core.types import Key, Leaf, Shape, Tree
+from varpath._select.first_match import first_match
 from varpath._select.matchers import variables_of
 from varpath._select.patterns import Pattern, numbered
-from varpath._select.resolve import first_match, resolve, resolve_some, some_whole_leaves
+from varpath._select.resolve import resolve, resolve_some, some_whole_leaves
 from varpath._select.selection import expand_to_leaf
 from varpath._select.selectors import SelectorLike
 from varpath._units.along import numbered_leaves

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from varpath._core.compare import Fault, compare_paths, refuse
+from varpath._core.compare import compare_paths
 from varpath._core.errors import VarpathError
+from varpath._core.faults import Fault, refuse
 from varpath._core.index import IndexedTree, index_tree, index_with_holes
 from varpath._core.types import Leaf, T
-from varpath._select.resolve import HOW_TO_USE_PARTS, first_match, resolve_each, whole_leaves
+from varpath._select.first_match import first_match
+from varpath._select.resolve import HOW_TO_USE_PARTS, resolve_each, whole_leaves
 from varpath._select.selectors import SelectorLike
 
 

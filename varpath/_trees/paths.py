@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from varpath._core.dicts import joined_names, keys_by_path, nest
 from varpath._core.errors import MAX_LISTED, NoMatchError, VarpathError, brief, first_few, listing
 from varpath._core.index import index_tree
+from varpath._core.keys import keys_by_path, nest
 from varpath._core.nodes import node_at
+from varpath._core.spelling import joined_names
 from varpath._core.types import IsLeaf, Leaf, Leaves, T, Tree
 from varpath._select.hints import path_hint
 from varpath._select.resolve import whole_leaves

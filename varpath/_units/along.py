@@ -7,8 +7,9 @@ import operator
 import re
 from collections.abc import Mapping
 
-from varpath._core.compare import Fault, check_batch_dims, refuse
+from varpath._core.batches import check_batch_dims
 from varpath._core.errors import MismatchError, VarpathError, at
+from varpath._core.faults import Fault, refuse
 from varpath._core.index import Index
 from varpath._core.leaves import is_traced
 from varpath._roles.states import find_states

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from varpath._core.compare import Fault, Fixes, most_common, refuse
+from varpath._core.batches import most_common
 from varpath._core.errors import VarpathError, at, brief
+from varpath._core.faults import Fault, Fixes, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, shape_of
 from varpath._core.pickling import PublicClass

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.compare import Fault
 from varpath._core.errors import MismatchError, VarpathError
+from varpath._core.faults import Fault
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, is_traced, shape_of
 from varpath._core.types import Array, Tree

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Mapping, Sequence
 
-from varpath._core.compare import Fault, refuse
+from varpath._core.faults import Fault, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import shape_of
 from varpath._core.prefixes import PrefixChange

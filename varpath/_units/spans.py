@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from varpath._core.leaves import is_traced
-from varpath._core.placement import unshard
+from varpath._core.shardings import unshard
 from varpath._core.types import Array
 
 

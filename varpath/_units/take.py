@@ -9,11 +9,12 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from varpath._core.compare import Fault, check_batch_dims, refuse
+from varpath._core.batches import check_batch_dims
 from varpath._core.errors import VarpathError, first_few
+from varpath._core.faults import Fault, refuse
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import is_traced
-from varpath._core.placement import sharding_of
+from varpath._core.shardings import sharding_of
 from varpath._core.types import Array, T, Tree
 from varpath._roles.slots import REINITIALISE_OPTIMIZER
 from varpath._roles.states import Optimizers, OptimizerStates, find_states

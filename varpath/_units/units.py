@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from varpath._core.compare import Fault, refuse
 from varpath._core.errors import MismatchError, NoMatchError, VarpathError, at, first_few, listing
+from varpath._core.faults import Fault, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, shape_of
 from varpath._core.pickling import PublicClass

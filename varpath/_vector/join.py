@@ -7,8 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from varpath._core.batches import shared_batch
 from varpath._core.casting import holds_exactly
-from varpath._core.compare import Fault, compare, refuse, shared_batch
+from varpath._core.compare import compare
+from varpath._core.faults import Fault, refuse
+from varpath._core.host import aligned_empty, private_copy, why_masked
 from varpath._core.leaves import (
     is_abstract,
     is_python_number,
@@ -18,13 +21,8 @@ from varpath._core.leaves import (
     shape_of,
     spec_of,
 )
-from varpath._core.placement import (
-    aligned_empty,
-    in_device_memory,
-    private_copy,
-    unshard,
-    why_masked,
-)
+from varpath._core.placement import in_device_memory
+from varpath._core.shardings import unshard
 from varpath._core.types import DType, Leaf, Shape
 from varpath._vector.layout import Layout, LeafSlice
 

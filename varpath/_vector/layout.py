@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from varpath._core.casting import holds_exactly
-from varpath._core.compare import Fault, refuse
 from varpath._core.errors import VarpathError, brief
+from varpath._core.faults import Fault, refuse
 from varpath._core.leaves import FLOATING, Spec, dtype_kind, is_array, is_weak, jax_dtype, spec_of
 from varpath._core.sharing import Aliases
 from varpath._core.types import DType, Leaf, Leaves, Shape

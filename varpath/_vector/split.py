@@ -14,6 +14,7 @@ import numpy as np
 
 from varpath._core.casting import LossyError, convert
 from varpath._core.errors import MismatchError
+from varpath._core.host import why_masked
 from varpath._core.leaves import (
     NUMERIC,
     describe,
@@ -23,7 +24,8 @@ from varpath._core.leaves import (
     jax_dtype,
     kind_of,
 )
-from varpath._core.placement import in_device_memory, unshard, why_masked, with_weak_type
+from varpath._core.placement import in_device_memory, with_weak_type
+from varpath._core.shardings import unshard
 from varpath._core.types import Array, Shape
 from varpath._vector.layout import Layout, LeafSlice
 

@@ -16,8 +16,9 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.typing import ArrayLike, DTypeLike
 
 from varpath._core.cache import same_structure
-from varpath._core.compare import Fault, Fixes, compare_paths, refuse
+from varpath._core.compare import compare_paths
 from varpath._core.errors import NoMatchError, VarpathError, first_few
+from varpath._core.faults import Fault, Fixes, refuse
 from varpath._core.index import IndexedTree, index_tree, index_with_holes
 from varpath._core.leaves import (
     FLOATING,
@@ -30,7 +31,7 @@ from varpath._core.leaves import (
     spec_of,
 )
 from varpath._core.pickling import PublicClass
-from varpath._core.placement import put, sharding_of
+from varpath._core.shardings import put, sharding_of
 from varpath._core.sharing import Aliases, conflicts, share
 from varpath._core.spelling import is_under
 from varpath._core.types import Array, Leaf, Tree

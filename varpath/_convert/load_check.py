@@ -2,16 +2,16 @@
 
 import dataclasses
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-import numpy as np
-
-from varpath._convert.pairing import Block, BlockPair, Pairing, Rules, coverage
+from varpath._convert.pairing import Block, BlockPair, Pairing, coverage, numeric_shapes
 from varpath._convert.rule import ParsedRule
+from varpath._convert.rule_list import Rules, unused_rules
 from varpath._convert.source import Source
-from varpath._core.compare import Fault, FaultKind, Fixes, refuse
-from varpath._core.errors import MAX_LISTED, IdleRuleError, MismatchError, first_few, nearest
+from varpath._core.errors import MAX_LISTED, first_few, nearest
+from varpath._core.faults import Fault, FaultKind, Fixes, refuse
 from varpath._core.filling import OPTION_FIXES, Options, check, is_sharding, sharding_fault
+from varpath._core.host import empty_like
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import (
     NUMERIC,
@@ -20,7 +20,6 @@ from varpath._core.leaves import (
     dtype_of,
     is_python_number,
     kind_of,
-    shape_of,
 )
 from varpath._core.types import Leaves, Tree
 
@@ -29,46 +28,6 @@ FIXES: Fixes = OPTION_FIXES | {"shape": "To transpose or reshape, give the rule 
 _RESIZE = (
     "To copy the overlap of a longer or shorter leaf, such as a vocabulary, pass resize=where."
 )
-
-
-def numeric_shapes(indexed: IndexedTree[Tree]) -> dict[str, tuple[int, ...]]:
-    """Return the shapes of the leaves that a rule can be about."""
-    leaves = indexed.by_path().items()
-    return {path: shape_of(leaf) for path, leaf in leaves if kind_of(leaf) in NUMERIC}
-
-
-def unused_rules(
-    rules: Iterable[ParsedRule], winners: set[ParsedRule], names: Sequence[str], *, on_load: bool
-) -> list[Fault]:
-    """Report the rules that win none of the names on one side."""
-    faults: list[Fault] = []
-    for rule in rules:
-        if rule in winners or rule.optional or not (on_load or rule.targets):
-            continue
-        if on_load:
-            text, regexes = rule.sources[0].text, rule.source_regexes
-        else:
-            text, regexes = rule.targets[0].text, rule.target_regexes
-        taken = [name for name in names if any(regex.fullmatch(name) for regex in regexes)]
-        if taken:
-            why = f"earlier rules take {first_few(taken)}"
-        else:
-            close = nearest(text, names, 3, floor=0) if len(faults) < MAX_LISTED else []
-            why = f"the nearest are {first_few(close)}" if close else "there is no such name"
-        faults.append(Fault("value", rule.text, f"wins nothing, and is not optional; {why}"))
-    return faults
-
-
-def refuse_all(title: str, rule_faults: list[Fault], faults: list[Fault], fixes: Fixes) -> None:
-    """Raise one error for the unused rules and every other fault."""
-    refuse(
-        title, rule_faults + faults, fixes, error=IdleRuleError if rule_faults else MismatchError
-    )
-
-
-def empty_like(spec: Spec) -> np.ndarray:
-    """Return an array of this shape and dtype that takes no memory."""
-    return np.broadcast_to(np.zeros((), spec.dtype), spec.shape)
 
 
 @dataclasses.dataclass

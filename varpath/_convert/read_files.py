@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from varpath._convert.source import Packaging, Source
-from varpath._core.dicts import unique_keys
 from varpath._core.errors import FormatError, VarpathError, brief, first_few
+from varpath._core.files import unique_keys
 from varpath._core.leaves import Spec
 from varpath._core.limits import MAX_AXES, MAX_EMPTY_EXTENT, empty_extent
 

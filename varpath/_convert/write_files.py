@@ -13,7 +13,7 @@ from collections.abc import Container, Mapping
 
 import numpy as np
 
-from varpath._convert.reading import (
+from varpath._convert.read_files import (
     NUMBERED_SHARD,
     check_regular,
     import_safetensors,

@@ -1,4 +1,4 @@
-"""Moving values between blocks, with at most one tensor in memory."""
+"""Filling an array block by block, with only the shards of this process in memory."""
 
 import bisect
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,13 +8,11 @@ import numpy as np
 
 from varpath._convert.layouts import Positions, as_index, rearrange, shifted
 from varpath._convert.pairing import Block
-from varpath._convert.rule import Function
-from varpath._core.casting import LossyError, convert, holds_exactly, wider
-from varpath._core.leaves import FLOATING, NUMPY, describe, dtype_kind, is_array, is_traced
-from varpath._core.placement import aligned_empty, lacks_devices, sharding_of
-from varpath._core.types import Array, DType, Leaf, Shape, T
+from varpath._core.host import aligned_empty
+from varpath._core.leaves import NUMPY, is_array, is_traced
+from varpath._core.shardings import lacks_devices, sharding_of
+from varpath._core.types import Array, DType, Leaf, Shape
 
-CAST_CHUNK = 2**18  # Elements converted at a time, since the check widens them to 64 bits.
 STRIP = 128  # Columns transposed at a time.
 # Strips keep what is being read in the processor's cache, and are 2 to 3 times as fast for large
 # kernels. A smaller tensor nearly fits in the cache as it is, and there they can cost time.
@@ -103,40 +101,3 @@ def _assign(array: np.ndarray, block: Sequence[Positions], values: np.ndarray) -
 def _bits(array: np.ndarray) -> np.ndarray:
     """View values as plain bits, which NumPy copies faster than bfloat16, and compares exactly."""
     return array.view(f"u{array.itemsize}" if array.itemsize <= 8 else f"V{array.itemsize}")
-
-
-def cast(array: np.ndarray, dtype: DType) -> np.ndarray:
-    """Convert a tensor as `convert` does, in little more memory than the result needs."""
-    if array.dtype == dtype or (
-        dtype_kind(dtype) in FLOATING and holds_exactly(dtype, array.dtype)
-    ):
-        return array.astype(dtype, copy=False)
-    source, result = array.reshape(-1), np.empty(array.size, dtype)
-    try:
-        for start in range(0, array.size, CAST_CHUNK):
-            result[start : start + CAST_CHUNK] = convert(source[start : start + CAST_CHUNK], dtype)
-    except LossyError:
-        return convert(array, dtype)  # Which fails too, and names the index in the whole tensor.
-    return result.reshape(array.shape)
-
-
-def converted(array: np.ndarray, dtype: DType, function: Function | None) -> np.ndarray:
-    """Apply a rule's function, if any, in the wider of the two dtypes. Then round once."""
-    if function is None:
-        return cast(array, dtype)
-    argument = cast(array, wider(array.dtype, dtype)).view()
-    argument.flags.writeable = False
-    result = np.asarray(function(argument))
-    if result.shape != array.shape:
-        raise LossyError(f"the rule's function turns {describe(array)} into {describe(result)}")
-    return cast(result, dtype)
-
-
-def with_progress(items: Sequence[T], label: str, shown: bool, unit: str = "tensor") -> Iterable[T]:
-    """Show a bar while some tensors or shards are gone through."""
-    if not shown:
-        return items
-    from tqdm.auto import tqdm  # Slow to import, and seldom needed.
-
-    bar: Iterable[T] = tqdm(items, desc=label, unit=unit)
-    return bar

@@ -1,13 +1,11 @@
-"""Leaves by path, as plain nested dicts or under joined names."""
+"""The keys that lead to each leaf, as the tree has them, and nested dicts built from those."""
 
-import collections
 from collections.abc import Iterable, Sequence
 
-from varpath._core.errors import FormatError, VarpathError, at, brief, listing
 from varpath._core.index import Index, IndexedTree
 from varpath._core.nodes import Level, Walk, open_node
-from varpath._core.spelling import escape, joined_name
-from varpath._core.types import Key, Leaf, T, Tree
+from varpath._core.spelling import escape
+from varpath._core.types import Key, Leaf, Tree
 
 Keys = tuple[Key, ...]
 
@@ -53,27 +51,3 @@ def nest(leaves: Iterable[tuple[Keys, Leaf]]) -> Tree:
             node = node.setdefault(key, {})
         node[keys[-1]] = leaf
     return root
-
-
-def joined_names(paths: Iterable[str], sep: str) -> dict[str, str]:
-    """Map the name of each path, its keys joined by `sep`, to that path."""
-    if not (isinstance(sep, str) and sep):
-        raise VarpathError(f"sep is text such as '/' or '.', not {brief(sep)}.")
-    names: dict[str, str] = {}
-    clashes = []
-    for path in paths:
-        name = joined_name(path, sep)
-        if names.setdefault(name, path) != path:
-            clashes.append(f"{name!r}: {at(names[name])} and {at(path)}")
-    if clashes:
-        raise FormatError(listing("two leaves have one name", clashes, "Choose another sep."))
-    return names
-
-
-def unique_keys(pairs: list[tuple[str, T]]) -> dict[str, T]:
-    """Build a JSON object for `json.loads`, which by itself keeps the last of two equal keys."""
-    members = dict(pairs)
-    if len(members) < len(pairs):
-        ((key, count),) = collections.Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"an object has the key {brief(key)} {count} times. Keep one")
-    return members

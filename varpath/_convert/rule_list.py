@@ -1,0 +1,115 @@
+"""A conversion's rules together: which of them win a tensor's name, or a leaf's path."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from varpath._convert.rule import Link, Name, ParsedRule, Values
+from varpath._core.errors import MAX_LISTED, IdleRuleError, MismatchError, first_few, nearest
+from varpath._core.faults import Fault, Fixes, refuse
+
+
+class _Match(NamedTuple):
+    rule: ParsedRule
+    name: Name
+    values: Values
+
+
+class _Side:
+    """The source names of a list of rules, or their target paths."""
+
+    def __init__(self, names: Iterable[tuple[ParsedRule, Name, re.Pattern[str]]]) -> None:
+        # With a rule for each tensor, trying every rule on every name would take quadratic time.
+        self._names = list(names)
+        self._by_key: dict[str, list[int]] = {}
+        for number, (_, name, _) in enumerate(self._names):
+            self._by_key.setdefault(name.lookup_key, []).append(number)
+
+    def winners(self, text: str) -> list[_Match]:
+        """Return the first match, and the later ones that are tied to it."""
+        keys = {"", text, *(text[: i + 1] for i, char in enumerate(text) if char in "./")}
+        numbers = sorted(number for key in keys for number in self._by_key.get(key, ()))
+        matches = [
+            _Match(rule, name, match.groupdict())
+            for rule, name, regex in (self._names[number] for number in numbers)
+            if (match := regex.fullmatch(text))
+        ]
+        return [match for match in matches if _is_tied(matches[0], match)]
+
+
+def _is_tied(first: _Match, later: _Match) -> bool:
+    """Tell whether two rules spell a name alike: in the same text, literally, or in a list."""
+    if first.name.text == later.name.text:
+        return True
+    if first.rule is later.rule or not (first.rule.targets and later.rule.targets):
+        return False
+    ours, theirs = (rule.spelling(name, values) for rule, name, values in (first, later))
+    return ours == theirs
+
+
+class Rules:
+    """A list of rules. On each side the first that matches wins, with those tied to it."""
+
+    def __init__(self, rules: Sequence[ParsedRule], optional_prefixes: Sequence[str]) -> None:
+        self.rules, self.optional_prefixes = rules, optional_prefixes
+        self._sources = _Side(
+            (rule, *pair)
+            for rule in rules
+            for pair in zip(rule.sources, rule.source_regexes, strict=True)
+        )
+        self._targets = _Side(
+            (rule, *pair)
+            for rule in rules
+            for pair in zip(rule.targets, rule.target_regexes, strict=True)
+        )
+
+    def for_tensor(self, name: str) -> list[ParsedRule]:
+        """Return the rules that win a tensor's name."""
+        return [match.rule for match in self._sources.winners(name)]
+
+    def loads(self, name: str) -> bool:
+        """Tell whether a rule gives a tensor a target, and does not drop it."""
+        return any(rule.targets for rule in self.for_tensor(name))
+
+    def for_leaf(self, path: str) -> list[tuple[ParsedRule, Link, Values]]:
+        """Return the links that win a leaf's path, each with its placeholders' values."""
+        claims = []
+        first_target: dict[str, str] = {}  # By source name.
+        for rule, target, values in self._targets.winners(path):
+            for link in (link for link in rule.links if link.target is target):
+                source = link.source.fill(
+                    dict.fromkeys(rule.stacked, "{}") | rule.in_source(values)
+                )
+                # A narrow rule before a list, for the same tensor and leaf, is an exception to it.
+                if first_target.setdefault(source, target.text) == target.text:
+                    claims.append((rule, link, values))
+        return claims
+
+
+def unused_rules(
+    rules: Iterable[ParsedRule], winners: set[ParsedRule], names: Sequence[str], *, on_load: bool
+) -> list[Fault]:
+    """Report the rules that win none of the names on one side."""
+    faults: list[Fault] = []
+    for rule in rules:
+        if rule in winners or rule.optional or not (on_load or rule.targets):
+            continue
+        if on_load:
+            text, regexes = rule.sources[0].text, rule.source_regexes
+        else:
+            text, regexes = rule.targets[0].text, rule.target_regexes
+        taken = [name for name in names if any(regex.fullmatch(name) for regex in regexes)]
+        if taken:
+            why = f"earlier rules take {first_few(taken)}"
+        else:
+            close = nearest(text, names, 3, floor=0) if len(faults) < MAX_LISTED else []
+            why = f"the nearest are {first_few(close)}" if close else "there is no such name"
+        faults.append(Fault("value", rule.text, f"wins nothing, and is not optional; {why}"))
+    return faults
+
+
+def refuse_all(title: str, rule_faults: list[Fault], faults: list[Fault], fixes: Fixes) -> None:
+    """Raise one error for the unused rules and every other fault."""
+    refuse(
+        title, rule_faults + faults, fixes, error=IdleRuleError if rule_faults else MismatchError
+    )
