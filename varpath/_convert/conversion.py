@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from varpath._convert.causes import refuse_by_cause
 from varpath._convert.exporting import check_export, export_spec, export_values, first_pair
 from varpath._convert.initial import Init, check_init, initialised, with_unfilled
-from varpath._convert.load_check import FIXES, TITLE, LoadCheck
+from varpath._convert.load_check import ADVICE, TITLE, LoadCheck
 from varpath._convert.loading import load_values
 from varpath._convert.opening import open_source
 from varpath._convert.plan import Plan, make_plan
@@ -128,7 +128,7 @@ class Conversion(metaclass=PublicClass):
             faults = with_unfilled(checked.faults, indexed, expected, init)
             if checked.rule_faults or faults or not checked.pairs:
                 refuse_by_cause(checked)
-            refuse_all(TITLE, checked.rule_faults, faults, FIXES)
+            refuse_all(TITLE, checked.rule_faults, faults, ADVICE)
             if not checked.pairs:
                 raise MismatchError(
                     f"nothing would be loaded: no rule leads from {first_few(list(opened.specs))} "
@@ -274,7 +274,7 @@ class Conversion(metaclass=PublicClass):
         fatal = [fault for fault in checked.faults if fault.kind not in ("missing", "extra")]
         if checked.rule_faults or fatal:
             refuse_by_cause(checked)
-        refuse_all(TITLE, checked.rule_faults, fatal, FIXES)
+        refuse_all(TITLE, checked.rule_faults, fatal, ADVICE)
         return make_plan(checked)
 
     @contextlib.contextmanager
@@ -310,8 +310,8 @@ def _floating_dtype(dtype: DTypeLike | None) -> DType:
 
 def _leaves_to_export(tree: Tree, where: SelectorLike) -> tuple[IndexedTree[Tree], Leaves]:
     indexed = index_tree(tree)
-    fix = "Export whole leaves, and pick tensors from the result by name."
-    return indexed, indexed.by_path(whole_leaves(where, indexed, fix))
+    advice = "Export whole leaves, and pick tensors from the result by name."
+    return indexed, indexed.by_path(whole_leaves(where, indexed, advice))
 
 
 def _as_rule(rule: object) -> Rule:

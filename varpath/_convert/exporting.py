@@ -12,7 +12,7 @@ from varpath._convert.rule import ParsedRule
 from varpath._convert.rule_list import Rules, refuse_all, unused_rules
 from varpath._core.casting import LossyError
 from varpath._core.errors import MismatchError, first_few
-from varpath._core.faults import Fault, Fixes, refuse
+from varpath._core.faults import Advice, Fault, refuse
 from varpath._core.host import is_spread, to_host, why_unreadable
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import (
@@ -30,7 +30,7 @@ from varpath._core.types import DType, Leaves, Tree
 Makers = dict[ParsedRule, list[BlockPair]]  # Each rule of a tie makes the tensor once.
 Tensors = dict[str, Makers]
 
-_FIXES: Fixes = {"extra": "Add rules for these leaves, or leave them out with where=..."}
+_ADVICE: Advice = {"extra": "Add rules for these leaves, or leave them out with where=..."}
 
 
 def check_export(
@@ -59,7 +59,7 @@ def check_export(
             faults.append(Fault("value", name, problem))
     won = {rule for claims in pairing.claims.values() for rule, _, _ in claims}
     rule_faults = unused_rules(rules.rules, won, indexed.index.paths, on_load=False)
-    refuse_all("the tree does not match the rules", rule_faults, faults, _FIXES)
+    refuse_all("the tree does not match the rules", rule_faults, faults, _ADVICE)
     if not tensors:
         raise MismatchError("nothing would be exported: `where` selects no array.")
     return {name: tensors[name] for name in sorted(tensors, key=natural_order)}

@@ -40,12 +40,12 @@ def with_unfilled(
     faults = faults + [unfilled(p) for p, leaf in leaves if is_abstract(leaf) and p not in done]
     reviewed = []
     for fault in faults:
-        if fault.fix == NO_VALUE_TO_KEEP:
-            reviewed.append(fault._replace(fix=None if init else _ALLOW_AND_INIT))
+        if fault.advice == NO_VALUE_TO_KEEP:
+            reviewed.append(fault._replace(advice=None if init else _ALLOW_AND_INIT))
         elif fault != unfilled(fault.path):
             reviewed.append(fault)
         elif init is None:
-            reviewed.append(fault._replace(fix=_PASS_INIT))
+            reviewed.append(fault._replace(advice=_PASS_INIT))
     return reviewed
 
 

@@ -9,8 +9,8 @@ from varpath._convert.rule import ParsedRule
 from varpath._convert.rule_list import Rules, unused_rules
 from varpath._convert.source import Source
 from varpath._core.errors import MAX_LISTED, first_few, nearest
-from varpath._core.faults import Fault, FaultKind, Fixes, refuse
-from varpath._core.filling import OPTION_FIXES, Options, check, is_sharding, sharding_fault
+from varpath._core.faults import Advice, Fault, FaultKind, refuse
+from varpath._core.filling import OPTION_ADVICE, Options, check, is_sharding, sharding_fault
 from varpath._core.host import empty_like
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import (
@@ -24,7 +24,7 @@ from varpath._core.leaves import (
 from varpath._core.types import Leaves, Tree
 
 TITLE = "the checkpoint does not match the template"
-FIXES: Fixes = OPTION_FIXES | {"shape": "To transpose or reshape, give the rule a layout."}
+ADVICE: Advice = OPTION_ADVICE | {"shape": "To transpose or reshape, give the rule a layout."}
 _RESIZE = (
     "To copy the overlap of a longer or shorter leaf, such as a vocabulary, pass resize=where."
 )
@@ -96,7 +96,7 @@ class LoadCheck:
             if fault.kind != "missing":
                 self.faults.append(fault)
             elif pairs:
-                self.faults.append(self._missing(pairs, "missing")._replace(fix=fault.fix))
+                self.faults.append(self._missing(pairs, "missing")._replace(advice=fault.advice))
             else:
                 self.faults.append(
                     fault._replace(detail=f"{fault.detail}, but no rule has it as a target")
@@ -144,8 +144,10 @@ class LoadCheck:
             dtype = spec.dtype  # It has a kind, but no width.
         wanted, found = empty_like(Spec(pair.tensor.shape, dtype)), empty_like(spec)
         faults = check({name: wanted}, {name: found}, self.options)
-        fixes = {"shape": _RESIZE} if faults and self._differs_in_length(pair.leaf) else {}
-        return [f._replace(detail=f"{f.detail}, {place}", fix=fixes.get(f.kind)) for f in faults]
+        advice_for = {"shape": _RESIZE} if faults and self._differs_in_length(pair.leaf) else {}
+        return [
+            f._replace(detail=f"{f.detail}, {place}", advice=advice_for.get(f.kind)) for f in faults
+        ]
 
     def _differs_in_length(self, leaf: Block) -> bool:
         """Tell whether the checkpoint is longer or shorter along one axis, as a vocabulary is."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from varpath._convert.rule import Link, Name, ParsedRule, Values
 from varpath._core.errors import MAX_LISTED, IdleRuleError, MismatchError, first_few, nearest
-from varpath._core.faults import Fault, Fixes, refuse
+from varpath._core.faults import Advice, Fault, refuse
 
 
 class _Match(NamedTuple):
@@ -108,8 +108,13 @@ def unused_rules(
     return faults
 
 
-def refuse_all(title: str, rule_faults: list[Fault], faults: list[Fault], fixes: Fixes) -> None:
+def refuse_all(
+    title: str, rule_faults: list[Fault], faults: list[Fault], advice_for: Advice
+) -> None:
     """Raise one error for the unused rules and every other fault."""
     refuse(
-        title, rule_faults + faults, fixes, error=IdleRuleError if rule_faults else MismatchError
+        title,
+        rule_faults + faults,
+        advice_for,
+        error=IdleRuleError if rule_faults else MismatchError,
     )

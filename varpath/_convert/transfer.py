@@ -18,8 +18,8 @@ from varpath._core.errors import (
     listing,
     nearest,
 )
-from varpath._core.faults import Fault, Fixes, refuse
-from varpath._core.filling import OPTION_FIXES, Options, fill, index_template, nothing_used
+from varpath._core.faults import Advice, Fault, refuse
+from varpath._core.filling import OPTION_ADVICE, Options, fill, index_template, nothing_used
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import describe
 from varpath._core.prefixes import PrefixChange, moved_in_python, refuse_prefix
@@ -37,8 +37,8 @@ Transforms = Mapping[Any, Callable[[Leaf], Leaf]]  # The keys are selectors.
 LOAD_THEN_RESET = "Load whole leaves, then take the part with reset(template, where, loaded)."
 
 _TITLE = "the source does not match the template"
-_FIXES: Fixes = OPTION_FIXES | {
-    "missing": f"To map other names, pass rename=... {OPTION_FIXES['missing']}",
+_ADVICE: Advice = OPTION_ADVICE | {
+    "missing": f"To map other names, pass rename=... {OPTION_ADVICE['missing']}",
     "shape": "To transpose or reshape, pass transform={where: function}. To copy the overlap of "
     "a longer or shorter leaf, pass resize=where.",
 }
@@ -112,7 +112,7 @@ def transfer(
     faults = [_blame_rule(fault, dropped_by) for fault in faults]
     unused = [path for path in found if path not in expected]
     refuse_prefix(_TITLE, faults, unused, _advice_on_prefix)
-    refuse(_TITLE, faults, _FIXES, unused)
+    refuse(_TITLE, faults, _ADVICE, unused)
     if expected and source_leaves and not values:
         advice = "Map its names with rename=..., or pass the sub-tree that has the weights."
         complaint = nothing_used("the source", expected, offered or source_leaves)
@@ -128,9 +128,9 @@ def _blame_rule(fault: Fault, dropped_by: Mapping[str, str]) -> Fault:
     detail = f"{fault.detail}, which the rule ({dropped_by[fault.path]!r}, None) drops"
     advice = (
         "A regex also matches inside a key. If a rule drops too much, end it with a slash, as in "
-        f"'Dense_1/'. {fault.fix or OPTION_FIXES['missing']}"
+        f"'Dense_1/'. {fault.advice or OPTION_ADVICE['missing']}"
     )
-    return fault._replace(detail=detail, fix=advice)
+    return fault._replace(detail=detail, advice=advice)
 
 
 def _advice_on_prefix(change: PrefixChange) -> str:
@@ -219,8 +219,8 @@ def _renamed(
             except (re.error, IndexError) as error:
                 raise VarpathError(f"replacement {replacement!r} is invalid: {error}.") from None
     if unmatched:
-        fix = "Each rule sees the paths as the rules before it left them."
+        advice = "Each rule sees the paths as the rules before it left them."
         raise NoMatchError(
-            listing("these rename rules match no path of the source", unmatched, fix)
+            listing("these rename rules match no path of the source", unmatched, advice)
         )
     return current, dropped

@@ -72,12 +72,12 @@ def warn(message: str) -> None:
     warnings.warn(_escaped(message), VarpathWarning, stacklevel=level)
 
 
-def listing(title: str, lines: Sequence[str], *fixes: str) -> str:
-    """Lay out a message: the title, the first faults, a count of the others, the fixes."""
+def listing(title: str, lines: Sequence[str], *advice: str) -> str:
+    """Lay out a message: the title, the first faults, a count of the others, and the advice."""
     shown = [f"  {printable(line)}" for line in lines[:MAX_LISTED]]
     if len(lines) > MAX_LISTED:
         shown.append(f"  ... and {len(lines) - MAX_LISTED} more")
-    return "\n".join([f"{title}:", *shown, *fixes])
+    return "\n".join([f"{title}:", *shown, *advice])
 
 
 def printable(line: str) -> str:

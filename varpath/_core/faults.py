@@ -8,7 +8,7 @@ from varpath._core.errors import MAX_LISTED, MismatchError, at, listing, nearest
 FaultKind = Literal["missing", "extra", "shape", "dtype", "value"]
 
 
-Fixes = Mapping[FaultKind, str]
+Advice = Mapping[FaultKind, str]
 
 
 class Fault(NamedTuple):
@@ -17,13 +17,13 @@ class Fault(NamedTuple):
     kind: FaultKind
     path: str
     detail: str
-    fix: str | None = None  # Replaces the advice for its kind, where that would not work.
+    advice: str | None = None  # Replaces the advice for its kind, where that would not work.
 
 
 def refuse(
     title: str,
     faults: Sequence[Fault],
-    fixes: Fixes | None = None,
+    advice_for: Advice | None = None,
     unused: Iterable[str] = (),
     *,
     error: type[MismatchError] = MismatchError,
@@ -46,9 +46,9 @@ def refuse(
             lines.append(f"{at(path)}: extra, found {detail}")
         else:
             lines.append(f"{at(path)}: {detail}")
-    kinds = {fault.kind for fault in faults if fault.fix is None}
-    advice = [fix for kind, fix in (fixes or {}).items() if kind in kinds]
-    advice += dict.fromkeys(fault.fix for fault in faults if fault.fix)
+    kinds = {fault.kind for fault in faults if fault.advice is None}
+    advice = [advice for kind, advice in (advice_for or {}).items() if kind in kinds]
+    advice += dict.fromkeys(fault.advice for fault in faults if fault.advice)
     if "" in spare:
         title += ": it is a single leaf, not a tree. The faults"
     raise error(listing(title, lines, *advice))

@@ -36,7 +36,7 @@ from varpath._core.sharing import Aliases, conflicts
 from varpath._core.spelling import is_under
 from varpath._core.types import Array, DType, Leaf, Leaves, T, Tree
 
-OPTION_FIXES: dict[FaultKind, str] = {
+OPTION_ADVICE: dict[FaultKind, str] = {
     "missing": "To keep the template's value where there is none, pass allow_missing=True.",
     "extra": "To ignore what the template has no place for, pass allow_extra=True.",
     "dtype": "To convert to the template's dtypes, pass cast=True.",
@@ -137,7 +137,7 @@ def _check_absent(missing: Fault, leaf: Leaf, found: Leaves, options: Options) -
         return [hidden_fault(path, leaf)] if is_wanted else []
     if not is_abstract(leaf):
         return [] if options.allow_missing else [missing]
-    return [unfilled(path) if options.allow_missing else missing._replace(fix=NO_VALUE_TO_KEEP)]
+    return [unfilled(path) if options.allow_missing else missing._replace(advice=NO_VALUE_TO_KEEP)]
 
 
 def _check_present(path: str, leaf: Leaf, value: Leaf, options: Options) -> list[Fault]:
@@ -185,8 +185,8 @@ def is_sharding(leaf: Leaf) -> bool:
 
 def sharding_fault(path: str) -> Fault:
     """Report a sharding that stands in a template in place of its array."""
-    fix = "Use jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)"
-    return Fault("value", path, f"the template has a sharding, not an array. {fix}")
+    advice = "Use jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)"
+    return Fault("value", path, f"the template has a sharding, not an array. {advice}")
 
 
 def unfilled(path: str) -> Fault:

@@ -65,7 +65,7 @@ def moved_in_python(tree: str, change: PrefixChange) -> str:
 
 
 def refuse_prefix(
-    title: str, faults: Sequence[Fault], spare: Iterable[str], fix: Callable[[PrefixChange], str]
+    title: str, faults: Sequence[Fault], spare: Iterable[str], advice: Callable[[PrefixChange], str]
 ) -> None:
     """Raise a short error, if most of the leaves at fault are only missing by one prefix."""
     wanted = [fault.path for fault in faults if fault.kind != "extra"]
@@ -77,4 +77,4 @@ def refuse_prefix(
             f"{len(found):,} paths miss by one prefix. For example, {found[0]} is missing, "
             f"and {change.apply(found[0])} is unused."
         )
-        raise MismatchError(listing(title, [line], fix(change)))
+        raise MismatchError(listing(title, [line], advice(change)))

@@ -7,7 +7,7 @@ import numpy as np
 
 from varpath._core.compare import compare
 from varpath._core.errors import MismatchError, NoMatchError, VarpathError, brief
-from varpath._core.faults import Fault, Fixes, refuse
+from varpath._core.faults import Advice, Fault, refuse
 from varpath._core.leaves import FLOATING, NUMERIC, describe, is_python_number, kind_of
 from varpath._core.spelling import natural_order
 from varpath._core.types import Leaf, Tree
@@ -15,7 +15,7 @@ from varpath._inspect.diff import AlignedLeaves, align_selected
 from varpath._inspect.elements import Tolerance
 from varpath._select.selectors import SelectorLike, may_be_empty
 
-_FIXES: Fixes = {"dtype": "To compare values across dtypes, pass check_dtype=False."}
+_ADVICE: Advice = {"dtype": "To compare values across dtypes, pass check_dtype=False."}
 
 
 class NotCloseError(MismatchError, AssertionError):
@@ -86,7 +86,7 @@ def assert_close(
         sides = f"{describe(pairs.left[path])} differs from {describe(pairs.right[path])}"
         faults.append(Fault(kind, path, detail or sides))
     faults.sort(key=lambda fault: natural_order(fault.path))
-    refuse("the actual tree is not close to the expected", faults, _FIXES, error=NotCloseError)
+    refuse("the actual tree is not close to the expected", faults, _ADVICE, error=NotCloseError)
 
 
 def _both_numeric(pairs: AlignedLeaves, path: str) -> bool:

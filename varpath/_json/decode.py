@@ -67,8 +67,8 @@ def decode_plain(stored: Json, like: Leaf, *, cast: bool) -> Leaf:
     if isinstance(like, str):
         raise LossyError(f"expected text, found {_show(stored)}")
     if spec is None or dtype_kind(spec.dtype) not in NUMERIC or type(stored) is dict:
-        fix = "; to take what is stored, put ... in the template" if spec is None else ""
-        raise LossyError(f"expected {describe(like)}, found {_show(stored)}{fix}")
+        advice = "; to take what is stored, put ... in the template" if spec is None else ""
+        raise LossyError(f"expected {describe(like)}, found {_show(stored)}{advice}")
     if isinstance(like, int) and not isinstance(like, bool) and type(stored) is int:
         return _as_type_of(like, stored)  # Of any size.
     if type(stored) is float and is_array(like) and in_range(spec.dtype, stored, stored):
@@ -155,8 +155,8 @@ def _read_numbers(data: Json, dtype: DType, *, cast: bool = False) -> np.ndarray
         allowed = {bool, int, float}
     if not types <= allowed:
         i = next(i for i, item in enumerate(items) if type(item) not in allowed)
-        fix = "; pass cast=True to convert" if type(items[i]) in (bool, int, float) else ""
-        raise LossyError(f"{_show(items[i])}{_place(i, shape)} does not fit {dtype}{fix}")
+        advice = "; pass cast=True to convert" if type(items[i]) in (bool, int, float) else ""
+        raise LossyError(f"{_show(items[i])}{_place(i, shape)} does not fit {dtype}{advice}")
     if kind == "int":
         return _integers(items, shape, dtype, all_ints=types == {int})
     try:

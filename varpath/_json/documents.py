@@ -101,8 +101,8 @@ def parse_text(text: str | bytes, max_bytes: int = MAX_BYTES) -> Json:
     """Parse what a caller passed as JSON text, and notice when it is something else."""
     if not isinstance(text, str | bytes | bytearray):
         is_file = isinstance(text, os.PathLike) or hasattr(text, "read")
-        fix = "For a file, use read_json() with its path." if is_file else ""
-        raise FormatError(f"expected JSON text first, found {brief(text)}. {fix}".strip())
+        advice = "For a file, use read_json() with its path." if is_file else ""
+        raise FormatError(f"expected JSON text first, found {brief(text)}. {advice}".strip())
     check_size(len(text), max_bytes)
     data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
     check_size(len(data), max_bytes)

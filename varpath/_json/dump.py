@@ -82,10 +82,10 @@ def encode_leaf(leaf: Leaf, style: Style) -> Json:
         return text
     if isinstance(leaf, complex):
         return _encode_array(np.asarray(leaf), style)
-    fix = "to convert it, pass default=, a function such as str"
+    advice = "to convert it, pass default=, a function such as str"
     if callable(leaf):
-        fix = f"to store only the arrays, pass select(tree, jax.Array); {fix}"
-    raise NoFormError(f"{describe(leaf)} has no JSON form; {fix}")
+        advice = f"to store only the arrays, pass select(tree, jax.Array); {advice}"
+    raise NoFormError(f"{describe(leaf)} has no JSON form; {advice}")
 
 
 def check_text(text: str) -> str:

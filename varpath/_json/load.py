@@ -9,7 +9,7 @@ from varpath._core.errors import MismatchError
 from varpath._core.faults import Fault, refuse
 from varpath._core.filling import (
     NO_ALIASES,
-    OPTION_FIXES,
+    OPTION_ADVICE,
     STRICT,
     Options,
     fill,
@@ -69,8 +69,8 @@ def load_record(document: Json, template: Tree, options: Options) -> Loaded:
     values, faults = fill(reader.expected, reader.found, options, aliases)
     for number, fault in enumerate(faults):
         if fault.kind == "extra" and fault.path in reader.open_ended:
-            faults[number] = fault._replace(fix=_TAKE_ANYTHING)
-    refuse("the document does not match the template", reader.faults + faults, OPTION_FIXES)
+            faults[number] = fault._replace(advice=_TAKE_ANYTHING)
+    refuse("the document does not match the template", reader.faults + faults, OPTION_ADVICE)
     if options.allow_missing and reader.expected.keys() - values.keys() and reader.has_optimizer:
         refuse_stale_copies(index_tree(template), values)
     tree = reader.build(root, reader.expected | values)

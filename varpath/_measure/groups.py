@@ -192,8 +192,8 @@ def _check_batches(
     for i, spans in kept.items():
         if spans[0].axis < batch_dims:
             faults.append(Fault("value", indexed.index.paths[i], "keep names a batch axis"))
-    fix = "Select only the leaves that are stacked or batched."
-    refuse(f"the leaves do not share batch_dims={batch_dims} axes", faults, {"shape": fix})
+    advice = "Select only the leaves that are stacked or batched."
+    refuse(f"the leaves do not share batch_dims={batch_dims} axes", faults, {"shape": advice})
 
 
 def _check_kept(indexed: IndexedTree[Tree], groups: Groups, kept: LeafSpans) -> None:
@@ -203,8 +203,8 @@ def _check_kept(indexed: IndexedTree[Tree], groups: Groups, kept: LeafSpans) -> 
         unnamed = [indexed.index.paths[i] for i in floating if i not in kept]
         if 0 < len(unnamed) < len(floating):
             faults += [Fault("value", path, f"is in group {name!r}") for path in unnamed]
-    fix = "Name an axis of each in keep, or give them a group of their own."
-    refuse("keep names only part of a group, and not these", faults, {"value": fix})
+    advice = "Name an axis of each in keep, or give them a group of their own."
+    refuse("keep names only part of a group, and not these", faults, {"value": advice})
 
 
 def why_empty(indexed: IndexedTree[Tree], positions: Sequence[int]) -> str | None:

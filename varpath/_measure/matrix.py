@@ -67,8 +67,8 @@ def _check_leaves(indexed: IndexedTree[Tree], used: list[int]) -> None:
         for path, leaf in indexed.by_path(used).items()
         if kind_of(leaf) not in FLOATING
     ]
-    fix = "Convert them with astype(), or leave them out with where=floating."
-    refuse("a unit's weights are floating or complex, but these are not", faults, {"dtype": fix})
+    advice = "Convert them with astype(), or leave them out with where=floating."
+    refuse("a unit's weights are floating or complex, but these are not", faults, {"dtype": advice})
 
 
 def _rows(operands: list[Operand], _: None) -> jax.Array:

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator, Mapping
 from typing import Protocol, Self, TypeVar
 
 from varpath._core.errors import at, first_few
-from varpath._core.faults import Fault, Fixes, refuse
+from varpath._core.faults import Advice, Fault, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, shape_of
 from varpath._core.spelling import is_under, parent_of
@@ -129,7 +129,7 @@ def _owners(
         if states.root_of[min(slot_tree.suffixes)] not in done:
             faults += _check_unmatched(slot_tree, [states.index.paths[i] for i in parameters])
     faults += _check_lookalikes(states, changes)
-    advice: Fixes = {"value": _DECLARE, "shape": REINITIALISE_OPTIMIZER}
+    advice: Advice = {"value": _DECLARE, "shape": REINITIALISE_OPTIMIZER}
     refuse("cannot tell which slots go with the selection", faults, advice)
     return owner_of
 

@@ -14,7 +14,7 @@ def first_match(
     wheres: Sequence[SelectorLike],
     selections: Sequence[Selection],
     indexed: IndexedTree[Tree],
-    fix: str,
+    advice: str,
 ) -> list[int | None]:
     """Return, for each whole leaf, the number of the first rule that takes it.
 
@@ -24,7 +24,7 @@ def first_match(
     winners: list[int | None] = [None] * len(paths)
     idle = []
     for number, (where, selection) in enumerate(zip(wheres, selections, strict=True)):
-        matched = selection.whole(paths, fix).positions
+        matched = selection.whole(paths, advice).positions
         won = [i for i in matched if winners[i] is None]
         for i in won:
             winners[i] = number

@@ -22,7 +22,7 @@ def _explain(misses: list[Matcher], scopes: list[Scope]) -> str:
     shown = as_typed(misses[0].value)
     if isinstance(misses[0], ExactPath):
         shown = f"exact({shown})"
-    fix = f"If it may be absent, use optional({shown})."
+    advice = f"If it may be absent, use optional({shown})."
     if len(lines) == 1:
-        return f"{lines[0]}\n{fix}"
-    return listing(f"{len(lines)} selectors match nothing", lines, fix)
+        return f"{lines[0]}\n{advice}"
+    return listing(f"{len(lines)} selectors match nothing", lines, advice)

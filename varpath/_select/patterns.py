@@ -29,8 +29,8 @@ def compile_regex(pattern: Pattern) -> re.Pattern[str]:
         return re.compile(pattern)
     except re.error as error:
         text = text_of(pattern)
-        fix = glob_hint(text) if "*" in text else "For literal text, use re.escape() or exact()."
-        raise VarpathError(f"pattern {text!r} is not a valid regex: {error}. {fix}") from None
+        advice = glob_hint(text) if "*" in text else "For literal text, use re.escape() or exact()."
+        raise VarpathError(f"pattern {text!r} is not a valid regex: {error}. {advice}") from None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -91,17 +91,19 @@ def resolve_in_both(
 def whole_leaves(
     where: SelectorLike,
     indexed: IndexedTree[Tree],
-    fix: str = HOW_TO_USE_PARTS,
+    advice: str = HOW_TO_USE_PARTS,
 ) -> Sequence[int]:
     """Return the positions of the selected leaves, for a caller that cannot use part of one."""
     if where is None:
         return range(len(indexed.leaves))
-    return resolve(where, indexed).whole(indexed.index.paths, fix).positions
+    return resolve(where, indexed).whole(indexed.index.paths, advice).positions
 
 
-def some_whole_leaves(where: SelectorLike, indexed: IndexedTree[Tree], fix: str) -> Sequence[int]:
+def some_whole_leaves(
+    where: SelectorLike, indexed: IndexedTree[Tree], advice: str
+) -> Sequence[int]:
     """Return `whole_leaves`, for a call that would do nothing if there were none."""
-    positions = whole_leaves(where, indexed, fix)
+    positions = whole_leaves(where, indexed, advice)
     if not positions:
         refuse_empty(where, indexed)
     return positions

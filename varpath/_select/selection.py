@@ -186,12 +186,12 @@ class Selection:
         marks[list(self.parts)] = False
         return marks
 
-    def whole(self, paths: Sequence[str], fix: str) -> "Selection":
+    def whole(self, paths: Sequence[str], advice: str) -> "Selection":
         """Return the selection, unless it has only part of some leaf."""
         if self.parts:
             names = [at(paths[i]) for i in sorted(self.parts)]
             title = "this call takes whole leaves, but along() selects inside these"
-            raise VarpathError(listing(title, names, fix))
+            raise VarpathError(listing(title, names, advice))
         return self
 
     def replace(self, indexed: IndexedTree[T], values: Leaves) -> T:

@@ -11,7 +11,7 @@ import numpy as np
 
 from varpath._core.batches import check_batch_dims, shared_batch
 from varpath._core.errors import VarpathError
-from varpath._core.faults import Fault, Fixes, refuse
+from varpath._core.faults import Advice, Fault, refuse
 from varpath._core.filling import fill, index_template
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import (
@@ -37,7 +37,7 @@ from varpath._surgery.kernels import LayoutCheck
 
 Initializer = Callable[..., Array]
 
-_ADVICE: Fixes = {
+_ADVICE: Advice = {
     "value": "Pass an initializer, such as normal(0.02), and select only the leaves that suit it.",
     "shape": "If the initializer is right for these shapes as they are, pass batch_dims=0.",
 }

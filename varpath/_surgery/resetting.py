@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from varpath._core.errors import VarpathError
-from varpath._core.faults import Fault, Fixes, refuse
+from varpath._core.faults import Advice, Fault, refuse
 from varpath._core.filling import Options, fill, index_template
 from varpath._core.index import Index, IndexedTree, index_tree
 from varpath._core.leaves import describe, is_array, is_traced, kind_of, shape_of, spec_of
@@ -23,7 +23,7 @@ from varpath._select.resolve import resolve_some
 from varpath._select.selection import Part, Selection
 from varpath._select.selectors import SelectorLike
 
-_FIXES: Fixes = {
+_ADVICE: Advice = {
     "missing": "Build `fresh` the way the tree was built, so that it has the same paths.",
     "dtype": "To convert dtypes, use transfer(tree, fresh, where=..., cast=True).",
 }
@@ -72,7 +72,7 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree, *, when: Array | bool = 
         refuse_prefix(
             title, faults, unused, lambda c: f"Pass {moved_in_python('fresh', c)} as `fresh`."
         )
-        refuse(title, faults, _FIXES, unused)
+        refuse(title, faults, _ADVICE, unused)
     refuse_stale_copies(indexed, values)
     if when is not True:
         selection = selection & _chosen_by(when, indexed, selection)

@@ -133,6 +133,6 @@ def _align(
     found = other.by_path()
     faults = compare_paths(indexed.by_path(chosen), found, lambda p: p not in indexed.index.spans)
     swapped = "A selector is passed by keyword, as where=..." if list(found) == [""] else ""
-    fix = swapped or "To map over part of the first tree, pass where=..."
-    refuse(f"tree {number} does not match the first", faults, {"missing": fix})
+    advice = swapped or "To map over part of the first tree, pass where=..."
+    refuse(f"tree {number} does not match the first", faults, {"missing": advice})
     return [found.get(path) for path in indexed.index.paths]

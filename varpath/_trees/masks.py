@@ -192,8 +192,8 @@ def _stacked_numbers(
         line = np.max([span.unit_numbers() for span in spans], axis=0)
         if (line < 0).any():
             if not is_python_number(default):
-                fix = "Pass a number as default=, for the positions outside the span."
-                faults.append(Fault("value", path, "has positions in no layer", fix))
+                advice = "Pass a number as default=, for the positions outside the span."
+                faults.append(Fault("value", path, "has positions in no layer", advice))
                 continue
             line = np.where(line < 0, default, line)
         line = expand_to_leaf(line, (spans[0].axis,), indexed.leaves[i].ndim)
@@ -262,8 +262,8 @@ def nnx_filter(model: Tree, /, where: SelectorLike) -> Callable[[tuple[Key, ...]
     from flax.nnx import filterlib  # Slow to import, and needed only here.
 
     indexed = index_tree(model)
-    fix = "A filter passes whole variables. To freeze units, zero their updates with tree_map()."
-    chosen = set(some_whole_leaves(where, indexed, fix))
+    advice = "A filter passes whole variables. To freeze units, zero their updates with tree_map()."
+    chosen = set(some_whole_leaves(where, indexed, advice))
     passing, faults = [], []
     for path, (keys, _) in variables_of(indexed).items():
         answers = {i in chosen for i in indexed.index.below(path)}

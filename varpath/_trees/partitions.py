@@ -87,6 +87,6 @@ def combine(*parts: T) -> T:
     large_enough = (indexed for indexed in trees if values.keys() <= indexed.index.position.keys())
     target = next(large_enough, trees[0])
     faults += [fault for fault in compare_paths(target.by_path(), values) if fault.kind == "extra"]
-    fix = "Make the parts with partition(), or with select() and selectors that do not overlap."
-    refuse("the parts do not fit together", faults, {"value": fix})
+    advice = "Make the parts with partition(), or with select() and selectors that do not overlap."
+    refuse("the parts do not fit together", faults, {"value": advice})
     return target.replace(values)

@@ -17,7 +17,7 @@ from varpath._select.matchers import Regex, Scope
 from varpath._select.patterns import Pattern, numbered, numbers_in
 from varpath._select.selection import Part, Selection
 from varpath._select.selectors import Selector, as_selector, build, evaluate
-from varpath._units.axes import AXIS_FIXES, AxesLike, Axis, find_axes, parse_axes
+from varpath._units.axes import AXIS_ADVICE, AxesLike, Axis, find_axes, parse_axes
 from varpath._units.indices import Indices, IndicesLike
 from varpath._units.spans import by_axis
 from varpath._units.unit_table import UnitTable, chosen_sets
@@ -91,7 +91,7 @@ def _select_units(chosen: Indices, axes: AxesLike, scope: Scope) -> Selection:
         scope.indexed, states, axes, lambda keys: (evaluate(key, scope) for key in keys)
     )
     faults += chosen.faults(scope.indexed, found)
-    refuse("cannot select these units", faults, AXIS_FIXES)
+    refuse("cannot select these units", faults, AXIS_ADVICE)
     marks = scope.nothing()
     marks[list(found.spans)] = True
     if not found.spans:
@@ -161,8 +161,8 @@ def numbered_leaves(index: Index, pattern: Pattern) -> dict[int, int]:
                 faults.append(Fault("value", path, f"has the numbers {numbers}"))
             elif numbers:
                 layer_of[i] = numbers[0]
-        fix = "Anchor the pattern, so that it matches once in a path."
-        refuse(f"{pattern!r} gives a leaf more than one layer", faults, {"value": fix})
+        advice = "Anchor the pattern, so that it matches once in a path."
+        refuse(f"{pattern!r} gives a leaf more than one layer", faults, {"value": advice})
         return layer_of
 
     return index.cached(("layers", pattern), compute)

@@ -14,7 +14,7 @@ import numpy as np
 
 from varpath._core.batches import most_common
 from varpath._core.errors import VarpathError, at, brief
-from varpath._core.faults import Fault, Fixes, refuse
+from varpath._core.faults import Advice, Fault, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, shape_of
 from varpath._core.pickling import PublicClass
@@ -30,7 +30,7 @@ from varpath._units.spans import Frame, Span
 from varpath._units.unit_table import UnitTable
 from varpath._units.units import Units, spans_in_tree
 
-AXIS_FIXES: Fixes = {
+AXIS_ADVICE: Advice = {
     "value": "Name each axis that counts these units, and no other. Where a unit spans several "
     "positions, use Axis(axis, outer=..., inner=...). Where the units are only part of an axis, "
     "use Axis(axis, start=..., stop=...)."
@@ -149,9 +149,11 @@ def find_axes(
             return UnitAxes({}, axes.size), []
     else:
         parsed = parse_axes(axes)
-        fix = "The keys of `axes` name leaves. Combine parts afterwards: along(...) & along(...)."
+        advice = (
+            "The keys of `axes` name leaves. Combine parts afterwards: along(...) & along(...)."
+        )
         for selection, entry in zip(select(list(parsed)), parsed.values(), strict=True):
-            for i in selection.whole(indexed.index.paths, fix).positions:
+            for i in selection.whole(indexed.index.paths, advice).positions:
                 named[i] = named.get(i, ()) + entry
         for i in settings(indexed):
             named.pop(i, None)
@@ -169,7 +171,7 @@ def checked_axes(indexed: IndexedTree[Tree], axes: AxesLike, batch_dims: int) ->
     found, faults = find_axes(
         indexed, find_states(indexed), axes, select, needs_all=False, batch_dims=batch_dims
     )
-    refuse("these axes do not count the same units", faults, AXIS_FIXES)
+    refuse("these axes do not count the same units", faults, AXIS_ADVICE)
     return found
 
 

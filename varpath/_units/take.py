@@ -19,7 +19,7 @@ from varpath._core.types import Array, T, Tree
 from varpath._roles.slots import REINITIALISE_OPTIMIZER
 from varpath._roles.states import Optimizers, OptimizerStates, find_states
 from varpath._select.resolve import resolve_some
-from varpath._units.axes import AXIS_FIXES, AxesLike, LeafSpans, find_axes
+from varpath._units.axes import AXIS_ADVICE, AxesLike, LeafSpans, find_axes
 from varpath._units.cutting import Cuts, cut_leaves
 from varpath._units.indices import Indices, IndicesLike
 from varpath._units.mirrors import refuse_mirrors
@@ -102,7 +102,7 @@ def _choose(
     if isinstance(axes, Units):
         check_use(axes, chosen.batch_dims, is_cut=True)
     faults += chosen.faults(indexed, found, equally_many=True)
-    refuse(_TITLE, faults, {"shape": REINITIALISE_OPTIMIZER, **AXIS_FIXES})
+    refuse(_TITLE, faults, {"shape": REINITIALISE_OPTIMIZER, **AXIS_ADVICE})
     chosen.refuse_mask_of_ints(found.units)
     return found.spans, chosen.kept()
 

@@ -203,8 +203,8 @@ def spans_in_tree(
             expected = f"{place.ndim} axes, with {span.length} positions on axis {span.axis}"
             detail = f"expected {expected}, found {describe(indexed.leaves[i])}"
             faults.append(Fault("shape", place.path, detail))
-    fix = "If the model has been cut since, call find_units again, on the new one."
-    refuse(f"the set {units.name!r} was found in leaves of other shapes", faults, {"shape": fix})
+    advice = "If the model has been cut since, call find_units again, on the new one."
+    refuse(f"the set {units.name!r} was found in leaves of other shapes", faults, {"shape": advice})
     return spans
 
 

@@ -64,8 +64,8 @@ def _batch_shape(leaves: Sequence[Leaf], layout: Layout) -> Shape:
                 shape, _wanted(leaf, leaf_slice, layout)
             )
             found[leaf_slice.path] = leaf
-    fix = f"The vector is {layout.dtype}. Cast these leaves, or give the view a wider dtype=."
-    refuse("the tree does not match the view", faults + compare(expected, found), {"dtype": fix})
+    advice = f"The vector is {layout.dtype}. Cast these leaves, or give the view a wider dtype=."
+    refuse("the tree does not match the view", faults + compare(expected, found), {"dtype": advice})
     return batch
 
 

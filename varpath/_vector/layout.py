@@ -134,8 +134,8 @@ def _vector_dtype(specs: dict[str, Spec], asked: DType) -> DType:
     present = {spec.dtype for spec in specs.values()} or {np.dtype(np.float32)}
     if asked is None:
         narrowed = {dtype for dtype in present if jax_dtype(dtype) != dtype}
-        fix = "Enable x64, or accept the rounding with dtype=jnp.float32 (or jnp.complex64)."
-        _refuse_dtypes("JAX would narrow these leaves", specs, narrowed, fix)
+        advice = "Enable x64, or accept the rounding with dtype=jnp.float32 (or jnp.complex64)."
+        _refuse_dtypes("JAX would narrow these leaves", specs, narrowed, advice)
         candidates = [*present, *map(np.dtype, _USUAL_DTYPES)]
         enough = [
             wide for wide in candidates if all(holds_exactly(wide, dtype) for dtype in present)
@@ -148,11 +148,11 @@ def _vector_dtype(specs: dict[str, Spec], asked: DType) -> DType:
         )
     if dtype_kind(dtype) != "complex":
         imaginary = {each for each in present if dtype_kind(each) == "complex"}
-        fix = "Pass a complex dtype, or leave them out with where=..."
-        _refuse_dtypes(f"a {dtype} vector cannot hold these leaves", specs, imaginary, fix)
+        advice = "Pass a complex dtype, or leave them out with where=..."
+        _refuse_dtypes(f"a {dtype} vector cannot hold these leaves", specs, imaginary, advice)
     return dtype
 
 
-def _refuse_dtypes(title: str, specs: dict[str, Spec], bad: set[DType], fix: str) -> None:
+def _refuse_dtypes(title: str, specs: dict[str, Spec], bad: set[DType], advice: str) -> None:
     faults = [Fault("dtype", path, str(spec)) for path, spec in specs.items() if spec.dtype in bad]
-    refuse(title, faults, {"dtype": fix})
+    refuse(title, faults, {"dtype": advice})

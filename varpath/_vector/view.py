@@ -18,7 +18,7 @@ from jax.typing import ArrayLike, DTypeLike
 from varpath._core.cache import same_structure
 from varpath._core.compare import compare_paths
 from varpath._core.errors import NoMatchError, VarpathError, first_few
-from varpath._core.faults import Fault, Fixes, refuse
+from varpath._core.faults import Advice, Fault, refuse
 from varpath._core.index import IndexedTree, index_tree, index_with_holes
 from varpath._core.leaves import (
     FLOATING,
@@ -86,8 +86,10 @@ class FlatView(metaclass=PublicClass):
         is_setting = set(settings(indexed))
         for i in is_setting:
             floating[i] = False
-        fix = "Build the view from whole leaves, and find the part in it with view.indices(where)."
-        selected = whole_leaves(where, indexed, fix)
+        advice = (
+            "Build the view from whole leaves, and find the part in it with view.indices(where)."
+        )
+        selected = whole_leaves(where, indexed, advice)
         check_measurable(indexed.by_path(selected))
         # These are positions among the template's leaves.
         self._chosen = [i for i in selected if floating[i]]
@@ -171,11 +173,11 @@ class FlatView(metaclass=PublicClass):
             if path in weights:
                 detail = f"is {describe(found[path])}, but the template had no floats there"
                 faults.append(Fault("dtype", path, detail))
-        fixes: Fixes = {
+        advice_for: Advice = {
             "extra": "To flatten part of a tree, build the view from all of it, with where=...",
             "dtype": "Give the template a float there, or leave it out with where=floating.",
         }
-        refuse("the tree does not match the view", faults, fixes)
+        refuse("the tree does not match the view", faults, advice_for)
         return join([found[path] for path in expected], self._layout)
 
     def _is_unknown(self, path: str) -> bool:
