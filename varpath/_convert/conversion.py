@@ -28,6 +28,7 @@ from varpath._convert.saving import Contents, save_contents
 from varpath._convert.source import Source
 from varpath._convert.transfer import LOAD_THEN_RESET
 from varpath._core.errors import MismatchError, VarpathError, brief, first_few
+from varpath._core.faults import FaultKind
 from varpath._core.files import local_path
 from varpath._core.filling import Options, index_template
 from varpath._core.index import IndexedTree, index_tree
@@ -271,7 +272,11 @@ class Conversion(metaclass=PublicClass):
         leaves = indexed.by_path()
         with self._open(source) as opened:
             checked = LoadCheck(self._rules, indexed, leaves, opened, Options(cast=True))
-        fatal = [fault for fault in checked.faults if fault.kind not in ("missing", "extra")]
+        fatal = [
+            fault
+            for fault in checked.faults
+            if not (fault.kind.is_missing or fault.kind is FaultKind.EXTRA)
+        ]
         if checked.rule_faults or fatal:
             refuse_by_cause(checked)
         refuse_all(TITLE, checked.rule_faults, fatal, ADVICE)

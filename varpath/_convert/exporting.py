@@ -12,7 +12,7 @@ from varpath._convert.rule import ParsedRule
 from varpath._convert.rule_list import Rules, refuse_all, unused_rules
 from varpath._core.casting import LossyError
 from varpath._core.errors import MismatchError, first_few
-from varpath._core.faults import Advice, Fault, refuse
+from varpath._core.faults import Advice, Fault, FaultKind, refuse
 from varpath._core.host import is_spread, to_host, why_unreadable
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import (
@@ -30,7 +30,7 @@ from varpath._core.types import DType, Leaves, Tree
 Makers = dict[ParsedRule, list[BlockPair]]  # Each rule of a tie makes the tensor once.
 Tensors = dict[str, Makers]
 
-_ADVICE: Advice = {"extra": "Add rules for these leaves, or leave them out with where=..."}
+_ADVICE: Advice = {FaultKind.EXTRA: "Add rules for these leaves, or leave them out with where=..."}
 
 
 def check_export(
@@ -49,14 +49,16 @@ def check_export(
         elif pairing.claims.get(path):
             is_gathered = may_gather and is_spread(leaf)
             if is_array(leaf) and not is_gathered and (reason := why_unreadable(leaf)):
-                faults.append(Fault("value", path, reason))
+                faults.append(Fault(FaultKind.VALUE, path, reason))
             for pair in pairing.pairs.get(path, []):
                 tensors.setdefault(pair.tensor.name, {}).setdefault(pair.rule, []).append(pair)
         elif spec_of(leaf) and aliases.first(path) not in exported:
-            faults.append(Fault("extra", path, f"{describe(leaf)}, but no rule has it as a target"))
+            faults.append(
+                Fault(FaultKind.EXTRA, path, f"{describe(leaf)}, but no rule has it as a target")
+            )
     for name, by_rule in tensors.items():
         if problem := _why_not(name, by_rule, rules, chosen):
-            faults.append(Fault("value", name, problem))
+            faults.append(Fault(FaultKind.VALUE, name, problem))
     won = {rule for claims in pairing.claims.values() for rule, _, _ in claims}
     rule_faults = unused_rules(rules.rules, won, indexed.index.paths, on_load=False)
     refuse_all("the tree does not match the rules", rule_faults, faults, _ADVICE)
@@ -121,7 +123,7 @@ def export_values(
         try:
             exported[name] = _make_tensor(tensors[name], fetch, dtypes[name])
         except LossyError as error:
-            faults.append(Fault("value", name, str(error)))
+            faults.append(Fault(FaultKind.VALUE, name, str(error)))
     refuse("the tree's values cannot be exported", faults)
     return exported
 

@@ -6,8 +6,8 @@ from typing import TypeAlias
 import jax
 
 from varpath._core.errors import MismatchError, VarpathError, at, brief, listing
-from varpath._core.faults import Fault, refuse
-from varpath._core.filling import NO_VALUE_TO_KEEP, Options, fill, unfilled
+from varpath._core.faults import Fault, FaultKind, refuse
+from varpath._core.filling import Options, fill, unfilled
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import is_abstract
 from varpath._core.placement import place_like
@@ -36,13 +36,17 @@ def with_unfilled(
 ) -> list[Fault]:
     """Add the abstract leaves that nothing fills to the faults, or with `init` excuse them all."""
     done = {*settled, *(fault.path for fault in faults)}
-    leaves = indexed.by_path().items()
-    faults = faults + [unfilled(p) for p, leaf in leaves if is_abstract(leaf) and p not in done]
+    faults = list(faults)
+    for path, leaf in indexed.by_path().items():
+        if is_abstract(leaf) and path not in done:
+            faults.append(unfilled(path))
     reviewed = []
     for fault in faults:
-        if fault.advice == NO_VALUE_TO_KEEP:
-            reviewed.append(fault._replace(advice=None if init else _ALLOW_AND_INIT))
-        elif fault != unfilled(fault.path):
+        if fault.kind is FaultKind.MISSING_ABSTRACT and init:
+            reviewed.append(fault._replace(kind=FaultKind.MISSING, advice=None))
+        elif fault.kind is FaultKind.MISSING_ABSTRACT:
+            reviewed.append(fault._replace(advice=_ALLOW_AND_INIT))
+        elif fault.kind is not FaultKind.UNFILLED:
             reviewed.append(fault)
         elif init is None:
             reviewed.append(fault._replace(advice=_PASS_INIT))

@@ -11,7 +11,7 @@ import numpy as np
 from varpath._convert.pairing import Pairing, numeric_shapes
 from varpath._convert.rule_list import Rules
 from varpath._convert.source import Source
-from varpath._core.faults import Fault, refuse
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import Spec
 from varpath._core.spelling import natural_order
@@ -52,13 +52,15 @@ def _refuse_layers_that_differ(like: Source, copied: Iterable[str], stacks: set[
     for (stack, rest), same_kind in kinds.items():
         is_copied = not wanted.isdisjoint(same_kind)
         if is_copied and len({_digest(like, name) for name in same_kind}) > 1:
-            faults.append(Fault("value", f"{stack}{{layer}}{rest}", "differs from layer to layer"))
+            faults.append(
+                Fault(FaultKind.VALUE, f"{stack}{{layer}}{rest}", "differs from layer to layer")
+            )
     advice = (
         "Give each a leaf and a rule, and select it, so that it is cut with its layer. Or pass as "
         "`like` a dict of the tensors, in which you have renumbered these or left them out."
     )
     title = "layers were removed, so it is unclear which of these to copy from `like`"
-    refuse(title, faults, {"value": advice})
+    refuse(title, faults, {FaultKind.VALUE: advice})
 
 
 def _digest(source: Source, name: str) -> object:

@@ -24,7 +24,9 @@ from varpath._core.leaves import (
 from varpath._core.types import Leaves, Tree
 
 TITLE = "the checkpoint does not match the template"
-ADVICE: Advice = OPTION_ADVICE | {"shape": "To transpose or reshape, give the rule a layout."}
+ADVICE: Advice = OPTION_ADVICE | {
+    FaultKind.SHAPE: "To transpose or reshape, give the rule a layout."
+}
 _RESIZE = (
     "To copy the overlap of a longer or shorter leaf, such as a vocabulary, pass resize=where."
 )
@@ -61,7 +63,7 @@ class LoadCheck:
         self._check_leaves()
         self._check_tensors()
         # A fused tensor would otherwise be reported once for each of its leaves.
-        firsts: dict[tuple[str, str], Fault] = {}
+        firsts: dict[tuple[FaultKind, str], Fault] = {}
         for fault in self.faults:
             firsts.setdefault((fault.kind, fault.path), fault)
         self.faults = [f._replace(path=self.source.spelled(f.path)) for f in firsts.values()]
@@ -93,10 +95,10 @@ class LoadCheck:
         """Report a leaf for which the checkpoint has nothing, by the names that it should have."""
         pairs = self.pairing.pairs.get(path)
         for fault in faults:
-            if fault.kind != "missing":
+            if not fault.kind.is_missing:
                 self.faults.append(fault)
             elif pairs:
-                self.faults.append(self._missing(pairs, "missing")._replace(advice=fault.advice))
+                self.faults.append(self._missing(pairs, fault.kind)._replace(advice=fault.advice))
             else:
                 self.faults.append(
                     fault._replace(detail=f"{fault.detail}, but no rule has it as a target")
@@ -110,10 +112,10 @@ class LoadCheck:
             detail += f", as are {len(pairs) - 1} more like it"
         if name in self.specs:
             detail += f"; the earlier {self.winners[name][0].text} takes it"
-        elif kind != "missing" and len(self.faults) < MAX_LISTED:
+        elif not kind.is_missing and len(self.faults) < MAX_LISTED:
             close = nearest(name, self.unused or self.specs, 3, floor=0)
             detail += f"; the nearest names are {first_few(close)}"
-        return Fault(kind, name, detail if kind == "missing" else f"missing, expected {detail}")
+        return Fault(kind, name, detail if kind.is_missing else f"missing, expected {detail}")
 
     def _check_pairs(self, path: str) -> None:
         leaf, kept = self.expected[path], []
@@ -123,10 +125,10 @@ class LoadCheck:
         for rule, pairs in by_rule.items():
             absent = [pair for pair in pairs if not self._is_offered(pair)]
             if len(absent) < len(pairs):  # No option allows a leaf to be filled only in part.
-                self.faults += [self._missing([pair], "value") for pair in absent]
+                self.faults += [self._missing([pair], FaultKind.VALUE) for pair in absent]
                 kept += [pair for pair in pairs if self._is_offered(pair)]
             elif not (rule.optional or self.options.allow_missing):  # One name of a tie.
-                self.faults.append(self._missing(absent, "missing"))
+                self.faults.append(self._missing(absent, FaultKind.MISSING))
         for pair in kept:
             self.faults += self._mismatches(pair)
         self.faults += check({path: leaf}, {path: leaf}, self.options)  # Whether JAX can hold it.
@@ -138,13 +140,17 @@ class LoadCheck:
         spec = self.specs[name]
         place = f"for {pair.leaf.name}, by {pair.rule.text}"
         if spec is None or dtype_kind(spec.dtype) not in NUMERIC:
-            return [Fault("value", name, f"is not an array of numbers that JAX has, {place}")]
+            return [
+                Fault(FaultKind.VALUE, name, f"is not an array of numbers that JAX has, {place}")
+            ]
         dtype = dtype_of(leaf)
         if is_python_number(leaf) and kind_of(leaf) == dtype_kind(spec.dtype):
             dtype = spec.dtype  # It has a kind, but no width.
         wanted, found = empty_like(Spec(pair.tensor.shape, dtype)), empty_like(spec)
         faults = check({name: wanted}, {name: found}, self.options)
-        advice_for = {"shape": _RESIZE} if faults and self._differs_in_length(pair.leaf) else {}
+        advice_for = (
+            {FaultKind.SHAPE: _RESIZE} if faults and self._differs_in_length(pair.leaf) else {}
+        )
         return [
             f._replace(detail=f"{f.detail}, {place}", advice=advice_for.get(f.kind)) for f in faults
         ]
@@ -166,7 +172,7 @@ class LoadCheck:
                         f"is a target of {rule.text}, but the earlier {claims[0][0].text} takes "
                         "it; put the narrower rule first"
                     )
-                    faults.append(Fault("value", path, detail))
+                    faults.append(Fault(FaultKind.VALUE, path, detail))
         return faults
 
     def _check_tensors(self) -> None:
@@ -184,14 +190,14 @@ class LoadCheck:
                 why = "no rule matches it"
                 if rules:
                     why = f"the template has no place for it by {rules[0].text}"
-                self.faults.append(Fault("extra", name, f"{self.specs[name]}; {why}"))
+                self.faults.append(Fault(FaultKind.EXTRA, name, f"{self.specs[name]}; {why}"))
         for name, pairs in self.by_tensor.items():
             own = [pair for pair in pairs if pair.rule is pairs[0].rule]
             least, most = coverage(own)
             if most > 1:
                 paths = first_few([pair.leaf.name for pair in own])
                 why = f"is the name of each of {paths}, by {own[0].rule.text}"
-                self.faults.append(Fault("value", name, why))
+                self.faults.append(Fault(FaultKind.VALUE, name, why))
             elif least < 1 and not (self.options.allow_extra or own[0].rule in excused):
                 why = f"the template has no place for part of it by {own[0].rule.text}"
-                self.faults.append(Fault("extra", name, f"{self.specs[name]}; {why}"))
+                self.faults.append(Fault(FaultKind.EXTRA, name, f"{self.specs[name]}; {why}"))

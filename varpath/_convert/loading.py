@@ -13,7 +13,7 @@ from varpath._convert.progress import with_progress
 from varpath._convert.rule import ParsedRule
 from varpath._convert.source import Source
 from varpath._core.casting import LossyError
-from varpath._core.faults import Fault, refuse
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.filling import fit
 from varpath._core.leaves import dtype_of, shape_of
 from varpath._core.placement import allow_non_finite
@@ -54,7 +54,7 @@ class _Loader:
         try:
             self._copy(name, [pair for pair in pairs if self._assembly(pair).needs(pair.leaf)])
         except LossyError as error:
-            self.faults.append(Fault("value", name, f"{error}, by {pairs[0].rule.text}"))
+            self.faults.append(Fault(FaultKind.VALUE, name, f"{error}, by {pairs[0].rule.text}"))
             return
         for pair in pairs:
             self.waiting[pair.leaf.name] -= 1
@@ -91,7 +91,7 @@ class _Loader:
                     f"disagrees with {ours} at {index} of {path}, "
                     f"to which {first.text} and {rule.text} tie them"
                 )
-                self.faults.append(Fault("value", theirs, detail))
+                self.faults.append(Fault(FaultKind.VALUE, theirs, detail))
         self.values[path] = fit(path, assembly.finish(), self.checked.expected[path])
 
     def _tensor_at(self, path: str, rule: ParsedRule, index: list[int]) -> str:

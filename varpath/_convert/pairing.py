@@ -28,7 +28,7 @@ from varpath._convert.rule import (
     without_prefixes,
 )
 from varpath._convert.rule_list import Rules
-from varpath._core.faults import Fault
+from varpath._core.faults import Fault, FaultKind
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import NUMERIC, Spec, kind_of, shape_of
 from varpath._core.types import Shape, Tree
@@ -75,7 +75,7 @@ class Pairing:
                     pairs = list(self._pairs(rule, link, values, path, shapes[path]))
                 except LayoutError as error:
                     detail = f"shape {shapes[path]} does not fit {rule.text}: {error}"
-                    self.faults[path] = Fault("shape", path, detail)
+                    self.faults[path] = Fault(FaultKind.SHAPE, path, detail)
                 else:
                     self.pairs.setdefault(path, []).extend(pairs)
 

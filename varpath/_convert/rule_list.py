@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from varpath._convert.rule import Link, Name, ParsedRule, Values
 from varpath._core.errors import MAX_LISTED, IdleRuleError, MismatchError, first_few, nearest
-from varpath._core.faults import Advice, Fault, refuse
+from varpath._core.faults import Advice, Fault, FaultKind, refuse
 
 
 class _Match(NamedTuple):
@@ -104,7 +104,9 @@ def unused_rules(
         else:
             close = nearest(text, names, 3, floor=0) if len(faults) < MAX_LISTED else []
             why = f"the nearest are {first_few(close)}" if close else "there is no such name"
-        faults.append(Fault("value", rule.text, f"wins nothing, and is not optional; {why}"))
+        faults.append(
+            Fault(FaultKind.VALUE, rule.text, f"wins nothing, and is not optional; {why}")
+        )
     return faults
 
 

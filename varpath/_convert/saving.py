@@ -18,7 +18,7 @@ from varpath._convert.rule_list import Rules
 from varpath._convert.source import Packaging, Source
 from varpath._convert.write_files import CheckpointWriter, is_one_file
 from varpath._core.errors import VarpathError
-from varpath._core.faults import Fault, refuse
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.host import is_spread
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import Spec, dtype_kind, is_array
@@ -78,7 +78,7 @@ class Contents:
         for entry in self.entries:
             if entry.spec.dtype.name not in DTYPES.values():
                 faults.append(
-                    Fault("value", entry.spelling, f"safetensors has no {entry.spec.dtype}")
+                    Fault(FaultKind.VALUE, entry.spelling, f"safetensors has no {entry.spec.dtype}")
                 )
         refuse("cannot save these tensors", faults)
         self.entries.sort(key=lambda entry: natural_order(entry.spelling))
@@ -99,7 +99,7 @@ class Contents:
             if not saved.issuperset(variable for variable, _, _ in variables(name)):
                 pair = first_pair(self.tensors[name])
                 detail = f"is not in `like`, but {pair.leaf.name} gives it, by {pair.rule.text}"
-                faults.append(Fault("value", pair.spelling, detail, _NOT_IN_LIKE))
+                faults.append(Fault(FaultKind.VALUE, pair.spelling, detail, _NOT_IN_LIKE))
         self.entries = [entry for entry in self.entries if entry.name in like.specs]
         return faults
 
@@ -166,12 +166,14 @@ class Contents:
             old, new = self.like.read(exported), values[exported]
             if not np.array_equal(old.astype(new.dtype), new):
                 detail = f"equals {self.like.spelled(exported)} in `like`, which has changed"
-                faults.append(Fault("value", self.like.spelled(copied), detail, _TIE))
+                faults.append(Fault(FaultKind.VALUE, self.like.spelled(copied), detail, _TIE))
         refuse("these tensors would be copied, and be out of date", faults)
 
 
 def _no_dtype(like: Source, name: str) -> Fault:
-    return Fault("value", like.spelled(name), "is not an array of numbers that JAX has, in `like`")
+    return Fault(
+        FaultKind.VALUE, like.spelled(name), "is not an array of numbers that JAX has, in `like`"
+    )
 
 
 def save_contents(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from varpath._convert.rule import without_prefixes
-from varpath._core.faults import Fault, refuse
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.leaves import Spec
 
 
@@ -39,7 +39,7 @@ class Source(NamedTuple):
         for name in self.specs:
             other = spellings.setdefault(without_prefixes(name, prefixes), name)
             if other != name:
-                faults.append(Fault("value", name, f"is the same name as {other}"))
+                faults.append(Fault(FaultKind.VALUE, name, f"is the same name as {other}"))
         refuse("once optional_prefix is removed, two tensors have one name", faults)
         return Source(
             {name: self.specs[old] for name, old in spellings.items()},

@@ -18,7 +18,7 @@ from varpath._core.errors import (
     listing,
     nearest,
 )
-from varpath._core.faults import Advice, Fault, refuse
+from varpath._core.faults import Advice, Fault, FaultKind, refuse
 from varpath._core.filling import OPTION_ADVICE, Options, fill, index_template, nothing_used
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import describe
@@ -38,8 +38,8 @@ LOAD_THEN_RESET = "Load whole leaves, then take the part with reset(template, wh
 
 _TITLE = "the source does not match the template"
 _ADVICE: Advice = OPTION_ADVICE | {
-    "missing": f"To map other names, pass rename=... {OPTION_ADVICE['missing']}",
-    "shape": "To transpose or reshape, pass transform={where: function}. To copy the overlap of "
+    FaultKind.MISSING: f"To map other names, pass rename=... {OPTION_ADVICE[FaultKind.MISSING]}",
+    FaultKind.SHAPE: "To transpose or reshape, pass transform={where: function}. To copy the overlap of "
     "a longer or shorter leaf, pass resize=where.",
 }
 
@@ -123,12 +123,12 @@ def transfer(
 
 def _blame_rule(fault: Fault, dropped_by: Mapping[str, str]) -> Fault:
     """Say so if a leaf is missing because a rule has dropped it."""
-    if fault.kind != "missing" or fault.path not in dropped_by:
+    if not fault.kind.is_missing or fault.path not in dropped_by:
         return fault
     detail = f"{fault.detail}, which the rule ({dropped_by[fault.path]!r}, None) drops"
     advice = (
         "A regex also matches inside a key. If a rule drops too much, end it with a slash, as in "
-        f"'Dense_1/'. {fault.advice or OPTION_ADVICE['missing']}"
+        f"'Dense_1/'. {fault.advice or OPTION_ADVICE[FaultKind.MISSING]}"
     )
     return fault._replace(detail=detail, advice=advice)
 
@@ -160,7 +160,7 @@ def _by_template_path(
         if old in dropped:
             dropped_by[new] = dropped[old]
         elif origins.setdefault(new, old) != old:
-            faults.append(Fault("value", new, f"has two sources, {origins[new]} and {old}"))
+            faults.append(Fault(FaultKind.VALUE, new, f"has two sources, {origins[new]} and {old}"))
     return {new: leaves[old] for new, old in origins.items()}, faults, dropped_by
 
 
@@ -181,7 +181,7 @@ def _transform(
             found[path] = functions[winner](found[path])
         except (TypeError, ValueError, IndexError) as error:
             detail = f"the transform fails on {describe(found[path])}: {error}"
-            faults.append(Fault("value", path, detail))
+            faults.append(Fault(FaultKind.VALUE, path, detail))
     return faults
 
 

@@ -7,7 +7,7 @@ from varpath._core.errors import (
     VarpathError,
     brief,
 )
-from varpath._core.faults import Fault
+from varpath._core.faults import Fault, FaultKind
 from varpath._core.leaves import describe, shape_of
 from varpath._core.types import H, Leaves, Shape
 
@@ -33,5 +33,7 @@ def shared_batch(leaves: Leaves, counts: Mapping[str, int]) -> tuple[Shape, list
     for path, leaf in leaves.items():
         if long_enough.get(path) != batch:
             wanted = f"leading axes {batch}" if long_enough else f"{counts[path]} or more axes"
-            faults.append(Fault("shape", path, f"expected {wanted}, found {describe(leaf)}"))
+            faults.append(
+                Fault(FaultKind.SHAPE, path, f"expected {wanted}, found {describe(leaf)}")
+            )
     return batch, faults

@@ -1,11 +1,27 @@
 """What is wrong at a path, and one error for all such faults."""
 
+import enum
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from varpath._core.errors import MAX_LISTED, MismatchError, at, listing, nearest
 
-FaultKind = Literal["missing", "extra", "shape", "dtype", "value"]
+
+class FaultKind(enum.Enum):
+    """What is wrong. A caller gives its advice by kind."""
+
+    MISSING = "missing"
+    MISSING_ABSTRACT = "missing, and abstract"  # So the template has no value to keep.
+    UNFILLED = "unfilled"  # An abstract leaf that is not selected, or may be missing.
+    EXTRA = "extra"
+    SHAPE = "shape"
+    DTYPE = "dtype"
+    VALUE = "value"
+
+    @property
+    def is_missing(self) -> bool:
+        """Whether the source lacks the path."""
+        return self in (FaultKind.MISSING, FaultKind.MISSING_ABSTRACT)
 
 
 Advice = Mapping[FaultKind, str]
@@ -34,21 +50,32 @@ def refuse(
     """
     if not faults:
         return
-    spare = [*unused, *(fault.path for fault in faults if fault.kind == "extra")]
-    lines: list[str] = []
+    spare = [*unused, *(fault.path for fault in faults if fault.kind is FaultKind.EXTRA)]
     # A leaf that differs in both shape and dtype has one line.
-    for (path, detail), kind in {(f.path, f.detail): f.kind for f in faults}.items():
-        if kind == "missing":
-            close = nearest(path, spare, floor=0) if len(lines) < MAX_LISTED else []
-            hint = f"; the nearest unused path is {close[0]}" if any(close) else ""
-            lines.append(f"{at(path)}: missing, expected {detail}{hint}")
-        elif kind == "extra":
-            lines.append(f"{at(path)}: extra, found {detail}")
-        else:
-            lines.append(f"{at(path)}: {detail}")
-    kinds = {fault.kind for fault in faults if fault.advice is None}
-    advice = [advice for kind, advice in (advice_for or {}).items() if kind in kinds]
-    advice += dict.fromkeys(fault.advice for fault in faults if fault.advice)
+    distinct = {(fault.path, fault.detail): fault for fault in faults}
+    lines: list[str] = []
+    for fault in distinct.values():
+        is_shown = len(lines) < MAX_LISTED  # Finding the nearest path is slow.
+        lines.append(_line(fault, spare if is_shown else []))
     if "" in spare:
         title += ": it is a single leaf, not a tree. The faults"
-    raise error(listing(title, lines, *advice))
+    raise error(listing(title, lines, *_advice(faults, advice_for or {})))
+
+
+def _line(fault: Fault, spare: Sequence[str]) -> str:
+    place = at(fault.path)
+    if fault.kind is FaultKind.EXTRA:
+        return f"{place}: extra, found {fault.detail}"
+    if not fault.kind.is_missing:
+        return f"{place}: {fault.detail}"
+    close = nearest(fault.path, spare, floor=0)
+    hint = f"; the nearest unused path is {at(close[0])}" if any(close) else ""
+    return f"{place}: missing, expected {fault.detail}{hint}"
+
+
+def _advice(faults: Sequence[Fault], advice_for: Advice) -> list[str]:
+    """Return the advice for each kind that occurs, and then that of single faults."""
+    kinds = {fault.kind for fault in faults if fault.advice is None}
+    sentences = [advice for kind, advice in advice_for.items() if kind in kinds]
+    sentences += [fault.advice for fault in faults if fault.advice]
+    return list(dict.fromkeys(sentences))

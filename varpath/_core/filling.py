@@ -37,11 +37,11 @@ from varpath._core.spelling import is_under
 from varpath._core.types import Array, DType, Leaf, Leaves, T, Tree
 
 OPTION_ADVICE: dict[FaultKind, str] = {
-    "missing": "To keep the template's value where there is none, pass allow_missing=True.",
-    "extra": "To ignore what the template has no place for, pass allow_extra=True.",
-    "dtype": "To convert to the template's dtypes, pass cast=True.",
+    FaultKind.MISSING: "To keep the template's value where there is none, pass allow_missing=True.",
+    FaultKind.EXTRA: "To ignore what the template has no place for, pass allow_extra=True.",
+    FaultKind.DTYPE: "To convert to the template's dtypes, pass cast=True.",
 }
-NO_VALUE_TO_KEEP = "An abstract leaf has no value to keep, so the source must have one for it."
+_NO_VALUE_TO_KEEP = "An abstract leaf has no value to keep, so the source must have one for it."
 
 
 class Options(NamedTuple):
@@ -108,7 +108,7 @@ def fill(
             try:
                 values[path] = own_buffer(fit(path, found[path], expected[path]), found[path])
             except LossyError as error:
-                faults.append(Fault("value", path, str(error)))
+                faults.append(Fault(FaultKind.VALUE, path, str(error)))
     return aliases.spread(values), faults
 
 
@@ -116,7 +116,7 @@ def check(expected: Leaves, found: Leaves, options: Options) -> list[Fault]:
     """List the faults in paths, shapes and dtypes that the options do not excuse."""
     faults = []
     for fault in compare_paths(expected, found, lambda _: not options.allow_extra):
-        if fault.kind == "missing":
+        if fault.kind is FaultKind.MISSING:
             faults += _check_absent(fault, expected[fault.path], found, options)
         else:
             faults.append(fault)
@@ -128,16 +128,17 @@ def check(expected: Leaves, found: Leaves, options: Options) -> list[Fault]:
 
 def _check_absent(missing: Fault, leaf: Leaf, found: Leaves, options: Options) -> list[Fault]:
     path, content = missing.path, content_of(leaf)
-    if (
-        content is Content.CODE
-    ):  # A function is part of the model, not something a source would hold.
+    # A function is part of the model, not something that a source would hold.
+    if content is Content.CODE:
         return []
     if content is Content.HIDDEN:
         is_wanted = not options.allow_missing or any(is_under(other, path) for other in found)
         return [hidden_fault(path, leaf)] if is_wanted else []
     if not is_abstract(leaf):
         return [] if options.allow_missing else [missing]
-    return [unfilled(path) if options.allow_missing else missing._replace(advice=NO_VALUE_TO_KEEP)]
+    if options.allow_missing:
+        return [unfilled(path)]
+    return [missing._replace(kind=FaultKind.MISSING_ABSTRACT, advice=_NO_VALUE_TO_KEEP)]
 
 
 def _check_present(path: str, leaf: Leaf, value: Leaf, options: Options) -> list[Fault]:
@@ -147,18 +148,19 @@ def _check_present(path: str, leaf: Leaf, value: Leaf, options: Options) -> list
             return [hidden_fault(path, leaf)]
         inside = compare(hidden_arrays(leaf, path), hidden_arrays(value, path))
         return [
-            Fault("value", path, f"{at(f.path)} differs ({f.kind}): {f.detail}") for f in inside
+            Fault(FaultKind.VALUE, path, f"{at(f.path)} differs ({f.kind}): {f.detail}")
+            for f in inside
         ]
     if is_sharding(leaf) and spec_of(value):
         return [sharding_fault(path)]
     faults = []
     for kind in differences(leaf, value):
-        if kind == "dtype" and not (kind_of(leaf) in NUMERIC and kind_of(value) in NUMERIC):
-            kind = "value"  # No cast would help.
-        if not (kind == "dtype" and options.cast):
+        if kind is FaultKind.DTYPE and not (kind_of(leaf) in NUMERIC and kind_of(value) in NUMERIC):
+            kind = FaultKind.VALUE  # No cast would help.
+        if not (kind is FaultKind.DTYPE and options.cast):
             faults.append(Fault(kind, path, f"expected {describe(leaf)}, found {describe(value)}"))
     if not faults and (reason := _why_unfillable(leaf)):
-        faults.append(Fault("value", path, reason))
+        faults.append(Fault(FaultKind.VALUE, path, reason))
     return faults
 
 
@@ -175,7 +177,7 @@ def _why_unfillable(leaf: Leaf) -> str | None:
 def hidden_fault(path: str, leaf: Leaf) -> Fault:
     """Report a leaf whose arrays cannot be filled."""
     problem = f"{brief(leaf)} is not a pytree, so the arrays in it are out of JAX's sight."
-    return Fault("value", path, f"{problem} {HOW_TO_REGISTER}")
+    return Fault(FaultKind.VALUE, path, f"{problem} {HOW_TO_REGISTER}")
 
 
 def is_sharding(leaf: Leaf) -> bool:
@@ -186,12 +188,14 @@ def is_sharding(leaf: Leaf) -> bool:
 def sharding_fault(path: str) -> Fault:
     """Report a sharding that stands in a template in place of its array."""
     advice = "Use jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)"
-    return Fault("value", path, f"the template has a sharding, not an array. {advice}")
+    return Fault(FaultKind.VALUE, path, f"the template has a sharding, not an array. {advice}")
 
 
 def unfilled(path: str) -> Fault:
     """Report an abstract leaf that would be returned as it is."""
-    return Fault("value", path, "nothing fills it, and an abstract leaf has no value to keep")
+    return Fault(
+        FaultKind.UNFILLED, path, "nothing fills it, and an abstract leaf has no value to keep"
+    )
 
 
 def fit(path: str, value: Leaf, like: Leaf) -> Leaf:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from varpath._core.errors import MismatchError, listing
-from varpath._core.faults import Fault
+from varpath._core.faults import Fault, FaultKind
 from varpath._core.spelling import is_under, split_path
 
 _SAMPLES = 20
@@ -68,8 +68,8 @@ def refuse_prefix(
     title: str, faults: Sequence[Fault], spare: Iterable[str], advice: Callable[[PrefixChange], str]
 ) -> None:
     """Raise a short error, if most of the leaves at fault are only missing by one prefix."""
-    wanted = [fault.path for fault in faults if fault.kind != "extra"]
-    missing = [fault.path for fault in faults if fault.kind == "missing"]
+    wanted = [fault.path for fault in faults if fault.kind is not FaultKind.EXTRA]
+    missing = [fault.path for fault in faults if fault.kind.is_missing]
     offered = dict.fromkeys(spare) if is_most(len(missing), len(wanted)) else {}
     if change := main_prefix_change(missing, offered):
         found = [path for path in missing if change.apply(path) in offered]

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from varpath._core.cache import same_structure
-from varpath._core.faults import Fault
+from varpath._core.faults import Fault, FaultKind
 from varpath._core.host import to_host, why_unreadable
 from varpath._core.leaves import is_array, spec_of
 from varpath._core.nodes import Level, Walk, is_flax, open_node
@@ -140,7 +140,7 @@ def conflicts(aliases: Aliases[str], values: Leaves) -> list[Fault]:
     for later, first in aliases.first_of.items():
         if later in values and _are_known_to_differ(spread[first], values[later]):
             detail = f"is one variable with {first}, but gets other values"
-            faults.append(Fault("value", later, detail, _ONE_VALUE))
+            faults.append(Fault(FaultKind.VALUE, later, detail, _ONE_VALUE))
     return faults
 
 

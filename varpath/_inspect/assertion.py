@@ -7,7 +7,7 @@ import numpy as np
 
 from varpath._core.compare import compare
 from varpath._core.errors import MismatchError, NoMatchError, VarpathError, brief
-from varpath._core.faults import Advice, Fault, refuse
+from varpath._core.faults import Advice, Fault, FaultKind, refuse
 from varpath._core.leaves import FLOATING, NUMERIC, describe, is_python_number, kind_of
 from varpath._core.spelling import natural_order
 from varpath._core.types import Leaf, Tree
@@ -15,7 +15,7 @@ from varpath._inspect.diff import AlignedLeaves, align_selected
 from varpath._inspect.elements import Tolerance
 from varpath._select.selectors import SelectorLike, may_be_empty
 
-_ADVICE: Advice = {"dtype": "To compare values across dtypes, pass check_dtype=False."}
+_ADVICE: Advice = {FaultKind.DTYPE: "To compare values across dtypes, pass check_dtype=False."}
 
 
 class NotCloseError(MismatchError, AssertionError):
@@ -71,7 +71,7 @@ def assert_close(
     faults = [
         fault
         for fault in compare(pairs.right, pairs.left)
-        if check_dtype or fault.kind != "dtype" or not _both_numeric(pairs, fault.path)
+        if check_dtype or fault.kind is not FaultKind.DTYPE or not _both_numeric(pairs, fault.path)
     ]
     unlike = {fault.path for fault in faults}
 

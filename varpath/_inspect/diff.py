@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Callable, Collection, Iterable
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from varpath._core.compare import compare
 from varpath._core.errors import VarpathError, at, brief
@@ -102,10 +102,14 @@ def diff(
 
     rows = []
     for kind, path, detail, _ in sorted(faults, key=lambda fault: natural_order(fault.path)):
-        how = f"value, {detail}".rstrip(", ") if kind == "value" else kind
+        how = kind.value
+        if kind is FaultKind.VALUE and detail:
+            how += f", {detail}"
         rows.append((at(path), _side(pairs.left, path), _side(pairs.right, path), how))
-    fields = {k: tuple(f.path for f in faults if f.kind == k) for k in get_args(FaultKind)}
-    return Diff(**fields, _rows=tuple(rows))
+    paths: dict[str, list[str]] = {}  # A `Diff` has a field for each kind.
+    for fault in faults:
+        paths.setdefault(fault.kind.value, []).append(fault.path)
+    return Diff(**{kind: tuple(paths[kind]) for kind in paths}, _rows=tuple(rows))
 
 
 def _side(leaves: Leaves, path: str) -> str:
@@ -132,13 +136,15 @@ class AlignedLeaves(NamedTuple):
         refuse_hidden({path: b for path, (a, b) in pairs.items() if a is not b})
         arrays = [(path, x) for path, pair in pairs.items() for x in pair if is_array(x)]
         reasons = [(path, why_unreadable(leaf)) for path, leaf in arrays]
-        refuse("cannot compare values", [Fault("value", p, why) for p, why in reasons if why])
+        refuse(
+            "cannot compare values", [Fault(FaultKind.VALUE, p, why) for p, why in reasons if why]
+        )
         faults = []
         for path, (a, b) in pairs.items():
             part = self.parts[path].known(path) if path in self.parts else None
             detail = value_difference(path, a, b, tolerance(a, b), part)
             if detail is not None:
-                faults.append(Fault("value", path, detail))
+                faults.append(Fault(FaultKind.VALUE, path, detail))
         return faults
 
 

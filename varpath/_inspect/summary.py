@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 
 from varpath._core.errors import VarpathError, at, brief
-from varpath._core.faults import Fault, refuse
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import (
     FLOATING,
@@ -173,9 +173,11 @@ def _stats(entries: list[_Entry]) -> dict[str, Leaf]:
     if not sum(map(_Entry.elements, floating)):
         return {}
     traced = [
-        Fault("value", entry.path, "is traced") for entry in floating if is_traced(entry.leaf)
+        Fault(FaultKind.VALUE, entry.path, "is traced")
+        for entry in floating
+        if is_traced(entry.leaf)
     ]
-    refuse("a table needs values", traced, {"value": "Inside jit, use group_stats()."})
+    refuse("a table needs values", traced, {FaultKind.VALUE: "Inside jit, use group_stats()."})
     is_real = all(kind_of(entry.leaf) == "float" for entry in floating)
     names = tuple(name for name in _STATS if is_real or name not in ("min", "max"))
     leaves = {entry.path: entry.leaf for entry in floating}

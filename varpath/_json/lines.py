@@ -63,9 +63,11 @@ def is_cut_short(line: bytes) -> bool:
     try:
         json.loads(text)
     except json.JSONDecodeError as error:
-        if error.msg.startswith("Unterminated string"):
-            return True
-        rest = text[error.pos :]  # What is left may only be the start of one literal or number.
+        rest = text[error.pos :]  # What is left may only be the start of one value.
+        if rest.startswith('"'):
+            # It is a string that was cut, if ending it takes the parser further. The `n` also
+            # completes an escape.
+            return _parsed_length(f'{text}n"') > len(text)
         literals = ("true", "false", "null", "NaN", "Infinity", "-Infinity")
         partial = re.fullmatch(r"\.|[eE][+-]?|\\?u[0-9a-fA-F]{0,4}\\?", rest) and error.pos
         return bool(partial) or any(literal.startswith(rest) for literal in literals)
@@ -81,3 +83,11 @@ def refuse_other_encodings(head: bytes) -> None:
     # Zeros that a power cut has left look like a wide encoding, but hold no character.
     if not encoding.startswith("utf-8") and b"\0" in head.partition(b"\n")[0].strip(b"\0"):
         raise FormatError(f"this is {encoding.upper()}, and a log is UTF-8. Save it as UTF-8.")
+
+
+def _parsed_length(text: str) -> int:
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        return error.pos
+    return len(text)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from varpath._core.casting import LossyError
 from varpath._core.errors import MismatchError
-from varpath._core.faults import Fault, refuse
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.filling import (
     NO_ALIASES,
     OPTION_ADVICE,
@@ -68,7 +68,7 @@ def load_record(document: Json, template: Tree, options: Options) -> Loaded:
     aliases = indexed.path_aliases if indexed else NO_ALIASES
     values, faults = fill(reader.expected, reader.found, options, aliases)
     for number, fault in enumerate(faults):
-        if fault.kind == "extra" and fault.path in reader.open_ended:
+        if fault.kind is FaultKind.EXTRA and fault.path in reader.open_ended:
             faults[number] = fault._replace(advice=_TAKE_ANYTHING)
     refuse("the document does not match the template", reader.faults + faults, OPTION_ADVICE)
     if options.allow_missing and reader.expected.keys() - values.keys() and reader.has_optimizer:
@@ -181,7 +181,7 @@ class _Reader(Walk):
                 values[name] = decode_static(members.pop(name), like)
                 self.took_a_value = True
             except LossyError as error:
-                self.faults.append(Fault("value", f"{path}/{name}", str(error)))
+                self.faults.append(Fault(FaultKind.VALUE, f"{path}/{name}", str(error)))
         return values
 
     def branch(self, node: _Stored, path: str, level: Level, results: list[Tree]) -> _Branch:
@@ -200,7 +200,7 @@ class _Reader(Walk):
                 return decode_text_array(stored, template)
             self._note(template, stored, path)
         except LossyError as error:
-            self.faults.append(Fault("value", path, str(error)))
+            self.faults.append(Fault(FaultKind.VALUE, path, str(error)))
         return _Pending(path)
 
     def _without_shape(self, template: Leaf, stored: Json, path: str) -> Tree:
@@ -209,7 +209,7 @@ class _Reader(Walk):
         is_hole = stored is None and template is not ... and not has_null_member(template)
         if stored is _ABSENT or is_hole:
             if template is ... and not self.options.allow_missing:
-                self.faults.append(Fault("missing", path, "any value"))
+                self.faults.append(Fault(FaultKind.MISSING, path, "any value"))
             return None if template is ... else template
         self.took_a_value = True
         if template is ...:
@@ -249,7 +249,7 @@ class _Reader(Walk):
 
 
 def _unbox(inner: Tree, stored: Json) -> Json:
-    """Undo the `{"value": ...}` that Flax's state dicts put around a box's contents."""
+    """Undo the `{FaultKind.VALUE: ...}` that Flax's state dicts put around a box's contents."""
     if type(stored) is not dict or list(stored) != ["value"] or inner is ...:
         return stored
     level = open_container(inner, "")

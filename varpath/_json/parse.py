@@ -142,6 +142,8 @@ def _syntax_hint(error: json.JSONDecodeError) -> str:
     text = error.doc
     if not text.strip():
         return " It is empty."
-    if error.msg == "Extra data" and error.colno == 1:
-        return " If it has one record a line, use read_jsonl()."
+    if error.colno == 1:
+        with contextlib.suppress(ValueError):
+            json.loads(text[: error.pos])  # The lines before it are a whole value.
+            return " If it has one record a line, use read_jsonl()."
     return f" Found {text[error.pos : error.pos + 20]!r}." if error.pos < len(text) else ""

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from varpath._core.batches import shared_batch
-from varpath._core.faults import Fault, refuse
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.host import to_host
 from varpath._core.leaves import kind_of, shape_of
 from varpath._core.nodes import Level, Walk, open_container
@@ -21,7 +21,7 @@ def records_in(tree: Tree, batch_dims: int) -> list[Tree]:
     arrays = collector.arrays
     batch, faults = shared_batch(arrays, dict.fromkeys(arrays, batch_dims))
     if not arrays:
-        faults.append(Fault("shape", "", "has no array"))
+        faults.append(Fault(FaultKind.SHAPE, "", "has no array"))
     refuse(f"the arrays do not share batch_dims={batch_dims} axes", faults)
     for path, array in arrays.items():
         if kind_of(array) != "key" and isinstance(array, jax.Array | jax.core.Tracer):

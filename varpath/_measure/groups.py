@@ -10,7 +10,7 @@ import jax
 
 from varpath._core.batches import check_batch_dims, shared_batch
 from varpath._core.errors import MismatchError, NoMatchError, first_few
-from varpath._core.faults import Fault, refuse
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.host import private_copy, why_masked
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import (
@@ -161,9 +161,9 @@ def _arguments(leaves: list[Leaf], indexed: IndexedTree[Tree], used: Sequence[in
         if kind_of(leaf) not in FLOATING:
             arguments[place] = None
         elif is_abstract(leaf):
-            faults.append(Fault("value", path, "is abstract"))
+            faults.append(Fault(FaultKind.VALUE, path, "is abstract"))
         elif reason := why_masked(leaf):
-            faults.append(Fault("value", path, reason))
+            faults.append(Fault(FaultKind.VALUE, path, reason))
         else:
             arguments[place] = private_copy(leaf)
     refuse("a measure needs values", faults)
@@ -191,9 +191,11 @@ def _check_batches(
         faults += shared_batch(leaves, dict.fromkeys(leaves, batch_dims))[1]
     for i, spans in kept.items():
         if spans[0].axis < batch_dims:
-            faults.append(Fault("value", indexed.index.paths[i], "keep names a batch axis"))
+            faults.append(Fault(FaultKind.VALUE, indexed.index.paths[i], "keep names a batch axis"))
     advice = "Select only the leaves that are stacked or batched."
-    refuse(f"the leaves do not share batch_dims={batch_dims} axes", faults, {"shape": advice})
+    refuse(
+        f"the leaves do not share batch_dims={batch_dims} axes", faults, {FaultKind.SHAPE: advice}
+    )
 
 
 def _check_kept(indexed: IndexedTree[Tree], groups: Groups, kept: LeafSpans) -> None:
@@ -202,9 +204,9 @@ def _check_kept(indexed: IndexedTree[Tree], groups: Groups, kept: LeafSpans) -> 
         floating = _floating(indexed, positions)
         unnamed = [indexed.index.paths[i] for i in floating if i not in kept]
         if 0 < len(unnamed) < len(floating):
-            faults += [Fault("value", path, f"is in group {name!r}") for path in unnamed]
+            faults += [Fault(FaultKind.VALUE, path, f"is in group {name!r}") for path in unnamed]
     advice = "Name an axis of each in keep, or give them a group of their own."
-    refuse("keep names only part of a group, and not these", faults, {"value": advice})
+    refuse("keep names only part of a group, and not these", faults, {FaultKind.VALUE: advice})
 
 
 def why_empty(indexed: IndexedTree[Tree], positions: Sequence[int]) -> str | None:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from varpath._core.errors import MismatchError
-from varpath._core.faults import Fault, refuse
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import FLOATING, describe, kind_of
 from varpath._core.shardings import unshard
@@ -63,12 +63,16 @@ def _check_leaves(indexed: IndexedTree[Tree], used: list[int]) -> None:
             "`axes` and `where` have no leaf in common, so the rows would be empty."
         )
     faults = [
-        Fault("dtype", path, f"is {describe(leaf)}")
+        Fault(FaultKind.DTYPE, path, f"is {describe(leaf)}")
         for path, leaf in indexed.by_path(used).items()
         if kind_of(leaf) not in FLOATING
     ]
     advice = "Convert them with astype(), or leave them out with where=floating."
-    refuse("a unit's weights are floating or complex, but these are not", faults, {"dtype": advice})
+    refuse(
+        "a unit's weights are floating or complex, but these are not",
+        faults,
+        {FaultKind.DTYPE: advice},
+    )
 
 
 def _rows(operands: list[Operand], _: None) -> jax.Array:

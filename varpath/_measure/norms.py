@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from varpath._core.compare import compare_paths
 from varpath._core.errors import MismatchError
-from varpath._core.faults import Fault, refuse
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import FLOATING, describe, kind_of, shape_of
 from varpath._core.types import Leaf, Tree
@@ -197,7 +197,7 @@ def _counterparts(a: IndexedTree[Tree], groups: Groups, b: IndexedTree[Tree]) ->
     for path, leaf in ours.items():
         if path in floats and shape_of(leaf) != shape_of(floats[path]):
             detail = f"expected {describe(leaf)}, found {describe(floats[path])}"
-            faults.append(Fault("shape", path, detail))
+            faults.append(Fault(FaultKind.SHAPE, path, detail))
     refuse("the second tree's floating leaves do not match the first's", faults)
     return [theirs.get(path) for path in a.index.paths]
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from varpath._core.errors import first_few
-from varpath._core.faults import Fault, refuse
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.spelling import parent_of
 from varpath._core.types import Tree
@@ -28,13 +28,13 @@ def check_shared_state(states: OptimizerStates, selection: Selection) -> None:
         if not states.is_declared_unrelated(holder) and (
             kept := _left_out(states, holder, selection)
         ):
-            faults.append(Fault("value", path, f"also serves {first_few(kept)}"))
+            faults.append(Fault(FaultKind.VALUE, path, f"also serves {first_few(kept)}"))
     advice = (
         "Leave the shared state out, as `where & weights` does. To restart it for every layer, "
         "reset it in a call of its own."
     )
     title = "this optimizer state is shared with parameters that are not reset"
-    refuse(title, faults, {"value": advice})
+    refuse(title, faults, {FaultKind.VALUE: advice})
 
 
 def _left_out(states: OptimizerStates, holder: str, selection: Selection) -> list[str]:
@@ -105,10 +105,10 @@ def check_fresh_slots(
         slots = [i for i in index.below(path) if i in states.possible_parameters]
         counts = index.below(f"{path}/count")
         if selection.marks[slots].any() and not selection.marks[counts].all():
-            faults.append(Fault("value", path, f"is a {states.types[path].__name__}"))
+            faults.append(Fault(FaultKind.VALUE, path, f"is a {states.types[path].__name__}"))
     advice = (
         "Give the layer an optimizer of its own, with optax.multi_transform and the layer's name "
         "as its label. That name then selects its count too."
     )
     title = "this optimizer sets its slots up when its count is 0, but the count is not reset"
-    refuse(title, faults, {"value": advice})
+    refuse(title, faults, {FaultKind.VALUE: advice})

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator, Mapping
 from typing import Protocol, Self, TypeVar
 
 from varpath._core.errors import at, first_few
-from varpath._core.faults import Advice, Fault, refuse
+from varpath._core.faults import Advice, Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, shape_of
 from varpath._core.spelling import is_under, parent_of
@@ -69,7 +69,7 @@ def follow(
         parameter = needs_same_shape[slot]
         if states.shapes[slot] == states.shapes[parameter]:
             detail = f"holds a projection of {at(paths[parameter])}, not its elements"
-            faults.append(Fault("shape", paths[slot], detail))
+            faults.append(Fault(FaultKind.SHAPE, paths[slot], detail))
     return followed, faults
 
 
@@ -123,13 +123,13 @@ def _owners(
             else:
                 owners = first_few(states.nearest_owners(slot.slot_tree), 4)
                 faults.append(
-                    Fault("value", slot.slot_tree.path, f"could belong to any of {owners}")
+                    Fault(FaultKind.VALUE, slot.slot_tree.path, f"could belong to any of {owners}")
                 )
     for slot_tree in states.unmatched:
         if states.root_of[min(slot_tree.suffixes)] not in done:
             faults += _check_unmatched(slot_tree, [states.index.paths[i] for i in parameters])
     faults += _check_lookalikes(states, changes)
-    advice: Advice = {"value": _DECLARE, "shape": REINITIALISE_OPTIMIZER}
+    advice: Advice = {FaultKind.VALUE: _DECLARE, FaultKind.SHAPE: REINITIALISE_OPTIMIZER}
     refuse("cannot tell which slots go with the selection", faults, advice)
     return owner_of
 
@@ -145,10 +145,10 @@ def _check_unmatched(slot_tree: SlotTree, changed: list[str]) -> list[Fault]:
     if not changed:
         return []
     detail = f"is not laid out like any parameters, but may depend on {first_few(changed)}"
-    faults = [Fault("shape", slot_tree.path, detail)]
+    faults = [Fault(FaultKind.SHAPE, slot_tree.path, detail)]
     # optimizers= helps only if the state may belong to other parameters than those assumed.
     if slot_tree.params_root is None or slot_tree.has_candidates:
-        faults.append(Fault("value", slot_tree.path, detail))
+        faults.append(Fault(FaultKind.VALUE, slot_tree.path, detail))
     return faults
 
 
@@ -169,7 +169,7 @@ def _check_lookalikes(states: OptimizerStates, changed: Container[int]) -> Itera
             paths = [owner + suffix for suffix in slot_tree.suffixes.values()]
             if any(index.position[path] in changed for path in paths):
                 detail = f"is laid out like {at(owner)}, so it may be an optimizer's state"
-                yield Fault("value", slot_tree.path, detail)
+                yield Fault(FaultKind.VALUE, slot_tree.path, detail)
                 break
 
 
@@ -178,7 +178,7 @@ def slot_shape_faults(indexed: IndexedTree[Tree], owners: Mapping[int, int]) -> 
     paths, leaves = indexed.index.paths, indexed.leaves
     return [
         Fault(
-            "shape",
+            FaultKind.SHAPE,
             paths[slot],
             f"this slot is {describe(leaves[slot])}, "
             f"but {at(paths[owner])} is {describe(leaves[owner])}",

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from varpath._core.errors import MismatchError
-from varpath._core.faults import refuse
+from varpath._core.faults import FaultKind, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.types import Tree
 from varpath._roles.slots import REINITIALISE_OPTIMIZER, follow
@@ -70,7 +70,9 @@ def select_slots(
     """Select in each slot the elements that are selected in its parameter."""
     changes = {i: _Selected(selection.parts.get(i)) for i in selection.positions}
     followed, faults = follow(indexed, states, changes)
-    refuse("cannot select these units in the slots", faults, {"shape": REINITIALISE_OPTIMIZER})
+    refuse(
+        "cannot select these units in the slots", faults, {FaultKind.SHAPE: REINITIALISE_OPTIMIZER}
+    )
     marks = np.zeros_like(selection.marks)
     marks[list(followed)] = True
     return Selection(marks, {i: change.part for i, change in followed.items() if change.part})

@@ -11,7 +11,7 @@ import numpy as np
 
 from varpath._core.batches import check_batch_dims, shared_batch
 from varpath._core.errors import VarpathError
-from varpath._core.faults import Advice, Fault, refuse
+from varpath._core.faults import Advice, Fault, FaultKind, refuse
 from varpath._core.filling import fill, index_template
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import (
@@ -38,8 +38,8 @@ from varpath._surgery.kernels import LayoutCheck
 Initializer = Callable[..., Array]
 
 _ADVICE: Advice = {
-    "value": "Pass an initializer, such as normal(0.02), and select only the leaves that suit it.",
-    "shape": "If the initializer is right for these shapes as they are, pass batch_dims=0.",
+    FaultKind.VALUE: "Pass an initializer, such as normal(0.02), and select only the leaves that suit it.",
+    FaultKind.SHAPE: "If the initializer is right for these shapes as they are, pass batch_dims=0.",
 }
 
 
@@ -94,7 +94,7 @@ def reinit(
             placed, problems = _draw_in_place(path, leaf, initializer, batch_dims or 0, key)
         except (TypeError, ValueError, IndexError) as error:
             detail = f"the initializer fails on {spec_of(leaf)}: {error}"
-            faults.append(Fault("value", path, detail))
+            faults.append(Fault(FaultKind.VALUE, path, detail))
         else:
             values.update(placed)
             mismatches += problems
@@ -112,7 +112,7 @@ def _check_leaves(
     faults = []
     for path, leaf in leaves.items():
         if kind_of(leaf) not in NUMERIC:
-            faults.append(Fault("value", path, f"{describe(leaf)} holds no numbers"))
+            faults.append(Fault(FaultKind.VALUE, path, f"{describe(leaf)} holds no numbers"))
         elif batch_dims and len(shape_of(leaf)) < batch_dims:
             faults += shared_batch({path: leaf}, {path: batch_dims})[1]
         else:

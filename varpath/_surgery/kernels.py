@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.faults import Fault
+from varpath._core.faults import Fault, FaultKind
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import shape_of
 from varpath._core.nodes import is_equinox, is_flax, node_at
@@ -50,7 +50,7 @@ class LayoutCheck:
             return []
         advice = " or ".join(map(_right_call, layouts))
         detail = f"the initializer takes its scale from the wrong axes of {shape}; use {advice}"
-        return [Fault("shape", path, detail)]
+        return [Fault(FaultKind.SHAPE, path, detail)]
 
     def _layouts(self, path: str, shape: Shape) -> list[str]:
         """Return the layouts that a leaf may have; none if nothing shows that it is unusual."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from varpath._core.errors import VarpathError
-from varpath._core.faults import Advice, Fault, refuse
+from varpath._core.faults import Advice, Fault, FaultKind, refuse
 from varpath._core.filling import Options, fill, index_template
 from varpath._core.index import Index, IndexedTree, index_tree
 from varpath._core.leaves import describe, is_array, is_traced, kind_of, shape_of, spec_of
@@ -24,8 +24,8 @@ from varpath._select.selection import Part, Selection
 from varpath._select.selectors import SelectorLike
 
 _ADVICE: Advice = {
-    "missing": "Build `fresh` the way the tree was built, so that it has the same paths.",
-    "dtype": "To convert dtypes, use transfer(tree, fresh, where=..., cast=True).",
+    FaultKind.MISSING: "Build `fresh` the way the tree was built, so that it has the same paths.",
+    FaultKind.DTYPE: "To convert dtypes, use transfer(tree, fresh, where=..., cast=True).",
 }
 
 
@@ -109,9 +109,13 @@ def _chosen_by(when: Array | bool, indexed: IndexedTree[Tree], selection: Select
     faults = []
     for path, leaf in indexed.by_path(arrays).items():
         if shape_of(leaf)[: len(shape)] != shape:
-            faults.append(Fault("shape", path, f"is {describe(leaf)}"))
+            faults.append(Fault(FaultKind.SHAPE, path, f"is {describe(leaf)}"))
     advice = "Select only the leaves whose leading axes count the members."
-    refuse(f"`when` has shape {shape}, but these do not start with it", faults, {"shape": advice})
+    refuse(
+        f"`when` has shape {shape}, but these do not start with it",
+        faults,
+        {FaultKind.SHAPE: advice},
+    )
     marks = np.zeros_like(selection.marks)
     marks[arrays] = True
     return Selection(marks, dict.fromkeys(arrays, Part({tuple(range(len(shape))): flags})))

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from varpath._core.compare import compare
 from varpath._core.errors import MismatchError, VarpathError, brief, first_few
-from varpath._core.faults import Fault, refuse
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.host import why_masked
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.keys import Keys, keys_by_path, nest
@@ -84,7 +84,7 @@ def stack(tree: Tree, /, layers: Pattern, name: str, *, axis: int = 0) -> Tree:
         layer = found.setdefault(new, {}).setdefault(layer_of[i], {})
         other = layer.setdefault(pieces[number + 1 :], path)
         if other != path:
-            faults.append(Fault("value", path, f"has the number of {other}"))
+            faults.append(Fault(FaultKind.VALUE, path, f"has the number of {other}"))
 
     leaves = indexed.by_path()
     others = [leaf_keys for leaf_keys, _ in placed]
@@ -107,29 +107,31 @@ def _layer_faults(
 ) -> list[Fault]:
     if absent := [str(layer) for layer in range(len(members)) if layer not in members]:
         detail = f"has layers up to {max(members)}, but not {first_few(absent)}"
-        return [Fault("value", join_path(*_joined(parent)), detail)]
+        return [Fault(FaultKind.VALUE, join_path(*_joined(parent)), detail)]
     faults = []
     for path in members[0].values():
         ndim = len(shape_of(leaves[path]))
         if spec_of(leaves[path]) and not -ndim - 1 <= axis <= ndim:
             faults.append(
-                Fault("value", path, f"{describe(leaves[path])} cannot get an axis {axis}")
+                Fault(FaultKind.VALUE, path, f"{describe(leaves[path])} cannot get an axis {axis}")
             )
     for layer, paths in sorted(members.items()):
         for inner in members[0].keys() - paths.keys():
             faults.append(
-                Fault("value", members[0][inner], f"has nothing like it in layer {layer}")
+                Fault(FaultKind.VALUE, members[0][inner], f"has nothing like it in layer {layer}")
             )
         for inner, path in paths.items():
             if inner not in members[0]:
-                faults.append(Fault("value", path, "has nothing like it in layer 0"))
+                faults.append(Fault(FaultKind.VALUE, path, "has nothing like it in layer 0"))
                 continue
             model = leaves[members[0][inner]]
             faults += compare({path: model}, {path: leaves[path]})
             if spec_of(model) is None and model != leaves[path]:
-                faults.append(Fault("value", path, "is not an array, and differs from layer 0's"))
+                faults.append(
+                    Fault(FaultKind.VALUE, path, "is not an array, and differs from layer 0's")
+                )
             elif reason := why_masked(leaves[path]):
-                faults.append(Fault("value", path, reason))
+                faults.append(Fault(FaultKind.VALUE, path, reason))
     return faults
 
 
@@ -220,7 +222,7 @@ def _count_layers(
     wanted = f"{count} layers along axis {axis}" if count else f"layers along axis {axis}"
     at_fault = [fault.path for fault in faults] if count else arrays
     details = {path: f"expected {wanted}, found {describe(leaves[path])}" for path in at_fault}
-    return count, [Fault("shape", path, detail) for path, detail in details.items()]
+    return count, [Fault(FaultKind.SHAPE, path, detail) for path, detail in details.items()]
 
 
 def _layer_of(leaf: Leaf, layer: int, axis: int) -> Leaf:
@@ -284,7 +286,7 @@ def _name_clashes(subtrees: Sequence[Keys], others: Sequence[Keys]) -> list[Faul
     occupied = set().union(*map(at_and_above, leaves))
     counts = collections.Counter(join_path(*keys) for keys in subtrees)
     return [
-        Fault("value", path, "would hold two things; choose another name")
+        Fault(FaultKind.VALUE, path, "would hold two things; choose another name")
         for path, count in counts.items()
         if count > 1 or path in occupied or leaves & at_and_above(path)
     ]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from varpath._core.compare import compare_paths, differences
 from varpath._core.errors import VarpathError, at, brief
-from varpath._core.faults import Fault, refuse
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import FLOATING, describe, kind_of
 from varpath._core.types import IsLeaf, Leaf, T, Tree
@@ -119,9 +119,9 @@ def _check_kept_form(indexed: IndexedTree[Tree], selection: Selection, results: 
         leaf, result = indexed.leaves[i], results[i]
         if differences(leaf, result):
             detail = f"expected {describe(leaf)}, found {describe(result)}"
-            faults.append(Fault("value", indexed.index.paths[i], detail))
+            faults.append(Fault(FaultKind.VALUE, indexed.index.paths[i], detail))
     title = "where part of a leaf is selected, the function must keep its shape and dtype"
-    refuse(title, faults, {"value": "For a constant, use jnp.full_like(leaf, value)."})
+    refuse(title, faults, {FaultKind.VALUE: "For a constant, use jnp.full_like(leaf, value)."})
 
 
 def _align(
@@ -134,5 +134,5 @@ def _align(
     faults = compare_paths(indexed.by_path(chosen), found, lambda p: p not in indexed.index.spans)
     swapped = "A selector is passed by keyword, as where=..." if list(found) == [""] else ""
     advice = swapped or "To map over part of the first tree, pass where=..."
-    refuse(f"tree {number} does not match the first", faults, {"missing": advice})
+    refuse(f"tree {number} does not match the first", faults, {FaultKind.MISSING: advice})
     return [found.get(path) for path in indexed.index.paths]

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from varpath._core.errors import IdleRuleError, MismatchError, VarpathError, at, brief, listing
-from varpath._core.faults import Fault, refuse
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import is_python_number, shape_of
 from varpath._core.nodes import is_box
@@ -121,8 +121,12 @@ def assign(
     faults = []
     for (path, leaf), value in zip(indexed.by_path().items(), values, strict=True):
         if reason := _why_unfit(value, shape_of(leaf)):
-            faults.append(Fault("shape", path, reason))
-    refuse("these shardings do not fit", faults, {"shape": "Give these leaves an earlier rule."})
+            faults.append(Fault(FaultKind.SHAPE, path, reason))
+    refuse(
+        "these shardings do not fit",
+        faults,
+        {FaultKind.SHAPE: "Give these leaves an earlier rule."},
+    )
     return _in_place_of_boxes(indexed, values)
 
 
@@ -187,13 +191,13 @@ def _stacked_numbers(
     for i, spans in checked_axes(indexed, axes, batch_dims=0).spans.items():
         path = indexed.index.paths[i]
         if len(by_axis(spans)) > 1:
-            faults.append(Fault("value", path, "is named along several axes"))
+            faults.append(Fault(FaultKind.VALUE, path, "is named along several axes"))
             continue
         line = np.max([span.unit_numbers() for span in spans], axis=0)
         if (line < 0).any():
             if not is_python_number(default):
                 advice = "Pass a number as default=, for the positions outside the span."
-                faults.append(Fault("value", path, "has positions in no layer", advice))
+                faults.append(Fault(FaultKind.VALUE, path, "has positions in no layer", advice))
                 continue
             line = np.where(line < 0, default, line)
         line = expand_to_leaf(line, (spans[0].axis,), indexed.leaves[i].ndim)
@@ -229,10 +233,10 @@ def _in_place_of_boxes(indexed: IndexedTree[Tree], values: Sequence[object]) -> 
         start, stop = stop, stop + len(jax.tree.leaves(item))
         if not all(_alike(values[start], value) for value in values[start + 1 : stop]):
             detail = "shares a box with leaves that are selected differently"
-            faults.append(Fault("value", indexed.index.paths[start], detail))
+            faults.append(Fault(FaultKind.VALUE, indexed.index.paths[start], detail))
         elif start < stop:
             items[i] = values[start]
-    refuse("a box takes one value", faults, {"value": "Select the whole box."})
+    refuse("a box takes one value", faults, {FaultKind.VALUE: "Select the whole box."})
     return jax.tree.unflatten(treedef, items)
 
 
@@ -268,7 +272,7 @@ def nnx_filter(model: Tree, /, where: SelectorLike) -> Callable[[tuple[Key, ...]
     for path, (keys, _) in variables_of(indexed).items():
         answers = {i in chosen for i in indexed.index.below(path)}
         if len(answers) > 1:
-            faults.append(Fault("value", path, "only some of its leaves are selected"))
+            faults.append(Fault(FaultKind.VALUE, path, "only some of its leaves are selected"))
         elif True in answers:
             passing.append(keys)
     refuse("a filter passes whole variables", faults)

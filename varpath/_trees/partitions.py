@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from varpath._core.compare import compare_paths
 from varpath._core.errors import VarpathError
-from varpath._core.faults import Fault, refuse
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree, index_tree, index_with_holes
 from varpath._core.types import Leaf, T
 from varpath._select.first_match import first_match
@@ -81,12 +81,16 @@ def combine(*parts: T) -> T:
     for number, indexed in enumerate(trees, 1):
         for path, leaf in indexed.by_path().items():
             if leaf is not None and path in values:
-                faults.append(Fault("value", path, f"part {number} has a second value for it"))
+                faults.append(
+                    Fault(FaultKind.VALUE, path, f"part {number} has a second value for it")
+                )
             elif leaf is not None:
                 values[path] = leaf
     large_enough = (indexed for indexed in trees if values.keys() <= indexed.index.position.keys())
     target = next(large_enough, trees[0])
-    faults += [fault for fault in compare_paths(target.by_path(), values) if fault.kind == "extra"]
+    faults += [
+        fault for fault in compare_paths(target.by_path(), values) if fault.kind is FaultKind.EXTRA
+    ]
     advice = "Make the parts with partition(), or with select() and selectors that do not overlap."
-    refuse("the parts do not fit together", faults, {"value": advice})
+    refuse("the parts do not fit together", faults, {FaultKind.VALUE: advice})
     return target.replace(values)

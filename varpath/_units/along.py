@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from varpath._core.batches import check_batch_dims
 from varpath._core.errors import MismatchError, VarpathError, at
-from varpath._core.faults import Fault, refuse
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import Index
 from varpath._core.leaves import is_traced
 from varpath._roles.states import find_states
@@ -158,11 +158,11 @@ def numbered_leaves(index: Index, pattern: Pattern) -> dict[int, int]:
         for i, path in enumerate(index.paths):
             numbers = numbers_in(pattern, path)
             if len(numbers) > 1:
-                faults.append(Fault("value", path, f"has the numbers {numbers}"))
+                faults.append(Fault(FaultKind.VALUE, path, f"has the numbers {numbers}"))
             elif numbers:
                 layer_of[i] = numbers[0]
         advice = "Anchor the pattern, so that it matches once in a path."
-        refuse(f"{pattern!r} gives a leaf more than one layer", faults, {"value": advice})
+        refuse(f"{pattern!r} gives a leaf more than one layer", faults, {FaultKind.VALUE: advice})
         return layer_of
 
     return index.cached(("layers", pattern), compute)

@@ -14,7 +14,7 @@ import numpy as np
 
 from varpath._core.batches import most_common
 from varpath._core.errors import VarpathError, at, brief
-from varpath._core.faults import Advice, Fault, refuse
+from varpath._core.faults import Advice, Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, shape_of
 from varpath._core.pickling import PublicClass
@@ -31,7 +31,7 @@ from varpath._units.unit_table import UnitTable
 from varpath._units.units import Units, spans_in_tree
 
 AXIS_ADVICE: Advice = {
-    "value": "Name each axis that counts these units, and no other. Where a unit spans several "
+    FaultKind.VALUE: "Name each axis that counts these units, and no other. Where a unit spans several "
     "positions, use Axis(axis, outer=..., inner=...). Where the units are only part of an axis, "
     "use Axis(axis, start=..., stop=...)."
 }
@@ -252,7 +252,9 @@ def resolve_axes(indexed: IndexedTree[Tree], named: LeafAxes) -> tuple[UnitAxes,
         try:
             every_span += [(i, span) for span in _spans_in(shape_of(indexed.leaves[i]), axes)]
         except AxisError as error:
-            faults.append(Fault("value", paths[i], f"{describe(indexed.leaves[i])} {error}"))
+            faults.append(
+                Fault(FaultKind.VALUE, paths[i], f"{describe(indexed.leaves[i])} {error}")
+            )
 
     units = most_common((span.units for _, span in every_span), 0)
     example = next((paths[i] for i, span in every_span if span.units == units), "")
@@ -301,4 +303,4 @@ def span_fault(indexed: IndexedTree[Tree], position: int, span: Span, problem: s
     """Report something about the number of units in one span."""
     shape = indexed.leaves[position].shape
     detail = f"axis {span.axis} of {shape} has {span.units} units, {problem}"
-    return Fault("value", indexed.index.paths[position], detail)
+    return Fault(FaultKind.VALUE, indexed.index.paths[position], detail)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from varpath._core.errors import MismatchError, VarpathError
-from varpath._core.faults import Fault
+from varpath._core.faults import Fault, FaultKind
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, is_traced, shape_of
 from varpath._core.types import Array, Tree
@@ -95,10 +95,10 @@ class Indices:
             path, shape = indexed.index.paths[i], shape_of(indexed.leaves[i])
             if shape[: len(batch)] != batch:
                 detail = f"expected the indices' leading axes {batch}, found {shape}"
-                faults.append(Fault("value", path, detail, _SAME_BATCH))
+                faults.append(Fault(FaultKind.VALUE, path, detail, _SAME_BATCH))
             elif spans[0].axis < len(batch):
                 detail = f"axis {spans[0].axis} is one of the batch_dims={len(batch)} leading axes"
-                faults.append(Fault("value", path, detail))
+                faults.append(Fault(FaultKind.VALUE, path, detail))
         problem = self._problem(found.units)
         if equally_many and not problem:
             problem = self._unequal_counts()

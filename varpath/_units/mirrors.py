@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Mapping, Sequence
 
-from varpath._core.faults import Fault, refuse
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import shape_of
 from varpath._core.prefixes import PrefixChange
@@ -48,8 +48,14 @@ def refuse_mirrors(
             mirrors.update(
                 {other: path for other in candidates if unread.get(other) == shapes[path]}
             )
-    faults = [Fault("value", other, f"is laid out like {path}") for other, path in mirrors.items()]
-    refuse("fn does not read these arrays, so they would not be cut", faults, {"value": _ADVICE})
+    faults = [
+        Fault(FaultKind.VALUE, other, f"is laid out like {path}") for other, path in mirrors.items()
+    ]
+    refuse(
+        "fn does not read these arrays, so they would not be cut",
+        faults,
+        {FaultKind.VALUE: _ADVICE},
+    )
 
 
 def _copies_of_model(

@@ -11,7 +11,7 @@ import numpy as np
 
 from varpath._core.batches import check_batch_dims
 from varpath._core.errors import VarpathError, first_few
-from varpath._core.faults import Fault, refuse
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import is_traced
 from varpath._core.shardings import sharding_of
@@ -102,7 +102,7 @@ def _choose(
     if isinstance(axes, Units):
         check_use(axes, chosen.batch_dims, is_cut=True)
     faults += chosen.faults(indexed, found, equally_many=True)
-    refuse(_TITLE, faults, {"shape": REINITIALISE_OPTIMIZER, **AXIS_ADVICE})
+    refuse(_TITLE, faults, {FaultKind.SHAPE: REINITIALISE_OPTIMIZER, **AXIS_ADVICE})
     chosen.refuse_mask_of_ints(found.units)
     return found.spans, chosen.kept()
 
@@ -140,5 +140,5 @@ def _check_shards(indexed: IndexedTree[Tree], cuts: dict[int, Cuts]) -> list[Fau
                     f"the {positions.shape[-1]} positions kept on axis {axis} of {leaf.shape} do "
                     f"not divide evenly among its {shards} shards"
                 )
-                faults.append(Fault("value", indexed.index.paths[i], detail))
+                faults.append(Fault(FaultKind.VALUE, indexed.index.paths[i], detail))
     return faults

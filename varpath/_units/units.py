@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from varpath._core.errors import MismatchError, NoMatchError, VarpathError, at, first_few, listing
-from varpath._core.faults import Fault, refuse
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, shape_of
 from varpath._core.pickling import PublicClass
@@ -202,9 +202,13 @@ def spans_in_tree(
         if not place.fits(indexed.leaves[i]):
             expected = f"{place.ndim} axes, with {span.length} positions on axis {span.axis}"
             detail = f"expected {expected}, found {describe(indexed.leaves[i])}"
-            faults.append(Fault("shape", place.path, detail))
+            faults.append(Fault(FaultKind.SHAPE, place.path, detail))
     advice = "If the model has been cut since, call find_units again, on the new one."
-    refuse(f"the set {units.name!r} was found in leaves of other shapes", faults, {"shape": advice})
+    refuse(
+        f"the set {units.name!r} was found in leaves of other shapes",
+        faults,
+        {FaultKind.SHAPE: advice},
+    )
     return spans
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from varpath._core.batches import shared_batch
 from varpath._core.casting import holds_exactly
 from varpath._core.compare import compare
-from varpath._core.faults import Fault, refuse
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.host import aligned_empty, private_copy, why_masked
 from varpath._core.leaves import (
     is_abstract,
@@ -56,16 +56,22 @@ def _batch_shape(leaves: Sequence[Leaf], layout: Layout) -> Shape:
     for leaf_slice, leaf in pairs:
         shape = batch + leaf_slice.shape
         if is_abstract(leaf):
-            faults.append(Fault("value", leaf_slice.path, "is abstract, so it has no values"))
+            faults.append(
+                Fault(FaultKind.VALUE, leaf_slice.path, "is abstract, so it has no values")
+            )
         elif reason := why_masked(leaf):
-            faults.append(Fault("value", leaf_slice.path, reason))
+            faults.append(Fault(FaultKind.VALUE, leaf_slice.path, reason))
         elif spec_of(leaf) != (shape, leaf_slice.dtype):
             expected[leaf_slice.path] = jax.ShapeDtypeStruct(
                 shape, _wanted(leaf, leaf_slice, layout)
             )
             found[leaf_slice.path] = leaf
     advice = f"The vector is {layout.dtype}. Cast these leaves, or give the view a wider dtype=."
-    refuse("the tree does not match the view", faults + compare(expected, found), {"dtype": advice})
+    refuse(
+        "the tree does not match the view",
+        faults + compare(expected, found),
+        {FaultKind.DTYPE: advice},
+    )
     return batch
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from varpath._core.casting import holds_exactly
 from varpath._core.errors import VarpathError, brief
-from varpath._core.faults import Fault, refuse
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.leaves import FLOATING, Spec, dtype_kind, is_array, is_weak, jax_dtype, spec_of
 from varpath._core.sharing import Aliases
 from varpath._core.types import DType, Leaf, Leaves, Shape
@@ -106,11 +106,13 @@ def _tied_to(specs: dict[str, Spec], ties: Ties) -> dict[str, str]:
         for path in group:
             if path not in specs:
                 detail = f"is not a leaf of the vector. {path_hint(path, list(specs))}"
-                faults.append(Fault("value", path, detail))
+                faults.append(Fault(FaultKind.VALUE, path, detail))
             elif path in seen:
-                faults.append(Fault("value", path, "is listed twice; merge its groups"))
+                faults.append(Fault(FaultKind.VALUE, path, "is listed twice; merge its groups"))
             elif specs[path] != specs[first]:
-                faults.append(Fault("shape", path, f"is {specs[path]}, {first} is {specs[first]}"))
+                faults.append(
+                    Fault(FaultKind.SHAPE, path, f"is {specs[path]}, {first} is {specs[first]}")
+                )
             elif path != first:
                 first_of[path] = first
             seen.add(path)
@@ -154,5 +156,7 @@ def _vector_dtype(specs: dict[str, Spec], asked: DType) -> DType:
 
 
 def _refuse_dtypes(title: str, specs: dict[str, Spec], bad: set[DType], advice: str) -> None:
-    faults = [Fault("dtype", path, str(spec)) for path, spec in specs.items() if spec.dtype in bad]
-    refuse(title, faults, {"dtype": advice})
+    faults = [
+        Fault(FaultKind.DTYPE, path, str(spec)) for path, spec in specs.items() if spec.dtype in bad
+    ]
+    refuse(title, faults, {FaultKind.DTYPE: advice})

@@ -18,7 +18,7 @@ from jax.typing import ArrayLike, DTypeLike
 from varpath._core.cache import same_structure
 from varpath._core.compare import compare_paths
 from varpath._core.errors import NoMatchError, VarpathError, first_few
-from varpath._core.faults import Advice, Fault, refuse
+from varpath._core.faults import Advice, Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree, index_tree, index_with_holes
 from varpath._core.leaves import (
     FLOATING,
@@ -172,10 +172,10 @@ class FlatView(metaclass=PublicClass):
         for path in (self._index.paths[i] for i in self._skipped):
             if path in weights:
                 detail = f"is {describe(found[path])}, but the template had no floats there"
-                faults.append(Fault("dtype", path, detail))
+                faults.append(Fault(FaultKind.DTYPE, path, detail))
         advice_for: Advice = {
-            "extra": "To flatten part of a tree, build the view from all of it, with where=...",
-            "dtype": "Give the template a float there, or leave it out with where=floating.",
+            FaultKind.EXTRA: "To flatten part of a tree, build the view from all of it, with where=...",
+            FaultKind.DTYPE: "Give the template a float there, or leave it out with where=floating.",
         }
         refuse("the tree does not match the view", faults, advice_for)
         return join([found[path] for path in expected], self._layout)
