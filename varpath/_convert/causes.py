@@ -56,8 +56,8 @@ def _prefix_of_names(checked: LoadCheck) -> tuple[str, str] | None:
     """Find a start that the checkpoint's names have and the rules' lack, or the reverse."""
     pairs = checked.pairing.pairs
     wanted = {pair.tensor.name: None for path in checked.expected for pair in pairs.get(path, [])}
-    missing = {_as_path(name): name for name in wanted if name not in checked.specs}
-    spare = {_as_path(name): name for name in checked.specs if name not in wanted}
+    missing = {_as_path(name): name for name in wanted if name not in checked.source.specs}
+    spare = {_as_path(name): name for name in checked.source.specs if name not in wanted}
     change = main_prefix_change(list(missing), spare)
     if change is None:
         return None
@@ -85,8 +85,8 @@ def _numbers_of_layers(checked: LoadCheck) -> tuple[str, str] | None:
     needed = {
         pair.rule for path in checked.expected for pair in checked.pairing.pairs.get(path, [])
     }
-    for name, rules in checked.winners.items():
-        for rule in needed.intersection(rules):
+    for name in checked.source.specs:
+        for rule in needed.intersection(checked.rules.for_tensor(name)):
             match = next(filter(None, (regex.fullmatch(name) for regex in rule.source_regexes)))
             for axis in (axis for axis in rule.stacked if not rule.listed(axis)):
                 numbers.setdefault((rule, axis), set()).add(int(match[axis]))

@@ -15,28 +15,26 @@ from jax.typing import DTypeLike
 
 from varpath._convert.causes import refuse_by_cause
 from varpath._convert.exporting import check_export, export_spec, export_values, first_pair
-from varpath._convert.initial import Init, check_init, initialised, with_unfilled
-from varpath._convert.load_check import ADVICE, TITLE, LoadCheck
-from varpath._convert.loading import load_values
+from varpath._convert.initial import Init, check_init
+from varpath._convert.load_check import ADVICE, TITLE, check_load
+from varpath._convert.loading import Request, load_checkpoint
 from varpath._convert.opening import open_source
 from varpath._convert.plan import Plan, make_plan
 from varpath._convert.progress import with_progress
-from varpath._convert.resizing import as_in_checkpoint, is_longer, resizable, resize_all
+from varpath._convert.resizing import resizable
 from varpath._convert.rule import Rule
 from varpath._convert.rule_list import Rules, refuse_all
 from varpath._convert.saving import Contents, save_contents
 from varpath._convert.source import Source
 from varpath._convert.transfer import LOAD_THEN_RESET
-from varpath._core.errors import MismatchError, VarpathError, brief, first_few
+from varpath._core.errors import VarpathError, brief
 from varpath._core.faults import FaultKind
 from varpath._core.files import local_path
 from varpath._core.filling import Options, index_template
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import dtype_kind
 from varpath._core.pickling import PublicClass
-from varpath._core.placement import place_like
 from varpath._core.types import DType, Leaves, T, Tree
-from varpath._roles.copies import refuse_stale_copies
 from varpath._select.resolve import whole_leaves
 from varpath._select.selectors import SelectorLike
 
@@ -123,28 +121,9 @@ class Conversion(metaclass=PublicClass):
         resized = sorted(set(resizable(resize, indexed)).intersection(chosen))
         options = Options(cast, allow_missing, allow_extra)
         with self._open(source) as opened:
-            sized = as_in_checkpoint(indexed, resized, self._rules, opened.specs)
-            expected = sized.by_path(chosen)
-            checked = LoadCheck(self._rules, sized, expected, opened, options)
-            faults = with_unfilled(checked.faults, indexed, expected, init)
-            if checked.rule_faults or faults or not checked.pairs:
-                refuse_by_cause(checked)
-            refuse_all(TITLE, checked.rule_faults, faults, ADVICE)
-            if not checked.pairs:
-                raise MismatchError(
-                    f"nothing would be loaded: no rule leads from {first_few(list(opened.specs))} "
-                    f"to {first_few(list(expected)) or 'a selected leaf'}. See plan()."
-                )
-            filled = indexed.path_aliases.spread(checked.pairs)
-            refuse_stale_copies(indexed, filled)
-            grown = [i for i in resized if is_longer(indexed.leaves[i], sized.leaves[i])]
-            indexed = initialised(indexed, filled, grown, init)
-            values = load_values(checked, opened, progress)
-        overlap = resize_all(values, indexed, resized)
-        for path, leaf in indexed.by_path(resized).items():
-            if path in values:
-                values[path] = place_like(values[path], leaf)
-        return overlap.replace(indexed, values)
+            request = Request(indexed, chosen, resized, options, init)
+            loaded: T = load_checkpoint(self._rules, opened, request, progress)
+        return loaded
 
     def export(
         self,
@@ -271,7 +250,7 @@ class Conversion(metaclass=PublicClass):
         indexed = index_template(template)
         leaves = indexed.by_path()
         with self._open(source) as opened:
-            checked = LoadCheck(self._rules, indexed, leaves, opened, Options(cast=True))
+            checked = check_load(self._rules, indexed, leaves, opened, Options(cast=True))
         fatal = [
             fault
             for fault in checked.faults

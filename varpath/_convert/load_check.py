@@ -1,8 +1,8 @@
 """Everything that can be known to be wrong with a load before a value is read."""
 
-import dataclasses
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from varpath._convert.pairing import Block, BlockPair, Pairing, coverage, numeric_shapes
 from varpath._convert.rule import ParsedRule
@@ -21,7 +21,7 @@ from varpath._core.leaves import (
     is_python_number,
     kind_of,
 )
-from varpath._core.types import Leaves, Tree
+from varpath._core.types import Leaves, Tree, flattened
 
 TITLE = "the checkpoint does not match the template"
 ADVICE: Advice = OPTION_ADVICE | {
@@ -32,52 +32,84 @@ _RESIZE = (
 )
 
 
-@dataclasses.dataclass
-class LoadCheck:
-    """The comparison of a checkpoint's names and shapes with those that a template asks for."""
+class LoadCheck(NamedTuple):
+    """How a checkpoint's names and shapes compare with those that a template asks for."""
 
     rules: Rules
     indexed: IndexedTree[Tree]
     expected: Leaves  # The selected leaves.
     source: Source
-    options: Options
+    pairing: Pairing
+    pairs: Mapping[str, list[BlockPair]]  # For each leaf that will be filled.
+    dropped: list[str]  # The tensors that a rule drops.
+    unused: list[str]  # The other tensors that go nowhere.
+    rule_faults: list[Fault]
+    faults: list[Fault]
 
-    def __post_init__(self) -> None:
-        self.specs = self.source.specs
-        shardings = [path for path, leaf in self.expected.items() if is_sharding(leaf)]
-        refuse(TITLE, [sharding_fault(path) for path in shardings if self.rules.for_leaf(path)])
-        self.pairs: dict[str, list[BlockPair]] = {}  # For each leaf that will be filled.
-        self.faults: list[Fault] = []
-        self.winners = {name: self.rules.for_tensor(name) for name in self.specs}
-        self.pairing = Pairing(self.rules, numeric_shapes(self.indexed))
-        every_pair = [pair for pairs in self.pairing.pairs.values() for pair in pairs]
+
+def check_load(
+    rules: Rules, indexed: IndexedTree[Tree], expected: Leaves, source: Source, options: Options
+) -> LoadCheck:
+    """Find out what a load would fill, and what is wrong with it, without reading a value."""
+    shardings = [path for path, leaf in expected.items() if is_sharding(leaf)]
+    refuse(TITLE, [sharding_fault(path) for path in shardings if rules.for_leaf(path)])
+    pairing = Pairing(rules, numeric_shapes(indexed))
+    checker = _Checker(pairing, indexed, expected, source.specs, options)
+    rule_faults = checker.idle_rules()
+    checker.check_leaves()
+    checker.check_tensors()
+    # A fused tensor would otherwise be reported once for each of its leaves.
+    firsts: dict[tuple[FaultKind, str], Fault] = {}
+    for fault in checker.faults:
+        firsts.setdefault((fault.kind, fault.path), fault._replace(path=source.spelled(fault.path)))
+    outcome = checker.pairs, checker.dropped, checker.unused, rule_faults, list(firsts.values())
+    return LoadCheck(rules, indexed, expected, source, pairing, *outcome)
+
+
+class _Checker:
+    """Goes through the leaves and then the tensors, and collects their pairs and faults."""
+
+    def __init__(
+        self,
+        pairing: Pairing,
+        indexed: IndexedTree[Tree],
+        expected: Leaves,
+        specs: Mapping[str, Spec | None],
+        options: Options,
+    ) -> None:
+        self.pairing, self.indexed, self.expected = pairing, indexed, expected
+        self.specs, self.options = specs, options
+        self.winners = {name: pairing.rules.for_tensor(name) for name in specs}
         self.by_tensor: dict[str, list[BlockPair]] = {}
-        for pair in filter(self._is_offered, every_pair):
+        for pair in filter(self._is_offered, flattened(pairing.pairs.values())):
             self.by_tensor.setdefault(pair.tensor.name, []).append(pair)
         self.dropped = [n for n, rules in self.winners.items() if rules and not rules[0].targets]
-        self.unused = sorted(self.specs.keys() - self.by_tensor.keys() - set(self.dropped))
-        won = {rule for rules in self.winners.values() for rule in rules}
-        self.rule_faults = unused_rules(
-            self.rules.rules, won | self._unselected_rules(), list(self.specs), on_load=True
-        )
-        self._check_leaves()
-        self._check_tensors()
-        # A fused tensor would otherwise be reported once for each of its leaves.
-        firsts: dict[tuple[FaultKind, str], Fault] = {}
-        for fault in self.faults:
-            firsts.setdefault((fault.kind, fault.path), fault)
-        self.faults = [f._replace(path=self.source.spelled(f.path)) for f in firsts.values()]
+        self.unused = sorted(specs.keys() - self.by_tensor.keys() - set(self.dropped))
+        self.pairs: dict[str, list[BlockPair]] = {}
+        self.faults: list[Fault] = []
+
+    def idle_rules(self) -> list[Fault]:
+        """Report the rules that win no tensor, though they lead to a selected leaf."""
+        excused = set(flattened(self.winners.values())) | self._unselected_rules()
+        return unused_rules(self.pairing.rules.rules, excused, list(self.specs), on_load=True)
 
     def _is_offered(self, pair: BlockPair) -> bool:
         return pair.rule in self.winners.get(pair.tensor.name, ())
 
     def _unselected_rules(self) -> set[ParsedRule]:
         """Return the rules that lead only to leaves which `where` leaves out."""
-        claims = [(path, rule) for path, own in self.pairing.claims.items() for rule, _, _ in own]
-        selected = {rule for path, rule in claims if path in self.expected}
-        return {rule for _, rule in claims} - selected
+        selected: set[ParsedRule] = set()
+        unselected: set[ParsedRule] = set()
+        for path, claims in self.pairing.claims.items():
+            rules = {claim.rule for claim in claims}
+            if path in self.expected:
+                selected |= rules
+            else:
+                unselected |= rules
+        return unselected - selected
 
-    def _check_leaves(self) -> None:
+    def check_leaves(self) -> None:
+        """Find the tensors of each selected leaf."""
         aliases = self.indexed.path_aliases
         offered = {
             path for path, pairs in self.pairing.pairs.items() if any(map(self._is_offered, pairs))
@@ -163,27 +195,30 @@ class LoadCheck:
     def _shadowed(self) -> list[Fault]:
         """Report the rules that win a tensor, but lose its leaf to an earlier rule."""
         faults = []
-        for rule in dict.fromkeys(rule for name in self.unused for rule in self.winners[name]):
+        rules = flattened(self.winners[name] for name in self.unused)
+        for rule in dict.fromkeys(rules):
             for path, claims in self.pairing.claims.items():
                 is_target = any(regex.fullmatch(path) for regex in rule.target_regexes)
                 is_unfilled = path in self.expected and path not in self.pairs
-                if is_target and is_unfilled and rule not in [claim[0] for claim in claims]:
+                if is_target and is_unfilled and rule not in [claim.rule for claim in claims]:
                     detail = (
-                        f"is a target of {rule.text}, but the earlier {claims[0][0].text} takes "
+                        f"is a target of {rule.text}, but the earlier {claims[0].rule.text} takes "
                         "it; put the narrower rule first"
                     )
                     faults.append(Fault(FaultKind.VALUE, path, detail))
         return faults
 
-    def _check_tensors(self) -> None:
+    def check_tensors(self) -> None:
+        """Report the tensors that would be used only in part, twice, or not at all."""
         self.faults += self._shadowed()
         # The tensors of a leaf that is at fault, or not selected, are not extra.
-        excused = {
-            rule
-            for path, claims in self.pairing.claims.items()
-            for rule, _, _ in claims
-            if path in self.pairing.faults or (rule.stacked and path not in self.expected)
-        }
+        excused = set()
+        for path, claims in self.pairing.claims.items():
+            for claim in claims:
+                if path in self.pairing.faults or (
+                    claim.rule.stacked and path not in self.expected
+                ):
+                    excused.add(claim.rule)
         for name in self.unused:
             rules = self.winners[name]
             if not (self.options.allow_extra or excused.intersection(rules)):
@@ -192,12 +227,13 @@ class LoadCheck:
                     why = f"the template has no place for it by {rules[0].text}"
                 self.faults.append(Fault(FaultKind.EXTRA, name, f"{self.specs[name]}; {why}"))
         for name, pairs in self.by_tensor.items():
-            own = [pair for pair in pairs if pair.rule is pairs[0].rule]
-            least, most = coverage(own)
+            rule = pairs[0].rule
+            by_rule = [pair for pair in pairs if pair.rule is rule]
+            least, most = coverage(by_rule)
             if most > 1:
-                paths = first_few([pair.leaf.name for pair in own])
-                why = f"is the name of each of {paths}, by {own[0].rule.text}"
+                paths = first_few([pair.leaf.name for pair in by_rule])
+                why = f"is the name of each of {paths}, by {rule.text}"
                 self.faults.append(Fault(FaultKind.VALUE, name, why))
-            elif least < 1 and not (self.options.allow_extra or own[0].rule in excused):
-                why = f"the template has no place for part of it by {own[0].rule.text}"
+            elif least < 1 and not (self.options.allow_extra or rule in excused):
+                why = f"the template has no place for part of it by {rule.text}"
                 self.faults.append(Fault(FaultKind.EXTRA, name, f"{self.specs[name]}; {why}"))

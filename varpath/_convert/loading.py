@@ -1,29 +1,79 @@
-"""Reading a checked checkpoint into leaves, one tensor at a time."""
+"""`Conversion.load`: checking a checkpoint, and then reading it one tensor at a time."""
 
 import collections
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from varpath._convert.assembly import Assembly
+from varpath._convert.causes import refuse_by_cause
 from varpath._convert.dtypes import converted
-from varpath._convert.load_check import LoadCheck
+from varpath._convert.initial import Init, initialised, with_unfilled
+from varpath._convert.load_check import ADVICE, TITLE, LoadCheck, check_load
 from varpath._convert.pairing import BlockPair
 from varpath._convert.progress import with_progress
+from varpath._convert.resizing import as_in_checkpoint, is_longer, resize_all
 from varpath._convert.rule import ParsedRule
+from varpath._convert.rule_list import Rules, refuse_all
 from varpath._convert.source import Source
 from varpath._core.casting import LossyError
+from varpath._core.errors import MismatchError, first_few
 from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.filling import fit
+from varpath._core.filling import Options, fit
+from varpath._core.index import IndexedTree
 from varpath._core.leaves import dtype_of, shape_of
-from varpath._core.placement import allow_non_finite
+from varpath._core.placement import allow_non_finite, place_like
 from varpath._core.sharing import conflicts
-from varpath._core.types import DType, Leaf
+from varpath._core.types import DType, Leaf, Tree
+from varpath._roles.copies import refuse_stale_copies
 
 
-def load_values(checked: LoadCheck, source: Source, progress: bool) -> dict[str, Leaf]:
+class Request(NamedTuple):
+    """What the caller of a load asks for."""
+
+    template: IndexedTree[Tree]
+    chosen: Sequence[int]  # The positions of the leaves to fill.
+    resized: Sequence[int]  # Those of them that may have another size in the checkpoint.
+    options: Options
+    init: Init
+
+
+def load_checkpoint(rules: Rules, source: Source, request: Request, progress: bool) -> Tree:
+    """Return the filled template."""
+    indexed, resized = request.template, request.resized
+    sized = as_in_checkpoint(indexed, resized, rules, source.specs)
+    checked = check_load(rules, sized, sized.by_path(request.chosen), source, request.options)
+    _refuse_faults(checked, request)
+    filled = indexed.path_aliases.spread(checked.pairs)
+    refuse_stale_copies(indexed, filled)
+
+    grown = [i for i in resized if is_longer(indexed.leaves[i], sized.leaves[i])]
+    indexed = initialised(indexed, filled, grown, request.init)
+    values = _read_values(checked, progress)
+    overlap = resize_all(values, indexed, resized)
+    for path, leaf in indexed.by_path(resized).items():
+        if path in values:
+            values[path] = place_like(values[path], leaf)
+    return overlap.replace(indexed, values)
+
+
+def _refuse_faults(checked: LoadCheck, request: Request) -> None:
+    faults = with_unfilled(checked.faults, request.template, checked.expected, request.init)
+    if checked.rule_faults or faults or not checked.pairs:
+        refuse_by_cause(checked)
+    refuse_all(TITLE, checked.rule_faults, faults, ADVICE)
+    if not checked.pairs:
+        raise MismatchError(
+            f"nothing would be loaded: no rule leads from {first_few(list(checked.source.specs))} "
+            f"to {first_few(list(checked.expected)) or 'a selected leaf'}. See plan()."
+        )
+
+
+def _read_values(checked: LoadCheck, progress: bool) -> dict[str, Leaf]:
     """Return the new value of each leaf that is filled, or raise for the values at fault."""
-    loader = _Loader(checked, source)
+    loader = _Loader(checked)
     with allow_non_finite():
         for name in with_progress(list(loader.by_tensor), "loading", progress):
             loader.take(name)
@@ -34,9 +84,9 @@ def load_values(checked: LoadCheck, source: Source, progress: bool) -> dict[str,
 
 
 class _Loader:
-    def __init__(self, checked: LoadCheck, source: Source) -> None:
+    def __init__(self, checked: LoadCheck) -> None:
         self.checked = checked
-        self.read = source.read
+        self.read = checked.source.read
         self.by_tensor: dict[str, list[BlockPair]] = {}
         # The largest tensors are read first, while the result still takes little memory.
         for pairs in sorted(checked.pairs.values(), key=_largest_tensor, reverse=True):

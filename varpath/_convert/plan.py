@@ -48,7 +48,7 @@ def make_plan(checked: LoadCheck) -> Plan:
         shown = checked.source.spelled(names[0])
         if len(names) > 1:
             shown += f" and {len(names) - 1} more"
-        return f"{shown}: {checked.specs[names[0]]}"
+        return f"{shown}: {checked.source.specs[names[0]]}"
 
     rows = []
     for path in sorted(arrays, key=natural_order):

@@ -15,6 +15,14 @@ class _Match(NamedTuple):
     values: Values
 
 
+class Claim(NamedTuple):
+    """A link of a rule that wins a leaf's path, and the values of its placeholders there."""
+
+    rule: ParsedRule
+    link: Link
+    values: Values
+
+
 class _Side:
     """The source names of a list of rules, or their target paths."""
 
@@ -71,18 +79,20 @@ class Rules:
         """Tell whether a rule gives a tensor a target, and does not drop it."""
         return any(rule.targets for rule in self.for_tensor(name))
 
-    def for_leaf(self, path: str) -> list[tuple[ParsedRule, Link, Values]]:
-        """Return the links that win a leaf's path, each with its placeholders' values."""
+    def for_leaf(self, path: str) -> list[Claim]:
+        """Return the links that win a leaf's path."""
         claims = []
         first_target: dict[str, str] = {}  # By source name.
         for rule, target, values in self._targets.winners(path):
-            for link in (link for link in rule.links if link.target is target):
+            for link in rule.links:
+                if link.target is not target:
+                    continue
                 source = link.source.fill(
                     dict.fromkeys(rule.stacked, "{}") | rule.in_source(values)
                 )
                 # A narrow rule before a list, for the same tensor and leaf, is an exception to it.
                 if first_target.setdefault(source, target.text) == target.text:
-                    claims.append((rule, link, values))
+                    claims.append(Claim(rule, link, values))
         return claims
 
 

@@ -1,5 +1,6 @@
-"""Names for the types that the whole package passes around."""
+"""Names for the types that the whole package passes around, and for one helper of Python's."""
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
@@ -21,3 +22,6 @@ IsLeaf: TypeAlias = Callable[[Tree], bool] | None
 
 T = TypeVar("T")
 H = TypeVar("H", bound=Hashable)
+
+
+flattened = itertools.chain.from_iterable  # The items of several lists, one list after another.
