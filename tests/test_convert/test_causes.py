@@ -1,4 +1,4 @@
-"""One mistake gives a few lines, and following them gives the right result."""
+"""One mistake is named in the last line, and following that gives the right result."""
 
 import re
 
@@ -19,8 +19,7 @@ def advice(call, pattern):
         _, message = str(call()).split("\n\n")  # A plan may have it below its table.
     except vp.MismatchError as error:
         message = str(error)
-    assert len(message.splitlines()) == 3
-    return re.search(pattern, message)[1]
+    return re.search(pattern, message.splitlines()[-1])[1]
 
 
 def under(key, tree):

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
-from varpath._convert.causes import refuse_by_cause
+from varpath._convert.causes import likely_cause
 from varpath._convert.exporting import check_export, export_spec, export_values, first_pair
 from varpath._convert.initial import Init, check_init
 from varpath._convert.load_check import ADVICE, TITLE, check_load
@@ -256,9 +256,7 @@ class Conversion(metaclass=PublicClass):
             for fault in checked.faults
             if not (fault.kind.is_missing or fault.kind is FaultKind.EXTRA)
         ]
-        if checked.rule_faults or fatal:
-            refuse_by_cause(checked)
-        refuse_all(TITLE, checked.rule_faults, fatal, ADVICE)
+        refuse_all(TITLE, checked.rule_faults, fatal, ADVICE, likely_cause(checked))
         return make_plan(checked)
 
     @contextlib.contextmanager

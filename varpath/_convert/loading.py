@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from varpath._convert.assembly import Assembly
-from varpath._convert.causes import refuse_by_cause
+from varpath._convert.causes import likely_cause
 from varpath._convert.dtypes import converted
 from varpath._convert.initial import Init, initialised, with_unfilled
 from varpath._convert.load_check import ADVICE, TITLE, LoadCheck, check_load
@@ -61,13 +61,12 @@ def load_checkpoint(rules: Rules, source: Source, request: Request, progress: bo
 
 def _refuse_faults(checked: LoadCheck, request: Request) -> None:
     faults = with_unfilled(checked.faults, request.template, checked.expected, request.init)
-    if checked.rule_faults or faults or not checked.pairs:
-        refuse_by_cause(checked)
-    refuse_all(TITLE, checked.rule_faults, faults, ADVICE)
+    hint = likely_cause(checked)
+    refuse_all(TITLE, checked.rule_faults, faults, ADVICE, hint)
     if not checked.pairs:
         raise MismatchError(
             f"nothing would be loaded: no rule leads from {first_few(list(checked.source.specs))} "
-            f"to {first_few(list(checked.expected)) or 'a selected leaf'}. See plan()."
+            f"to {first_few(list(checked.expected)) or 'a selected leaf'}. {hint or 'See plan().'}"
         )
 
 

@@ -6,7 +6,7 @@ import html
 import types
 from collections.abc import Callable, Sequence
 
-from varpath._convert.causes import main_cause
+from varpath._convert.causes import likely_cause
 from varpath._convert.load_check import LoadCheck
 from varpath._core.errors import at
 from varpath._core.leaves import describe, spec_of
@@ -63,5 +63,5 @@ def make_plan(checked: LoadCheck) -> Plan:
     kept = tuple(path for path in arrays if path not in pairs)
     unused = tuple(sorted(map(checked.source.spelled, checked.unused)))
     table = Table(("path", "leaf", "action", "tensors"), rows)
-    cause = main_cause(checked) if checked.faults else None
+    cause = likely_cause(checked)
     return Plan(loaded, kept, unused, table, f"\n\n{cause}" if cause else "")

@@ -79,6 +79,19 @@ class Rules:
         """Tell whether a rule gives a tensor a target, and does not drop it."""
         return any(rule.targets for rule in self.for_tensor(name))
 
+    def values_in(self, name: str) -> list[tuple[ParsedRule, Values]]:
+        """Return the rules that win a tensor's name, each with the values of its placeholders."""
+        return [(match.rule, match.values) for match in self._sources.winners(name)]
+
+    def likely_paths(self, name: str) -> list[str]:
+        """Guess the paths that a tensor leads to, for a hint. Placeholders are taken as they are."""
+        paths = []
+        for rule, values in self.values_in(name):
+            paths += [
+                target.fill(dict.fromkeys(rule.split, "0") | values) for target in rule.targets
+            ]
+        return paths
+
     def for_leaf(self, path: str) -> list[Claim]:
         """Return the links that win a leaf's path."""
         claims = []
@@ -121,12 +134,8 @@ def unused_rules(
 
 
 def refuse_all(
-    title: str, rule_faults: list[Fault], faults: list[Fault], advice_for: Advice
+    title: str, rule_faults: list[Fault], faults: list[Fault], advice_for: Advice, hint: str = ""
 ) -> None:
     """Raise one error for the unused rules and every other fault."""
-    refuse(
-        title,
-        rule_faults + faults,
-        advice_for,
-        error=IdleRuleError if rule_faults else MismatchError,
-    )
+    error = IdleRuleError if rule_faults else MismatchError
+    refuse(title, rule_faults + faults, advice_for, error=error, hint=hint)

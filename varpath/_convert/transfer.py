@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from varpath._convert.initial import Init, check_init, initialised, with_unfilled
@@ -22,7 +22,7 @@ from varpath._core.faults import Advice, Fault, FaultKind, refuse
 from varpath._core.filling import OPTION_ADVICE, Options, fill, index_template, nothing_used
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import describe
-from varpath._core.prefixes import PrefixChange, moved_in_python, refuse_prefix
+from varpath._core.prefixes import missed_prefix, moved_in_python
 from varpath._core.spelling import join_path, joined_name, joined_names
 from varpath._core.types import Leaf, Leaves, T, Tree
 from varpath._roles.copies import refuse_stale_copies
@@ -111,8 +111,8 @@ def transfer(
     faults = with_unfilled(faults + mismatches, indexed, values, init)
     faults = [_blame_rule(fault, dropped_by) for fault in faults]
     unused = [path for path in found if path not in expected]
-    refuse_prefix(_TITLE, faults, unused, _advice_on_prefix)
-    refuse(_TITLE, faults, _ADVICE, unused)
+    if faults:
+        refuse(_TITLE, faults, _ADVICE, unused, hint=_hint_on_prefix(expected, unused))
     if expected and source_leaves and not values:
         advice = "Map its names with rename=..., or pass the sub-tree that has the weights."
         complaint = nothing_used("the source", expected, offered or source_leaves)
@@ -133,9 +133,15 @@ def _blame_rule(fault: Fault, dropped_by: Mapping[str, str]) -> Fault:
     return fault._replace(detail=detail, advice=advice)
 
 
-def _advice_on_prefix(change: PrefixChange) -> str:
+def _hint_on_prefix(wanted: Collection[str], unused: Iterable[str]) -> str:
+    change = missed_prefix(wanted, unused)
+    if change is None or len(wanted) < 2:
+        return ""
     rule = (f"^{re.escape(change.new)}/", f"{change.old}/")
-    return f"Pass {moved_in_python('source', change)} as the source, or add {rule} to rename=[...]."
+    return (
+        f"The paths miss by one prefix. Pass {moved_in_python('source', change)} as the source, or "
+        f"add {rule} to rename=[...]."
+    )
 
 
 def _by_template_path(

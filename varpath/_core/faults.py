@@ -43,10 +43,12 @@ def refuse(
     unused: Iterable[str] = (),
     *,
     error: type[MismatchError] = MismatchError,
+    hint: str = "",
 ) -> None:
     """Raise one `MismatchError` for all the faults, if there are any.
 
-    A missing path comes with the nearest of the extra paths and of those `unused`.
+    A missing path comes with the nearest of the extra paths and of those `unused`. A `hint` names
+    their likely cause.
     """
     if not faults:
         return
@@ -59,7 +61,9 @@ def refuse(
         lines.append(_line(fault, spare if is_shown else []))
     if "" in spare:
         title += ": it is a single leaf, not a tree. The faults"
-    raise error(listing(title, lines, *_advice(faults, advice_for or {})))
+    # If one mistake explains the faults, the advice on each of them would only mislead.
+    advice = [hint] if hint else _advice(faults, advice_for or {})
+    raise error(listing(title, lines, *advice))
 
 
 def _line(fault: Fault, spare: Sequence[str]) -> str:

@@ -11,7 +11,7 @@ from varpath._core.faults import Advice, Fault, FaultKind, refuse
 from varpath._core.filling import Options, fill, index_template
 from varpath._core.index import Index, IndexedTree, index_tree
 from varpath._core.leaves import describe, is_array, is_traced, kind_of, shape_of, spec_of
-from varpath._core.prefixes import moved_in_python, refuse_prefix
+from varpath._core.prefixes import missed_prefix, moved_in_python
 from varpath._core.types import Array, Leaf, Leaves, T, Tree
 from varpath._roles.copies import refuse_stale_copies
 from varpath._roles.followers import with_their_slots, with_their_state
@@ -69,10 +69,12 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree, *, when: Array | bool = 
     if faults:
         title = "`fresh` does not match the selected leaves"
         unused = [path for path in found if path not in indexed.index.position]
-        refuse_prefix(
-            title, faults, unused, lambda c: f"Pass {moved_in_python('fresh', c)} as `fresh`."
-        )
-        refuse(title, faults, _ADVICE, unused)
+        hint = ""
+        if change := missed_prefix(expected, unused):
+            hint = (
+                f"The paths miss by one prefix. Pass {moved_in_python('fresh', change)} as `fresh`."
+            )
+        refuse(title, faults, _ADVICE, unused, hint=hint)
     refuse_stale_copies(indexed, values)
     if when is not True:
         selection = selection & _chosen_by(when, indexed, selection)

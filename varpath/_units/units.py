@@ -9,7 +9,7 @@ from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, shape_of
 from varpath._core.pickling import PublicClass
-from varpath._core.prefixes import PrefixChange, prefix_changes
+from varpath._core.prefixes import PrefixChange, missed_prefix
 from varpath._core.spelling import is_under, split_path
 from varpath._core.tables import Table
 from varpath._core.types import Leaf, Tree
@@ -188,7 +188,7 @@ def spans_in_tree(
     missing = [path for path in units.paths if path not in position]
     if missing and (needs_all or len(missing) == len(units.paths)):
         title = f"the tree lacks leaves of the set {units.name!r}"
-        raise MismatchError(listing(title, missing, _advice_on_paths(units, indexed, needs_all)))
+        raise MismatchError(listing(title, missing, _advice_on_paths(units, indexed)))
     spans: dict[int, tuple[Span, ...]] = {}
     faults = []
     for place in (place for place in units._places if place.path in position):
@@ -212,13 +212,10 @@ def spans_in_tree(
     return spans
 
 
-def _advice_on_paths(units: Units, indexed: IndexedTree[Tree], needs_all: bool) -> str:
-    leaves = indexed.by_path()
-    missing = [path for path in units.paths if path not in leaves]
-    for change in prefix_changes(missing, (path for path in leaves if path not in units._read)):
-        fits = [place.fits(leaves.get(change.apply(place.path))) for place in units._places]
-        if all(fits) if needs_all else any(fits):
-            return f"The paths miss by a prefix. Use units.rebase({change.old!r}, {change.new!r})."
+def _advice_on_paths(units: Units, indexed: IndexedTree[Tree]) -> str:
+    unread = (path for path in indexed.index.paths if path not in units._read)
+    if change := missed_prefix(units.paths, unread):
+        return f"The paths miss by a prefix. Use units.rebase({change.old!r}, {change.new!r})."
     return "Pass the tree that find_units was given, or call find_units on this one."
 
 
