@@ -17,7 +17,15 @@ from varpath._select.matchers import Regex, Scope
 from varpath._select.patterns import Pattern, numbered, numbers_in
 from varpath._select.selection import Part, Selection
 from varpath._select.selectors import Selector, as_selector, build, evaluate
-from varpath._units.axes import AXIS_ADVICE, AxesLike, Axis, find_axes, parse_axes
+from varpath._units.axes import (
+    AXIS_ADVICE,
+    AxesLike,
+    Axis,
+    find_axes,
+    parse_axes,
+    resolve_axes,
+    selectors_in,
+)
 from varpath._units.indices import Indices, IndicesLike
 from varpath._units.spans import by_axis
 from varpath._units.unit_table import UnitTable, chosen_sets
@@ -87,9 +95,8 @@ def _along_axes(chosen: Indices, axes: AxesLike, typed: object) -> Selector:
 def _select_units(chosen: Indices, axes: AxesLike, scope: Scope) -> Selection:
     """Select units along axes."""
     states, scope = find_states(scope.indexed), scope.for_all_leaves()
-    found, faults = find_axes(
-        scope.indexed, states, axes, lambda keys: (evaluate(key, scope) for key in keys)
-    )
+    selections = [evaluate(selector, scope) for selector in selectors_in(axes)]
+    found, faults = resolve_axes(scope.indexed, find_axes(scope.indexed, states, axes, selections))
     faults += chosen.faults(scope.indexed, found)
     refuse("cannot select these units", faults, AXIS_ADVICE)
     marks = scope.nothing()

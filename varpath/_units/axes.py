@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 import numbers
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,17 +17,15 @@ from varpath._core.faults import Advice, Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import describe, shape_of
 from varpath._core.pickling import PublicClass
-from varpath._core.spelling import parent_of
 from varpath._core.types import Shape, Tree
 from varpath._roles.roles import settings
-from varpath._roles.slots import follow, slot_shape_faults
 from varpath._roles.states import OptimizerStates, find_states
 from varpath._select.resolve import resolve_some
 from varpath._select.selection import Selection
 from varpath._select.selectors import Selector, as_selector
 from varpath._units.spans import Frame, Span
 from varpath._units.unit_table import UnitTable
-from varpath._units.units import Units, spans_in_tree
+from varpath._units.units import Units, part_in_tree, spans_in_tree
 
 AXIS_ADVICE: Advice = {
     FaultKind.VALUE: "Name each axis that counts these units, and no other. Where a unit spans several "
@@ -127,49 +124,38 @@ def parse_axes(axes: object) -> dict[Selector, tuple[Axis, ...]]:
     return parsed
 
 
+def selectors_in(axes: AxesLike) -> list[Selector]:
+    """Return the keys of `axes`, which the caller evaluates for `find_axes`."""
+    return [] if isinstance(axes, Units) else list(parse_axes(axes))
+
+
 def find_axes(
     indexed: IndexedTree[Tree],
     states: OptimizerStates,
     axes: AxesLike,
-    select: Callable[[list[Selector]], Iterable[Selection]],
-    *,
-    with_slots: bool = False,
-    needs_all: bool = True,
-    batch_dims: int = 0,
-) -> tuple[UnitAxes, list[Fault]]:
-    """Evaluate `axes` on a tree. Return the spans that fit, and the faults of the others.
-
-    `select` evaluates the keys. With `with_slots`, each optimizer slot gets its parameter's axes.
-    Without `needs_all`, the tree may lack some leaves of a `Units`.
-    """
+    selections: Iterable[Selection],
+) -> LeafAxes:
+    """Return the axes that are named in each leaf, given what the keys of `axes` select."""
     named: LeafAxes = {}
     if isinstance(axes, Units):
-        named.update(spans_in_tree(axes, indexed, needs_all=needs_all, batch_dims=batch_dims))
-        if not named:
-            return UnitAxes({}, axes.size), []
-    else:
-        parsed = parse_axes(axes)
-        advice = (
-            "The keys of `axes` name leaves. Combine parts afterwards: along(...) & along(...)."
-        )
-        for selection, entry in zip(select(list(parsed)), parsed.values(), strict=True):
-            for i in selection.whole(indexed.index.paths, advice).positions:
-                named[i] = named.get(i, ()) + entry
-        for i in settings(indexed):
-            named.pop(i, None)
-        named = _without_unitless(states, named) or named
-    faults: list[Fault] = []
-    if with_slots:
-        named, faults = _add_slots(indexed, states, named)
-    found, axis_faults = resolve_axes(indexed, named)
-    return found, faults + axis_faults
+        named.update(spans_in_tree(axes, indexed))
+        return named
+    advice = "The keys of `axes` name leaves. Combine parts afterwards: along(...) & along(...)."
+    for selection, entry in zip(selections, parse_axes(axes).values(), strict=True):
+        for i in selection.whole(indexed.index.paths, advice).positions:
+            named[i] = named.get(i, ()) + entry
+    for i in settings(indexed):
+        named.pop(i, None)
+    return _without_unitless(states, named) or named
 
 
 def checked_axes(indexed: IndexedTree[Tree], axes: AxesLike, batch_dims: int) -> UnitAxes:
     """Evaluate `axes` on a tree, or raise. Of a `Units`, the leaves that are present count."""
-    select = functools.partial(resolve_some, indexed=indexed)
-    found, faults = find_axes(
-        indexed, find_states(indexed), axes, select, needs_all=False, batch_dims=batch_dims
+    if isinstance(axes, Units):
+        axes = part_in_tree(axes, indexed, batch_dims)
+    selections = resolve_some(selectors_in(axes), indexed)
+    found, faults = resolve_axes(
+        indexed, find_axes(indexed, find_states(indexed), axes, selections)
     )
     refuse("these axes do not count the same units", faults, AXIS_ADVICE)
     return found
@@ -189,59 +175,6 @@ def _without_unitless(states: OptimizerStates, named: LeafAxes) -> LeafAxes:
         if axes:
             kept[i] = axes
     return kept
-
-
-class _NamedAxes(NamedTuple):
-    """The axes that are named in one leaf, counted from 0, as a `Change`."""
-
-    axes: frozenset[Axis | Span]
-    is_whole: bool = False
-
-    def same_as(self, other: _NamedAxes) -> bool:
-        return self.axes == other.axes
-
-    def on_members(self, count: int) -> _NamedAxes | None:
-        leading = frozenset(axis for axis in self.axes if axis.axis < count)
-        return _NamedAxes(leading) if leading else None
-
-
-def _from_zero(axis: Axis | Span, ndim: int) -> Axis | Span:
-    if isinstance(axis, Axis) and -ndim <= axis.axis < 0:
-        return dataclasses.replace(axis, axis=axis.axis + ndim)
-    return axis
-
-
-def _add_slots(
-    indexed: IndexedTree[Tree], states: OptimizerStates, named: LeafAxes
-) -> tuple[LeafAxes, list[Fault]]:
-    """Give each slot its parameter's axes. Report and drop the slots of another shape."""
-    changes = {}
-    for i, axes in named.items():
-        ndim = len(states.shapes[i])
-        changes[i] = _NamedAxes(frozenset(_from_zero(axis, ndim) for axis in axes))
-    followed, faults = follow(indexed, states, changes)
-    faults += _check_lone_slots(indexed, states, sorted(named.keys() - followed.keys()))
-    extended = dict(named)
-    for i, change in followed.items():
-        extended[i] = (*named.get(i, ()), *change.axes)
-    for fault in faults:
-        extended.pop(indexed.index.position[fault.path], None)
-    return extended, faults
-
-
-def _check_lone_slots(
-    indexed: IndexedTree[Tree], states: OptimizerStates, positions: list[int]
-) -> list[Fault]:
-    """Compare the slots that are named without their parameter with one another."""
-    first_slots: dict[tuple[str, str], int] = {}  # By the state, and the path of the parameter.
-    compared_with = {}
-    for i in positions:
-        if i not in states.slots or states.has_no_units(i):
-            continue
-        slot_tree = states.slots[i].slot_tree
-        if suffix := slot_tree.suffixes[i]:
-            compared_with[i] = first_slots.setdefault((parent_of(slot_tree.path), suffix), i)
-    return slot_shape_faults(indexed, compared_with)
 
 
 def resolve_axes(indexed: IndexedTree[Tree], named: LeafAxes) -> tuple[UnitAxes, list[Fault]]:

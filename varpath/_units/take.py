@@ -19,10 +19,18 @@ from varpath._core.types import Array, T, Tree
 from varpath._roles.slots import REINITIALISE_OPTIMIZER
 from varpath._roles.states import Optimizers, OptimizerStates, find_states
 from varpath._select.resolve import resolve_some
-from varpath._units.axes import AXIS_ADVICE, AxesLike, LeafSpans, find_axes
+from varpath._units.axes import (
+    AXIS_ADVICE,
+    AxesLike,
+    LeafSpans,
+    find_axes,
+    resolve_axes,
+    selectors_in,
+)
 from varpath._units.cutting import Cuts, cut_leaves
 from varpath._units.indices import Indices, IndicesLike
 from varpath._units.mirrors import refuse_mirrors
+from varpath._units.slot_axes import with_slot_axes
 from varpath._units.spans import Span, cut_positions
 from varpath._units.unit_table import UnitTable, chosen_sets
 from varpath._units.units import Units, check_use
@@ -96,8 +104,10 @@ def _choose(
     batch_dims: int | None,
 ) -> tuple[LeafSpans, np.ndarray]:
     """Return the spans of one set of units, with their slots, and the units to keep."""
-    select = functools.partial(resolve_some, indexed=indexed)
-    found, faults = find_axes(indexed, states, axes, select, with_slots=True)
+    named = find_axes(indexed, states, axes, resolve_some(selectors_in(axes), indexed))
+    named, faults = with_slot_axes(indexed, states, named)
+    found, axis_faults = resolve_axes(indexed, named)
+    faults += axis_faults
     chosen = Indices(indices, batch_dims, first_few([indexed.index.paths[i] for i in found.spans]))
     if isinstance(axes, Units):
         check_use(axes, chosen.batch_dims, is_cut=True)

@@ -150,7 +150,7 @@ class UnitTable(Mapping[str, Units], metaclass=PublicClass):
 
     def _weights_per_unit(self, units: Units) -> int:
         """Count the elements that are in some span of a set's first unit."""
-        spans = spans_in_tree(units, self._indexed, needs_all=True)
+        spans = spans_in_tree(units, self._indexed)
         total = 0
         for i, own in spans.items():
             if self._indexed.index.paths[i] not in self._aliases:

@@ -177,38 +177,39 @@ def check_use(units: Units, batch_dims: int, *, is_cut: bool) -> None:
         )
 
 
-def spans_in_tree(
-    units: Units, indexed: IndexedTree[Tree], *, needs_all: bool, batch_dims: int = 0
-) -> dict[int, tuple[Span, ...]]:
-    """Return a set's spans in a tree, by the position of their leaf.
+def part_in_tree(units: Units, indexed: IndexedTree[Tree], batch_dims: int) -> Units:
+    """Fit a set to a tree of gradients, which may lack leaves, and have an axis of examples."""
+    places = []
+    for place in units._places:
+        if place.path not in indexed.index.position:
+            continue
+        extra = len(shape_of(indexed.leaves[indexed.index.position[place.path]])) - place.ndim
+        if 0 < extra <= batch_dims:
+            shifted = place.span._replace(axis=place.span.axis + extra)
+            place = place._replace(ndim=place.ndim + extra, span=shifted)
+        places.append(place)
+    return units._only(places) if places else units  # With none, the whole set gives the error.
 
-    The leaves may have up to `batch_dims` more leading axes, as gradients for each example do.
-    """
+
+def spans_in_tree(units: Units, indexed: IndexedTree[Tree]) -> dict[int, tuple[Span, ...]]:
+    """Return a set's spans in a tree, by the position of their leaf."""
     position = indexed.index.position
     missing = [path for path in units.paths if path not in position]
-    if missing and (needs_all or len(missing) == len(units.paths)):
+    if missing:
         title = f"the tree lacks leaves of the set {units.name!r}"
         raise MismatchError(listing(title, missing, _advice_on_paths(units, indexed)))
     spans: dict[int, tuple[Span, ...]] = {}
     faults = []
-    for place in (place for place in units._places if place.path in position):
-        i = position[place.path]
-        extra = len(shape_of(indexed.leaves[i])) - place.ndim
-        if 0 < extra <= batch_dims:
-            shifted = place.span._replace(axis=place.span.axis + extra)
-            place = place._replace(ndim=place.ndim + extra, span=shifted)
-        span = place.span
+    for place in units._places:
+        i, span = position[place.path], place.span
         spans[i] = (*spans.get(i, ()), span)
         if not place.fits(indexed.leaves[i]):
             expected = f"{place.ndim} axes, with {span.length} positions on axis {span.axis}"
             detail = f"expected {expected}, found {describe(indexed.leaves[i])}"
             faults.append(Fault(FaultKind.SHAPE, place.path, detail))
     advice = "If the model has been cut since, call find_units again, on the new one."
-    refuse(
-        f"the set {units.name!r} was found in leaves of other shapes",
-        faults,
-        {FaultKind.SHAPE: advice},
-    )
+    title = f"the set {units.name!r} was found in leaves of other shapes"
+    refuse(title, faults, {FaultKind.SHAPE: advice})
     return spans
 
 

@@ -1,0 +1,68 @@
+"""Cutting each optimizer slot along the axes of its parameter."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+from varpath._core.faults import Fault
+from varpath._core.index import IndexedTree
+from varpath._core.spelling import parent_of
+from varpath._core.types import Tree
+from varpath._roles.slots import follow, slot_shape_faults
+from varpath._roles.states import OptimizerStates
+from varpath._units.axes import Axis, LeafAxes
+from varpath._units.spans import Span
+
+
+class _NamedAxes(NamedTuple):
+    """The axes that are named in one leaf, counted from 0, as a `Change`."""
+
+    axes: frozenset[Axis | Span]
+    is_whole: bool = False
+
+    def same_as(self, other: _NamedAxes) -> bool:
+        return self.axes == other.axes
+
+    def on_members(self, count: int) -> _NamedAxes | None:
+        leading = frozenset(axis for axis in self.axes if axis.axis < count)
+        return _NamedAxes(leading) if leading else None
+
+
+def _from_zero(axis: Axis | Span, ndim: int) -> Axis | Span:
+    if isinstance(axis, Axis) and -ndim <= axis.axis < 0:
+        return dataclasses.replace(axis, axis=axis.axis + ndim)
+    return axis
+
+
+def with_slot_axes(
+    indexed: IndexedTree[Tree], states: OptimizerStates, named: LeafAxes
+) -> tuple[LeafAxes, list[Fault]]:
+    """Give each slot its parameter's axes. Report and drop the slots of another shape."""
+    changes = {}
+    for i, axes in named.items():
+        ndim = len(states.shapes[i])
+        changes[i] = _NamedAxes(frozenset(_from_zero(axis, ndim) for axis in axes))
+    followed, faults = follow(indexed, states, changes)
+    faults += _check_lone_slots(indexed, states, sorted(named.keys() - followed.keys()))
+    extended = dict(named)
+    for i, change in followed.items():
+        extended[i] = (*named.get(i, ()), *change.axes)
+    for fault in faults:
+        extended.pop(indexed.index.position[fault.path], None)
+    return extended, faults
+
+
+def _check_lone_slots(
+    indexed: IndexedTree[Tree], states: OptimizerStates, positions: list[int]
+) -> list[Fault]:
+    """Compare the slots that are named without their parameter with one another."""
+    first_slots: dict[tuple[str, str], int] = {}  # By the state, and the path of the parameter.
+    compared_with = {}
+    for i in positions:
+        if i not in states.slots or states.has_no_units(i):
+            continue
+        slot_tree = states.slots[i].slot_tree
+        if suffix := slot_tree.suffixes[i]:
+            compared_with[i] = first_slots.setdefault((parent_of(slot_tree.path), suffix), i)
+    return slot_shape_faults(indexed, compared_with)
