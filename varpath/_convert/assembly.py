@@ -33,8 +33,10 @@ class Assembly:
         if self.sharding is not None:
             indices = self.sharding.addressable_devices_indices_map(shape).values()
         # Memory is taken up only as blocks are written.
-        windows = dict.fromkeys(map(self._window, indices))
-        self.shards = {w: aligned_empty(tuple(b - a for a, b in w), dtype) for w in windows}
+        self.shards: dict[Window, np.ndarray] = {}
+        for window in dict.fromkeys(map(self._window, indices)):
+            lengths = tuple(stop - start for start, stop in window)
+            self.shards[window] = aligned_empty(lengths, dtype)
 
     def _window(self, index: Sequence[slice] | None) -> Window:
         slices = index or [slice(None)] * len(self.shape)
@@ -50,8 +52,8 @@ class Assembly:
         for window, shard in self.shards.items():
             inside = _overlap(new.positions, window)
             positions = [
-                shifted(line[run.start : run.stop], -start)
-                for line, run, (start, _) in zip(new.positions, inside, window, strict=True)
+                shifted(line[span.start : span.stop], -start)
+                for line, span, (start, _) in zip(new.positions, inside, window, strict=True)
             ]
             _assign(_bits(shard), positions, values[as_index(inside)])
 
@@ -88,9 +90,8 @@ def _overlap(block: Sequence[Positions], window: Window) -> list[range]:
 def _assign(array: np.ndarray, block: Sequence[Positions], values: np.ndarray) -> None:
     is_transposed = values.ndim > 1 and values.strides[-1] != values.itemsize
     is_large = values.nbytes >= STRIP_FROM_BYTES
-    if not (
-        is_transposed and is_large and all(isinstance(positions, range) for positions in block)
-    ):
+    is_contiguous = all(isinstance(positions, range) for positions in block)
+    if not (is_transposed and is_large and is_contiguous):
         array[as_index(block)] = values
         return
     view = array[as_index(block)]

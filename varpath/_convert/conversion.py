@@ -34,7 +34,7 @@ from varpath._core.filling import Options, index_template
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import dtype_kind
 from varpath._core.pickling import PublicClass
-from varpath._core.types import DType, Leaves, T, Tree
+from varpath._core.types import DType, Leaves, T, Tree, flattened
 from varpath._select.resolve import whole_leaves
 from varpath._select.selectors import SelectorLike
 
@@ -66,11 +66,13 @@ class Conversion(metaclass=PublicClass):
             raise VarpathError("a Conversion needs at least one rule.")
         self._given = [_as_rule(rule) for rule in listed]
         prefixes = _checked_prefixes(optional_prefix)
-        parsed = [rule._parse(prefixes) if prefixes else rule._parsed for rule in self._given]
+        parsed = [rule._parsed for rule in self._given]
+        if prefixes:
+            parsed = [rule._parse(prefixes) for rule in self._given]
         self._rules = Rules(parsed, prefixes)
         # A flat dict is both a mapping of names and a tree. The rules show which is meant.
-        sources = [name.prefix + name.text for rule in parsed for name in rule.sources]
-        self._takes_paths = all(text.startswith("/") for text in sources)
+        sources = flattened(rule.sources for rule in parsed)
+        self._takes_paths = all((name.prefix + name.text).startswith("/") for name in sources)
 
     def load(
         self,

@@ -25,7 +25,7 @@ from varpath._core.leaves import (
     spec_of,
 )
 from varpath._core.spelling import natural_order
-from varpath._core.types import DType, Leaves, Tree
+from varpath._core.types import DType, Leaves, Tree, flattened
 
 Makers = dict[ParsedRule, list[BlockPair]]  # Each rule of a tie makes the tensor once.
 Tensors = dict[str, Makers]
@@ -59,7 +59,7 @@ def check_export(
     for name, by_rule in tensors.items():
         if problem := _why_not(name, by_rule, rules, chosen):
             faults.append(Fault(FaultKind.VALUE, name, problem))
-    won = {rule for claims in pairing.claims.values() for rule, _, _ in claims}
+    won = {claim.rule for claim in flattened(pairing.claims.values())}
     rule_faults = unused_rules(rules.rules, won, indexed.index.paths, on_load=False)
     refuse_all("the tree does not match the rules", rule_faults, faults, _ADVICE)
     if not tensors:
@@ -69,14 +69,14 @@ def check_export(
 
 def _why_not(name: str, by_rule: Makers, rules: Rules, leaves: Leaves) -> str | None:
     """Say why a tensor cannot be made, or would not load back into the same leaves."""
-    pairs = [pair for own in by_rule.values() for pair in own]
+    pairs = all_pairs(by_rule)
     paths = first_few(list(dict.fromkeys(pair.leaf.name for pair in pairs)))
     winners = rules.for_tensor(name)
-    for rule, own in by_rule.items():
+    for rule, rule_pairs in by_rule.items():
         if rule not in winners:
             instead = f"the earlier {winners[0].text} takes" if winners else "it does not match"
             return f"would not load back into {paths} by {rule.text}, since {instead} that name"
-        least, most = coverage(own)
+        least, most = coverage(rule_pairs)
         if most > 1:
             return f"would be the name of each of {paths}, by {rule.text}"
         if least < 1:
@@ -84,6 +84,11 @@ def _why_not(name: str, by_rule: Makers, rules: Rules, leaves: Leaves) -> str | 
     if len({(pair.tensor.shape, dtype_of(leaves[pair.leaf.name])) for pair in pairs}) > 1:
         return f"is made of {paths}, which disagree in its shape or dtype"
     return None
+
+
+def all_pairs(by_rule: Makers) -> list[BlockPair]:
+    """Return the pairs of every rule that makes a tensor."""
+    return list(flattened(by_rule.values()))
 
 
 def first_pair(by_rule: Makers) -> BlockPair:
@@ -104,12 +109,9 @@ def export_values(
 ) -> dict[str, np.ndarray]:
     """Make each tensor. `names` goes through them, and may show progress as it does."""
     # A leaf is fetched from its device once, however many layers are cut from it.
-    uses = collections.Counter(
-        pair.leaf.name
-        for by_rule in tensors.values()
-        for pairs in by_rule.values()
-        for pair in pairs
-    )
+    uses: collections.Counter[str] = collections.Counter()
+    for by_rule in tensors.values():
+        uses.update(pair.leaf.name for pair in all_pairs(by_rule))
     fetched: dict[str, np.ndarray] = {}
 
     def fetch(path: str) -> np.ndarray:
@@ -129,11 +131,10 @@ def export_values(
 
 
 def _make_tensor(by_rule: Makers, fetch: Callable[[str], np.ndarray], dtype: DType) -> np.ndarray:
-    (first, tensor), *others = [
-        (pairs, _assemble(pairs, fetch, dtype)) for pairs in by_rule.values()
-    ]
-    for pairs, other in others:
-        if tensor.tobytes() != other.tobytes():
+    first, *tied = by_rule.values()
+    tensor = _assemble(first, fetch, dtype)
+    for pairs in tied:
+        if tensor.tobytes() != _assemble(pairs, fetch, dtype).tobytes():
             raise LossyError(
                 f"{first[0].leaf.name} and {pairs[0].leaf.name} disagree, but {first[0].rule.text} "
                 f"and {pairs[0].rule.text} tie them"

@@ -9,7 +9,7 @@ import einops
 import numpy as np
 
 from varpath._core.errors import VarpathError
-from varpath._core.types import ArrayIndex, Shape
+from varpath._core.types import ArrayIndex, Shape, flattened
 
 AxisGroups = tuple[tuple[str, ...], ...]  # For each dimension of an array, the axes that it joins.
 Positions = Sequence[int] | np.ndarray  # Along one dimension, ascending.
@@ -30,13 +30,17 @@ class AxisLayout(NamedTuple):
     def for_rank(self, ndim: int) -> "AxisLayout":
         """Replace `...` by as many axes as a leaf of this rank needs."""
         has_rest = (_REST,) in self.target
-        extra = ndim - len(self.target) + has_rest
+        named = len(self.target) - self.target.count((_REST,))
+        extra = ndim - named
         if extra < 0 or (extra and not has_rest):
-            raise LayoutError(f"the layout gives it {len(self.target) - has_rest} axes")
+            raise LayoutError(f"the layout gives it {named} axes")
         rest = [(f"rest{i}axis",) for i in range(extra)]
 
         def spelled_out(groups: AxisGroups) -> AxisGroups:
-            return tuple(g for group in groups for g in (rest if group == (_REST,) else [group]))
+            if (_REST,) not in groups:
+                return groups
+            place = groups.index((_REST,))
+            return (*groups[:place], *rest, *groups[place + 1 :])
 
         return AxisLayout(spelled_out(self.source), spelled_out(self.target))
 
@@ -56,6 +60,11 @@ class AxisLayout(NamedTuple):
         return lengths
 
 
+def shape_of_groups(groups: AxisGroups, lengths: Mapping[str, int]) -> Shape:
+    """Return the shape of an array whose dimensions join these axes."""
+    return tuple(math.prod(map(lengths.__getitem__, group)) for group in groups)
+
+
 def parse_layout(
     text: str | None, stacked: Sequence[str], split: Sequence[str], known: set[str]
 ) -> AxisLayout:
@@ -69,25 +78,14 @@ def parse_layout(
     if not isinstance(text, str) or text.count("->") != 1:
         raise VarpathError("a layout is an einops pattern with one arrow, as in 'o i -> i o'")
     layout = AxisLayout(*map(_parse_side, text.split("->")))
-    left, right = ({axis for group in side for axis in group} for side in layout)
-    for own, other, placeholders, side in (
-        (right, left, stacked, "right"),
-        (left, right, split, "left"),
-    ):
-        if absent := [name for name in placeholders if name not in own - other]:
-            raise VarpathError(
-                f"{{{absent[0]}}} is in one name only, so it is an axis, and must be on the "
-                f"{side} of the layout alone"
-            )
-        if lost := sorted(own - other - set(placeholders)):
-            raise VarpathError(
-                f"axis {lost[0]!r} is on the {side} of the layout alone, and is no placeholder "
-                "of the other name, so the rule cannot be reversed"
-            )
+    left, right = set(flattened(layout.source)), set(flattened(layout.target))
+    _check_one_sided(right - left, stacked, "right")
+    _check_one_sided(left - right, split, "left")
     if unused := sorted(known - left - right):
         raise VarpathError(f"sizes names {unused[0]!r}, which is not an axis")
     for group in layout.target:
-        if len(unknown := [axis for axis in group if axis not in known]) > 1:
+        unknown = [axis for axis in group if axis not in known]
+        if len(unknown) > 1:
             raise VarpathError(
                 f"a leaf's shape cannot give the lengths of both {unknown[0]!r} and "
                 f"{unknown[1]!r}; pass sizes={{{unknown[0]!r}: ...}}"
@@ -96,21 +94,38 @@ def parse_layout(
     return layout
 
 
+def _check_one_sided(axes: set[str], placeholders: Sequence[str], side: str) -> None:
+    """Check that the axes which only one side has are the placeholders that only one name has."""
+    for name in placeholders:
+        if name not in axes:
+            raise VarpathError(
+                f"{{{name}}} is in one name only, so it is an axis, and must be on the "
+                f"{side} of the layout alone"
+            )
+    if lost := sorted(axes - set(placeholders)):
+        raise VarpathError(
+            f"axis {lost[0]!r} is on the {side} of the layout alone, and is no placeholder "
+            "of the other name, so the rule cannot be reversed"
+        )
+
+
 def _parse_side(text: str) -> AxisGroups:
     item = r"\(([\w\s]*)\)|(\w+|\.\.\.)"
     if re.sub(item, "", text).strip():
         raise VarpathError(f"{text.strip()!r} is not axes, groups of axes in brackets, and '...'")
-    words = [(inside or alone).split() for inside, alone in re.findall(item, text)]
-    groups = tuple(tuple(word for word in group if word != "1") for group in words)
-    axes = [axis for group in groups for axis in group]
+    groups = []
+    for inside, alone in re.findall(item, text):
+        words = (inside or alone).split()
+        groups.append(tuple(word for word in words if word != "1"))
+    axes = list(flattened(groups))
     if len(set(axes)) < len(axes):
         raise VarpathError(f"{text.strip()!r} names an axis twice")
-    return groups
+    return tuple(groups)
 
 
 def _check_with_einops(layout: AxisLayout, fixed: set[str]) -> None:
     concrete = layout.for_rank(len(layout.target))
-    ones = {axis: 1 for group in concrete.source for axis in group if axis not in fixed}
+    ones = dict.fromkeys(set(flattened(concrete.source)) - fixed, 1)
     try:
         rearrange(np.zeros((1,) * len(concrete.source)), concrete.source, concrete.target, ones)
     except einops.EinopsError as error:
@@ -127,7 +142,11 @@ def rearrange(
     names = {axis: f"{axis}_axis" if axis.isidentifier() else axis for axis in lengths}
 
     def spelled(groups: AxisGroups) -> str:
-        return " ".join(f"({' '.join(names[a] for a in group if a in names)})" for group in groups)
+        brackets = []
+        for group in groups:
+            axes = " ".join(names[axis] for axis in group if axis in names)
+            brackets.append(f"({axes})")
+        return " ".join(brackets)
 
     # The outer axis is for scalars, which einops would not keep as arrays.
     pattern = f"() {spelled(old)} -> () {spelled(new)}"
@@ -147,8 +166,8 @@ def block_of(
             continue
         index = tuple(fixed.get(axis, slice(None)) for axis in group)
         positions = np.ravel(np.arange(math.prod(shape)).reshape(shape)[index])
-        is_run = len(positions) and positions[-1] - positions[0] + 1 == len(positions)
-        block.append(range(positions[0], positions[-1] + 1) if is_run else positions)
+        is_contiguous = len(positions) and positions[-1] - positions[0] + 1 == len(positions)
+        block.append(range(positions[0], positions[-1] + 1) if is_contiguous else positions)
     return block
 
 
@@ -162,7 +181,7 @@ def shifted(positions: Positions, offset: int) -> Positions:
 
 def as_index(block: Sequence[Positions]) -> ArrayIndex:
     """Return a NumPy index for a block: slices if it is contiguous, which copy nothing."""
-    runs = [positions for positions in block if isinstance(positions, range)]
-    if len(runs) == len(block):
-        return (*(slice(run.start, run.stop) for run in runs), ...)
+    spans = [positions for positions in block if isinstance(positions, range)]
+    if len(spans) == len(block):
+        return (*(slice(span.start, span.stop) for span in spans), ...)
     return np.ix_(*(np.asarray(positions, int) for positions in block))

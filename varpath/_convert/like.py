@@ -109,15 +109,15 @@ def twins(like: Source, copied: Iterable[str], exported: Iterable[str]) -> dict[
     for name in exported:
         by_spec.setdefault(like.specs.get(name), []).append(name)
     digest = functools.cache(functools.partial(_digest, like))
-    found = {}
+    twin_of = {}
     for name in copied:
         spec = like.specs[name]
         if spec is None or len(spec.shape) < 2:
             continue
         equal = [other for other in by_spec.get(spec, ()) if digest(other) == digest(name)]
         if equal and _varies(like.read(name)):  # Two arrays of zeros are equal by chance.
-            found[name] = equal[0]
-    return found
+            twin_of[name] = equal[0]
+    return twin_of
 
 
 def _varies(tensor: np.ndarray) -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -135,21 +136,20 @@ class _Loader:
         for rule, other in others:
             index = assembly.difference(other)
             if index is not None:
-                ours, theirs = (self._tensor_at(path, each, index) for each in (first, rule))
+                name, other_name = (self._tensor_at(path, each, index) for each in (first, rule))
                 detail = (
-                    f"disagrees with {ours} at {index} of {path}, "
+                    f"disagrees with {name} at {index} of {path}, "
                     f"to which {first.text} and {rule.text} tie them"
                 )
-                self.faults.append(Fault(FaultKind.VALUE, theirs, detail))
+                self.faults.append(Fault(FaultKind.VALUE, other_name, detail))
         self.values[path] = fit(path, assembly.finish(), self.checked.expected[path])
 
     def _tensor_at(self, path: str, rule: ParsedRule, index: list[int]) -> str:
-        return next(
-            pair.tensor.name
-            for pair in self.checked.pairs[path]
-            if pair.rule is rule
-            and all(i in line for i, line in zip(index, pair.leaf.positions, strict=True))
-        )
+        for pair in self.checked.pairs[path]:
+            is_inside = all(map(operator.contains, pair.leaf.positions, index))
+            if pair.rule is rule and is_inside:
+                return pair.tensor.name
+        raise AssertionError("Each element of a finished leaf comes from some tensor.")
 
 
 def _largest_tensor(pairs: list[BlockPair]) -> int:

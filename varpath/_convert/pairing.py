@@ -17,6 +17,7 @@ from varpath._convert.layouts import (
     Positions,
     as_index,
     block_of,
+    shape_of_groups,
     shifted,
 )
 from varpath._convert.rule import (
@@ -31,7 +32,7 @@ from varpath._convert.rule_list import Rules
 from varpath._core.faults import Fault, FaultKind
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import NUMERIC, Spec, kind_of, shape_of
-from varpath._core.types import Shape, Tree
+from varpath._core.types import Shape, Tree, flattened
 
 
 class Block(NamedTuple):
@@ -54,7 +55,12 @@ class BlockPair(NamedTuple):
 
 
 class Pairing:
-    """The pairs of blocks for every leaf that a rule wins, and why some leaves have none."""
+    """The pairs of blocks for every leaf that a rule wins, and why some leaves have none.
+
+    Take the rule `("h.{layer}.w", "/w", "o i -> layer i o")` and a leaf `/w` of shape `(2, 3, 4)`.
+    The layout gives the lengths `layer=2`, `i=3` and `o=4`, so there are two pairs. The first joins
+    all of `h.0.w`, of shape `(4, 3)`, to `w[0:1]`, and the second `h.1.w` to `w[1:2]`.
+    """
 
     def __init__(self, rules: Rules, shapes: Mapping[str, Shape]) -> None:
         self.rules = rules
@@ -89,18 +95,19 @@ class Pairing:
 
     def shape_in(self, specs: Mapping[str, Spec | None], path: str) -> Shape | None:
         """Return the other shape that a checkpoint gives a leaf, if its overlap can be copied."""
-        if path not in self.pairs or path in self.faults:
+        if not self.pairs.get(path) or path in self.faults:
             return None
-        shape = self.pairs[path][0].leaf.shape if self.pairs[path] else ()
-        for rule, link, values in self.claims[path] if shape else ():
+        shape = self.pairs[path][0].leaf.shape
+        for rule, link, values in self.claims[path]:
             layout, lengths = self._layout(rule, link, values, shape)
-            found = self._lengths_in(specs, rule, link, values, layout, lengths)
-            if not found:
+            stored = self._lengths_in(specs, rule, link, values, layout, lengths)
+            if not stored:
                 continue
-            # Where a leaf fuses several axes, an inner one cannot change without moving elements.
-            if any(found[axis] != lengths[axis] for group in layout.target for axis in group[1:]):
+            # In a fused axis such as `(heads dim)`, only the first factor may change size.
+            inner_axes = flattened(group[1:] for group in layout.target)
+            if any(stored[axis] != lengths[axis] for axis in inner_axes):
                 return None
-            sizes = [math.prod(found[axis] for axis in group) for group in layout.target]
+            sizes = list(shape_of_groups(layout.target, stored))
             if link.target_cut:
                 sizes[link.target_cut.axis] += link.target_cut.total - link.target_cut.length
             return None if tuple(sizes) == shape else tuple(sizes)
@@ -124,9 +131,9 @@ class Pairing:
         first = spec_at({})
         if first is None or len(first.shape) != len(layout.source):
             return None
-        found = dict(lengths)
-        for axis in (axis for axis in rule.stacked if axis not in rule.sizes):
-            found[axis] = next(i for i in itertools.count() if spec_at({axis: i}) is None)
+        stored = dict(lengths)
+        for axis in set(rule.stacked) - rule.sizes.keys():
+            stored[axis] = next(i for i in itertools.count() if spec_at({axis: i}) is None)
         cuts = [cut for cut in (link.source_cut, link.target_cut) if cut]
         given = {*rule.sizes, *rule.split}
         for cut in cuts:  # `split` gives the length along its axis.
@@ -135,14 +142,14 @@ class Pairing:
             free = [axis for axis in group if axis not in given]
             others = math.prod(lengths[axis] for axis in group if axis in given)
             if len(free) == 1 and total % others == 0:
-                found[free[0]] = total // others
-        return found
+                stored[free[0]] = total // others
+        return stored
 
     def _pairs(
         self, rule: ParsedRule, link: Link, values: Values, path: str, shape: Shape
     ) -> Iterator[BlockPair]:
         layout, lengths = self._layout(rule, link, values, shape)
-        piece = tuple(math.prod(lengths[axis] for axis in group) for group in layout.source)
+        piece = shape_of_groups(layout.source, lengths)
         tensor_shape = _whole_of(piece, link.source_cut)
 
         leaf_indices = {axis: rule.number_of(axis, values[axis]) for axis in rule.split}
@@ -203,7 +210,10 @@ def coverage(pairs: Sequence[BlockPair]) -> tuple[int, int]:
         return 1, 1
     blocks = [pair.tensor.positions for pair in pairs]
     # Only the axes along which some block is not whole need to be counted.
-    axes = [a for a, length in enumerate(shape) if any(len(b[a]) < length for b in blocks)]
+    axes = []
+    for axis, length in enumerate(shape):
+        if any(len(block[axis]) < length for block in blocks):
+            axes.append(axis)
     counts = np.zeros([shape[axis] for axis in axes], np.int32)
     for block in blocks:
         counts[as_index([block[axis] for axis in axes])] += 1

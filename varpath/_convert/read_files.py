@@ -149,16 +149,16 @@ def _packaging(main: pathlib.Path, shard: pathlib.Path, header: Mapping[str, str
 
 
 def _main_file(folder: pathlib.Path) -> pathlib.Path:
-    found = sorted(folder.glob("*.safetensors.index.json"))
-    found = found or sorted(folder.glob("*.safetensors.index.*.json"))
-    found = found or sorted(folder.glob("*.safetensors"))
-    if len(found) == 1:
-        _check_folder(found[0])
-        return found[0]
-    if not found:
+    candidates = sorted(folder.glob("*.safetensors.index.json"))
+    candidates = candidates or sorted(folder.glob("*.safetensors.index.*.json"))
+    candidates = candidates or sorted(folder.glob("*.safetensors"))
+    if len(candidates) == 1:
+        _check_folder(candidates[0])
+        return candidates[0]
+    if not candidates:
         raise FormatError(f"{folder} has no .safetensors file, and no index of some.")
     raise FormatError(
-        f"{folder} has {first_few([file.name for file in found])}. Name one checkpoint's file or "
+        f"{folder} has {first_few([file.name for file in candidates])}. Name one checkpoint's file or "
         "index; shards need their .safetensors.index.json."
     )
 

@@ -32,11 +32,11 @@ class Placeholder(NamedTuple):
 
 def without_prefixes(name: str, prefixes: Sequence[str]) -> str:
     """Remove optional prefixes from the start of a name, in whatever order they come."""
-    while prefix := max(
-        (p for p in prefixes if name.startswith(p) and name != p), key=len, default=""
-    ):
-        name = name.removeprefix(prefix)
-    return name
+    while True:
+        present = [prefix for prefix in prefixes if name.startswith(prefix) and name != prefix]
+        if not present:
+            return name
+        name = name.removeprefix(max(present, key=len))
 
 
 class Name:
@@ -88,7 +88,12 @@ class Name:
 
     def fill(self, values: Mapping[str, str]) -> str:
         """Put values in the placeholders."""
-        return "".join(literal + (values[name] if name else "") for literal, name in self._pieces)
+        text = ""
+        for literal, name in self._pieces:
+            text += literal
+            if name is not None:
+                text += values[name]
+        return text
 
 
 def _placeholder(text: str, field: str, values: str, conversion: str | None) -> Placeholder:
@@ -186,7 +191,11 @@ class Link(NamedTuple):
 
 
 class ParsedRule:
-    """A rule's names, axes and pieces."""
+    """A rule's names, axes and pieces.
+
+    In `("h.{layer}.{kind}.w", "/{kind}/{head}")`, `layer` is *stacked*: several tensors fill one leaf.
+    `head` is *split*: one tensor fills several leaves. `kind` is *carried* from name to path.
+    """
 
     def __init__(
         self,
@@ -205,16 +214,20 @@ class ParsedRule:
         self.functions = functions
         self.sources = _names(source, optional_prefixes)
         self.targets = [] if target is None else _names(target)
-        ours = self.sources[0].placeholders
-        theirs = self.targets[0].placeholders if self.targets else ours
-        self.stacked = [name for name in ours if name not in theirs]
-        self.split = [name for name in theirs if name not in ours]
-        self.carried = [name for name in ours if name in theirs]
-        self._ours, self._theirs = ours, theirs
+        in_source = self.sources[0].placeholders
+        in_target = self.targets[0].placeholders if self.targets else in_source
+        self.stacked = [name for name in in_source if name not in in_target]
+        self.split = [name for name in in_target if name not in in_source]
+        self.carried = [name for name in in_source if name in in_target]
+        self._in_source, self._in_target = in_source, in_target
         self._separator = "/" if "/" in self.sources[0].prefix + self.sources[0].text else "."
         self._check_placeholders()
-        self.source_regexes = [name.regex(self._allowed(ours, theirs)) for name in self.sources]
-        self.target_regexes = [name.regex(self._allowed(theirs, ours)) for name in self.targets]
+        self.source_regexes = [
+            name.regex(self._allowed(in_source, in_target)) for name in self.sources
+        ]
+        self.target_regexes = [
+            name.regex(self._allowed(in_target, in_source)) for name in self.targets
+        ]
         if target is None:
             if any(option is not None for option in (layout, sizes, split, functions)):
                 raise VarpathError("a rule that drops its source takes no other options")
@@ -232,13 +245,13 @@ class ParsedRule:
 
     def _check_placeholders(self) -> None:
         for name in self.carried:
-            ours, theirs = self._ours[name], self._theirs[name]
-            if ours.spans != theirs.spans:
+            source, target = self._in_source[name], self._in_target[name]
+            if source.spans != target.spans:
                 raise VarpathError(f"{{{name}*}} needs its star on both sides")
-            if ours.values and theirs.values and len(ours.values) != len(theirs.values):
+            if source.values and target.values and len(source.values) != len(target.values):
                 raise VarpathError(f"{{{name}}} lists more values on one side than on the other")
         for name in (*self.stacked, *self.split):
-            if {**self._ours, **self._theirs}[name].spans:
+            if {**self._in_source, **self._in_target}[name].spans:
                 raise VarpathError(f"{{{name}*}} cannot be an axis, so it must be on both sides")
 
     def _with_listed(self, sizes: Mapping[str, int]) -> dict[str, int]:
@@ -253,14 +266,14 @@ class ParsedRule:
         return known
 
     @staticmethod
-    def _allowed(own: Mapping[str, Placeholder], other: Mapping[str, Placeholder]) -> Values:
+    def _allowed(side: Mapping[str, Placeholder], other_side: Mapping[str, Placeholder]) -> Values:
         """Return a regex for each placeholder of one side."""
         allowed = {}
-        for name, placeholder in own.items():
-            values = placeholder.values or (other[name].values if name in other else ())
+        for name, placeholder in side.items():
+            values = placeholder.values or (other_side[name].values if name in other_side else ())
             if values:
                 allowed[name] = "|".join(map(re.escape, values))
-            elif name not in other:
+            elif name not in other_side:
                 allowed[name] = "0|[1-9][0-9]*"
             else:
                 allowed[name] = ".+" if placeholder.spans else "[^./]+"
@@ -268,13 +281,17 @@ class ParsedRule:
 
     def listed(self, axis: str) -> tuple[str, ...]:
         """Return the values that a one-sided placeholder lists, if any."""
-        return {**self._ours, **self._theirs}[axis].values
+        return {**self._in_source, **self._in_target}[axis].values
 
     def spelling(self, name: Name, values: Values) -> str:
         """Fill in the placeholders of a name that list their values, and leave the others open."""
-        sides = (self._ours, self._theirs)
-        listed = {key for side in sides for key, placeholder in side.items() if placeholder.values}
-        return name.fill({key: x if key in listed else f"{{{key}}}" for key, x in values.items()})
+        listed = set()
+        for placeholder in (*self._in_source.values(), *self._in_target.values()):
+            if placeholder.values:
+                listed.add(placeholder.name)
+        filled = {key: f"{{{key}}}" for key in values}
+        filled.update({key: values[key] for key in listed & values.keys()})
+        return name.fill(filled)
 
     def number_of(self, axis: str, value: str) -> int:
         """Return the index along its axis that a one-sided placeholder's value stands for."""
@@ -282,16 +299,20 @@ class ParsedRule:
         return listed.index(value) if listed else int(value)
 
     def spell(self, indices: Mapping[str, int]) -> Values:
-        """Undo `number_of`."""
-        return {a: self.listed(a)[i] if self.listed(a) else str(i) for a, i in indices.items()}
+        """Turn indices along axes into the values of their placeholders: 1 is `b` in `{x:a|b}`."""
+        values = {}
+        for axis, index in indices.items():
+            listed = self.listed(axis)
+            values[axis] = listed[index] if listed else str(index)
+        return values
 
     def in_source(self, values: Values) -> Values:
         """Respell the carried placeholders of a target path for a source name."""
         respelled = {}
         for name in self.carried:
-            ours, theirs, value = self._ours[name], self._theirs[name], values[name]
-            if ours.values and theirs.values:
-                value = ours.values[theirs.values.index(value)]
+            source, target, value = self._in_source[name], self._in_target[name], values[name]
+            if source.values and target.values:
+                value = source.values[target.values.index(value)]
             elif self._separator == ".":
                 value = unescape(value.replace("/", "."))
             respelled[name] = value

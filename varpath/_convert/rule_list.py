@@ -7,6 +7,7 @@ from typing import NamedTuple
 from varpath._convert.rule import Link, Name, ParsedRule, Values
 from varpath._core.errors import MAX_LISTED, IdleRuleError, MismatchError, first_few, nearest
 from varpath._core.faults import Advice, Fault, FaultKind, refuse
+from varpath._core.types import flattened
 
 
 class _Match(NamedTuple):
@@ -35,13 +36,13 @@ class _Side:
 
     def winners(self, text: str) -> list[_Match]:
         """Return the first match, and the later ones that are tied to it."""
-        keys = {"", text, *(text[: i + 1] for i, char in enumerate(text) if char in "./")}
-        numbers = sorted(number for key in keys for number in self._by_key.get(key, ()))
-        matches = [
-            _Match(rule, name, match.groupdict())
-            for rule, name, regex in (self._names[number] for number in numbers)
-            if (match := regex.fullmatch(text))
-        ]
+        keys = {"", text}
+        keys.update(text[: i + 1] for i, char in enumerate(text) if char in "./")
+        matches = []
+        for number in sorted(flattened(self._by_key.get(key, ()) for key in keys)):
+            rule, name, regex = self._names[number]
+            if match := regex.fullmatch(text):
+                matches.append(_Match(rule, name, match.groupdict()))
         return [match for match in matches if _is_tied(matches[0], match)]
 
 
@@ -51,8 +52,8 @@ def _is_tied(first: _Match, later: _Match) -> bool:
         return True
     if first.rule is later.rule or not (first.rule.targets and later.rule.targets):
         return False
-    ours, theirs = (rule.spelling(name, values) for rule, name, values in (first, later))
-    return ours == theirs
+    spelling = first.rule.spelling(first.name, first.values)
+    return spelling == later.rule.spelling(later.name, later.values)
 
 
 class Rules:
@@ -60,16 +61,13 @@ class Rules:
 
     def __init__(self, rules: Sequence[ParsedRule], optional_prefixes: Sequence[str]) -> None:
         self.rules, self.optional_prefixes = rules, optional_prefixes
-        self._sources = _Side(
-            (rule, *pair)
-            for rule in rules
-            for pair in zip(rule.sources, rule.source_regexes, strict=True)
-        )
-        self._targets = _Side(
-            (rule, *pair)
-            for rule in rules
-            for pair in zip(rule.targets, rule.target_regexes, strict=True)
-        )
+        sources, targets = [], []
+        for rule in rules:
+            for name, regex in zip(rule.sources, rule.source_regexes, strict=True):
+                sources.append((rule, name, regex))
+            for path, regex in zip(rule.targets, rule.target_regexes, strict=True):
+                targets.append((rule, path, regex))
+        self._sources, self._targets = _Side(sources), _Side(targets)
 
     def for_tensor(self, name: str) -> list[ParsedRule]:
         """Return the rules that win a tensor's name."""
@@ -121,7 +119,7 @@ def unused_rules(
             text, regexes = rule.sources[0].text, rule.source_regexes
         else:
             text, regexes = rule.targets[0].text, rule.target_regexes
-        taken = [name for name in names if any(regex.fullmatch(name) for regex in regexes)]
+        taken = [name for name in names if _matches_any(regexes, name)]
         if taken:
             why = f"earlier rules take {first_few(taken)}"
         else:
@@ -139,3 +137,7 @@ def refuse_all(
     """Raise one error for the unused rules and every other fault."""
     error = IdleRuleError if rule_faults else MismatchError
     refuse(title, rule_faults + faults, advice_for, error=error, hint=hint)
+
+
+def _matches_any(regexes: Iterable[re.Pattern[str]], name: str) -> bool:
+    return any(regex.fullmatch(name) for regex in regexes)

@@ -9,7 +9,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from varpath._convert.exporting import check_export, export_spec, export_values, first_pair
+from varpath._convert.exporting import (
+    all_pairs,
+    check_export,
+    export_spec,
+    export_values,
+    first_pair,
+)
 from varpath._convert.like import tensors_to_copy, twins, with_new_layers
 from varpath._convert.progress import with_progress
 from varpath._convert.read_files import DTYPES
@@ -87,7 +93,7 @@ class Contents:
         """Drop the tensors that `like` lacks. Another rule of a tie must save their values."""
 
         def variables(name: str) -> set[tuple[str, str, ParsedRule]]:
-            pairs = (pair for own in self.tensors[name].values() for pair in own)
+            pairs = all_pairs(self.tensors[name])
             return {(aliases.first(p.leaf.name), p.leaf.name, p.rule) for p in pairs}
 
         absent = [name for name in self.tensors if name not in like.specs]
@@ -106,11 +112,11 @@ class Contents:
     def _spell_like(self, like: Source, *, keeps_floats: bool) -> list[Fault]:
         faults = []
         for number, (name, _, spec) in enumerate(self.entries):
-            theirs = like.specs[name]
-            if theirs is None:
+            stored = like.specs[name]
+            if stored is None:
                 faults.append(_no_dtype(like, name))
             elif not (keeps_floats and dtype_kind(spec.dtype) == "float"):
-                spec = Spec(spec.shape, theirs.dtype)
+                spec = Spec(spec.shape, stored.dtype)
             self.entries[number] = Entry(name, like.spelled(name), spec)
         return faults
 
@@ -142,18 +148,21 @@ class Contents:
 
     def gathered_leaves(self, shard: Sequence[Entry]) -> Leaves:
         """Return the leaves that a shard is made of. Every process must call this."""
-        makers = (self.tensors.get(entry.name, {}).values() for entry in shard)
-        paths = sorted({pair.leaf.name for own in makers for pairs in own for pair in pairs})
-        return {path: gathered(self.leaves[path]) for path in paths}
+        paths: set[str] = set()
+        for entry in shard:
+            paths.update(pair.leaf.name for pair in all_pairs(self.tensors.get(entry.name, {})))
+        return {path: gathered(self.leaves[path]) for path in sorted(paths)}
 
     def values(self, shard: Sequence[Entry], leaves: Leaves) -> dict[str, np.ndarray]:
         """Make a shard's tensors, by the names that they have in the file."""
-        own = {
+        exported = {
             entry.name: self.tensors[entry.name] for entry in shard if entry.name in self.tensors
         }
-        values = export_values(own, leaves, {entry.name: entry.spec.dtype for entry in shard}, own)
+        values = export_values(
+            exported, leaves, {entry.name: entry.spec.dtype for entry in shard}, exported
+        )
         for name, _, spec in shard:
-            if self.like is not None and name not in own:
+            if self.like is not None and name not in exported:
                 values[name] = np.require(self.like.read(name), spec.dtype, "C")
         self._refuse_stale_twins(values)
         return {entry.spelling: values[entry.name] for entry in shard}

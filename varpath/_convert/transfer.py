@@ -198,7 +198,9 @@ def _renamed(
     dropped: dict[str, str] = {}
     current = dict(paths)
     unmatched: list[str] = []
-    for rule in rules.items() if isinstance(rules, Mapping) else rules:
+    if isinstance(rules, Mapping):
+        rules = list(rules.items())
+    for rule in rules:
         if not (isinstance(rule, tuple | list) and len(rule) == 2):
             raise VarpathError(f"rename is a list of (regex, replacement), but has {brief(rule)}.")
         if not isinstance(rule[0], str | re.Pattern):

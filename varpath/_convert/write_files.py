@@ -23,6 +23,7 @@ from varpath._convert.read_files import (
 from varpath._convert.source import Packaging
 from varpath._core.errors import FormatError, MismatchError, VarpathError, first_few
 from varpath._core.files import if_supported, sync
+from varpath._core.types import flattened
 
 
 def is_one_file(path: pathlib.Path) -> bool:
@@ -53,7 +54,8 @@ class CheckpointWriter:
 
     def refuse_to_delete_others(self, kept: Container[str]) -> None:
         """Raise if the files that will be replaced have tensors which the new ones lack."""
-        lost = [name for file in sorted(self.old) for name in names_in(file) if name not in kept]
+        stored = flattened(map(names_in, sorted(self.old)))
+        lost = [name for name in stored if name not in kept]
         if lost:
             raise MismatchError(
                 f"`where` selects only part of the tree, so this save would delete "
