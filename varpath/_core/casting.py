@@ -136,8 +136,10 @@ def refuse_rounded_integers(integers: list[int], dtype: DType) -> None:
 def wider(a: DType, b: DType) -> DType:
     """Return the narrowest dtype that holds two others, for computing between them."""
     if dtype_kind(a) not in FLOATING and dtype_kind(b) not in FLOATING:
-        enough = (x for x in (a, b) if all(y == x or only_rounds(y, x) for y in (a, b)))
-        return next(enough, np.dtype(np.int64))
+        for candidate, other in ((a, b), (b, a)):
+            if other == candidate or only_rounds(other, candidate):
+                return candidate
+        return np.dtype(np.int64)
 
     def holds(wide: DType, other: DType) -> bool:
         if dtype_kind(other) == "int":

@@ -57,8 +57,8 @@ def sync(path: str | os.PathLike[str]) -> None:
 
 def unique_keys(pairs: list[tuple[str, T]]) -> dict[str, T]:
     """Build a JSON object for `json.loads`, which by itself keeps the last of two equal keys."""
-    members = dict(pairs)
-    if len(members) < len(pairs):
+    entries = dict(pairs)
+    if len(entries) < len(pairs):
         ((key, count),) = collections.Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"an object has the key {brief(key)} {count} times. Keep one")
-    return members
+    return entries

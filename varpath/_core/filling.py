@@ -61,11 +61,9 @@ def index_template(template: T) -> IndexedTree[T]:
     indexed = index_tree(template)
     if not (indexed.index.boxes and jax.ShapeDtypeStruct in set(map(type, indexed.leaves))):
         return indexed
-    leaves = [
-        with_declared_sharding(item, leaf)
-        for item in jax.tree.leaves(template, is_box)
-        for leaf in jax.tree.leaves(item)
-    ]
+    leaves = []
+    for item in jax.tree.leaves(template, is_box):
+        leaves += [with_declared_sharding(item, leaf) for leaf in jax.tree.leaves(item)]
     return indexed.with_leaves(leaves)
 
 
@@ -200,8 +198,8 @@ def unfilled(path: str) -> Fault:
 
 def fit(path: str, value: Leaf, like: Leaf) -> Leaf:
     """Give a checked value the dtype and place of `like`, or raise `LossyError`."""
-    ours, theirs = spec_of(like), spec_of(value)
-    if ours is None or theirs is None:
+    wanted, given = spec_of(like), spec_of(value)
+    if wanted is None or given is None:
         return value
     if is_abstract(value):
         raise LossyError("the source's leaf is abstract, so it has no value")
@@ -209,10 +207,12 @@ def fit(path: str, value: Leaf, like: Leaf) -> Leaf:
         raise LossyError(f"the source's leaf {reason}")
     if is_python_number(like):
         if kind_of(value) != kind_of(like):
-            value = _cast(path, value, jax_dtype(ours.dtype) if is_traced(value) else ours.dtype)
+            value = _cast(
+                path, value, jax_dtype(wanted.dtype) if is_traced(value) else wanted.dtype
+            )
         return value.item() if isinstance(value, NUMPY) else value
-    if ours.dtype != theirs.dtype:
-        value = _cast(path, value, ours.dtype)
+    if wanted.dtype != given.dtype:
+        value = _cast(path, value, wanted.dtype)
     return place_like(value, like)
 
 

@@ -171,12 +171,12 @@ def content_of(leaf: Leaf) -> Content:
 
 def hidden_arrays(leaf: Leaf, path: str) -> dict[str, Leaf]:
     """Return the shapes and dtypes that an object hides, by the paths that they would have."""
-    found = {}
+    arrays = {}
     for below, part in contents(leaf):
         if _holds_numbers(part):
             described = jax.ShapeDtypeStruct(part.shape, part.dtype) if _is_ref(part) else part
-            found[path + below] = described
-    return found
+            arrays[path + below] = described
+    return arrays
 
 
 def contents(leaf: Leaf) -> Iterator[tuple[str, Leaf]]:
@@ -188,7 +188,9 @@ def contents(leaf: Leaf) -> Iterator[tuple[str, Leaf]]:
         yield path, part
         if id(part) not in opened and _may_open(part):
             opened[id(part)] = part
-            queue.extend((path + join_path(key), child) for key, child in _members(part))
+            queue.extend(
+                (path + join_path(key), child) for key, child in _items_and_attributes(part)
+            )
 
 
 def _is_ref(part: object) -> bool:
@@ -214,7 +216,7 @@ def _may_open(part: object) -> bool:
     return not (is_function or _is_ref(part))
 
 
-def _members(part: object) -> Iterator[tuple[object, object]]:
+def _items_and_attributes(part: object) -> Iterator[tuple[object, object]]:
     if isinstance(part, Mapping):
         yield from part.items()
     elif isinstance(part, list | tuple | set | frozenset | collections.deque):
@@ -222,8 +224,8 @@ def _members(part: object) -> Iterator[tuple[object, object]]:
     yield from getattr(part, "__dict__", {}).items()
     for cls in type(part).__mro__:
         if "__slots__" in vars(cls):
-            for name, member in vars(cls).items():
-                if inspect.ismemberdescriptor(member):
+            for name, slot in vars(cls).items():
+                if inspect.ismemberdescriptor(slot):
                     yield name, getattr(part, name, None)
 
 

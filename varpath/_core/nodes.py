@@ -88,11 +88,11 @@ def open_node(node: Tree, path: str) -> Level | None:
             keys, [node[key] for key in keys], lambda new: dict(zip(keys, new, strict=True))
         )
 
-    at_root = iter(
-        [False]
-    )  # The root is recognised by coming first, since a node may contain itself.
+    # Open one level only. JAX asks about the root first, so only the first answer is False. A test
+    # such as `child is not node` would not do, since a node may contain itself.
+    answers = iter([False])
     try:
-        entries, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda _: next(at_root, True))
+        entries, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda _: next(answers, True))
     except (TypeError, ValueError):
         if hasattr(node, "keys") and len(set(map(type, node.keys()))) > 1:
             raise _unsortable(node, path) from None
@@ -166,10 +166,12 @@ class Walk:
         if level.is_box:
             return self.box(node, path, level, self.visit(level.children[0], path, depth))
         names, is_done = level.names(path), self.is_done
-        results = [
-            child if is_done(child) else self.visit(child, f"{path}/{escape(name)}", depth + 1)
-            for name, child in zip(names, level.children, strict=True)
-        ]
+        results = []
+        for name, child in zip(names, level.children, strict=True):
+            if is_done(child):
+                results.append(child)
+            else:
+                results.append(self.visit(child, f"{path}/{escape(name)}", depth + 1))
         return self.branch(node, path, level, results)
 
     def is_done(self, child: Tree) -> bool:

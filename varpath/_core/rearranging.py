@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from varpath._core.leaves import (
 )
 from varpath._core.placement import allow_non_finite, in_device_memory
 from varpath._core.shardings import is_explicit, put, sharding_of
-from varpath._core.types import Array, Leaf, Shape
+from varpath._core.types import Array, ArrayIndex, Leaf, Shape
 
 
 def rearranged(
@@ -64,30 +64,40 @@ def _take_in_numpy(shape: Shape, positions: Array, axis: int, array: np.ndarray)
     is_plain = type(array) is np.ndarray and kind_of(array) in NUMERIC  # Not masked, and not text.
     result = aligned_empty(shape, array.dtype) if is_plain else np.empty_like(array, shape=shape)
     for index in np.ndindex(batch):
-        own = positions[index] if batch else positions
+        chosen = positions[index] if batch else positions
         if is_plain:  # The positions are checked. In its default mode NumPy would copy twice.
-            array[index].take(own, axis - len(batch), result[(*index, ...)], mode="clip")
+            array[index].take(chosen, axis - len(batch), result[(*index, ...)], mode="clip")
         else:
-            result[(*index, ...)] = array[index].take(own, axis - len(batch))
+            result[(*index, ...)] = array[index].take(chosen, axis - len(batch))
     return result
 
 
 def _take_in_jax(sharding: Sharding | None, positions: Array, axis: int, array: Array) -> Array:
     batch = np.shape(positions)[:-1]
-    # A gather along a sharded axis adds up the shards' results, which turns -0.0 into 0.0.
-    own = sharding_of(array) or sharding
-    if isinstance(own, NamedSharding):
-        entries = [None if a < len(batch) or a == axis else x for a, x in enumerate(own.spec)]
-        array = put(array, NamedSharding(own.mesh, PartitionSpec(*entries)))
+    placement = sharding_of(array) or sharding
+    if isinstance(placement, NamedSharding):
+        # A gather along a sharded axis adds up the shards' results, which turns -0.0 into 0.0.
+        array = put(array, _unsharded(placement, [*range(len(batch)), axis]))
     if not np.ndim(positions):
         return array[(*[slice(None)] * axis, positions)]
-    array = jnp.moveaxis(array, axis, len(batch)) if batch else array
-    leading = np.indices((*batch, 1), sparse=True)[:-1] if batch else [slice(None)] * axis
-    if isinstance(own, NamedSharding) and is_explicit(
-        own
-    ):  # JAX must be told the result's sharding.
-        result = own.update(spec=jax.typeof(array).sharding.spec)
-        taken = array.at[(*leading, positions)].get(out_sharding=result)
+
+    leading: Sequence[ArrayIndex] = [slice(None)] * axis
+    if batch:  # The axis goes next to the batch axes, so that they are all indexed together.
+        array = jnp.moveaxis(array, axis, len(batch))
+        leading = np.indices((*batch, 1), sparse=True)[:-1]
+    if isinstance(placement, NamedSharding) and is_explicit(placement):
+        result_sharding = placement.update(
+            spec=jax.typeof(array).sharding.spec
+        )  # JAX must be told.
+        taken = array.at[(*leading, positions)].get(out_sharding=result_sharding)
     else:
         taken = array[(*leading, positions)]
     return jnp.moveaxis(taken, len(batch), axis) if batch else taken
+
+
+def _unsharded(sharding: NamedSharding, axes: Iterable[int]) -> NamedSharding:
+    entries = list(sharding.spec)
+    for axis in axes:
+        if axis < len(entries):
+            entries[axis] = None
+    return NamedSharding(sharding.mesh, PartitionSpec(*entries))

@@ -99,17 +99,18 @@ class _Sharer(Walk):
     def __init__(self, shared_nodes: SharedNodes) -> None:
         self.shared_nodes = shared_nodes
         self.built: dict[str, Tree] = {}
-        ends = [*shared_nodes, *shared_nodes.values()]
-        self.above = {prefix(path, depth) for path in ends for depth in range(path.count("/"))}
+        self.above: set[str] = set()  # Only the containers above a shared node are rebuilt.
+        for path in (*shared_nodes, *shared_nodes.values()):
+            self.above.update(prefix(path, depth) for depth in range(path.count("/")))
 
     def open(self, node: Tree, path: str, depth: int) -> Level | None:
         return open_node(node, path) if path in self.above else None
 
     def leaf(self, node: Tree, path: str) -> Tree:
-        self.built[path] = (
-            self.built[self.shared_nodes[path]] if path in self.shared_nodes else node
-        )
-        return self.built[path]
+        if path in self.shared_nodes:
+            node = self.built[self.shared_nodes[path]]
+        self.built[path] = node
+        return node
 
     def branch(self, node: Tree, path: str, level: Level, results: list[Tree]) -> Tree:
         self.built[path] = level.rebuild(results)

@@ -4,6 +4,7 @@ import itertools
 import numbers
 import re
 from collections.abc import Hashable, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,7 @@ def escape(text: str) -> str:
 
 
 def unescape(text: str) -> str:
-    """Undo `escape`."""
+    """Turn a path's segment into its key's text."""
     return text.replace("~1", "/").replace("~0", "~")
 
 
@@ -70,8 +71,12 @@ def joined_name(path: str, sep: str) -> str:
 
 def natural_order(path: str) -> list[list[str | int]]:
     """Return a sort key that puts `layer_2` before `layer_10`."""
-    runs = (re.split(r"(\d+)", segment) for segment in path.split("/"))
-    return [[int(run) if i % 2 else run for i, run in enumerate(parts)] for parts in runs]
+    key = []
+    for segment in path.split("/"):
+        pieces: list[Any] = re.split(r"(\d+)", segment)
+        pieces[1::2] = map(int, pieces[1::2])  # Text and digits take turns.
+        key.append(pieces)
+    return key
 
 
 def join_path(*keys: Hashable) -> str:

@@ -13,7 +13,6 @@ Row = Sequence[str]
 MAX_PROMPT_ROWS = 50
 MAX_HTML_ROWS = 5000
 OPEN_UP_TO = 30  # Sub-trees start folded in a longer table.
-_OPEN = ' open="open"'
 
 # No colour of its own: text inherits the theme's, and lines are a grey that shows on any.
 _STYLE = """<style>
@@ -64,16 +63,17 @@ class Table:
         """Nest `(path, line)` pairs by their path's first `depth` segments."""
         pieces = []
         for subtree, group in itertools.groupby(lines, lambda pair: prefix(pair[0], depth)):
-            members = list(group)
-            if len(members) == 1 or depth > 32 or all(path == subtree for path, _ in members):
-                pieces += [_line("row", line) for _, line in members]
+            inside = list(group)
+            if len(inside) == 1 or depth > 32 or all(path == subtree for path, _ in inside):
+                pieces += [_line("row", line) for _, line in inside]
                 continue
-            is_open = len(self.rows) <= OPEN_UP_TO or len(members) == len(self.rows)
+            is_open = len(self.rows) <= OPEN_UP_TO or len(inside) == len(self.rows)
+            tag = '<details open="open">' if is_open else "<details>"
             pieces.append(
-                f"<details{_OPEN * is_open}>"
+                f"{tag}"
                 f'<summary style="padding-left:{2 * (depth - 1)}ch">{html.escape(printable(subtree))} '
-                f'<span class="count">({len(members):,} rows)</span></summary>'
-                f"{self._folds(members, depth + 1)}</details>"
+                f'<span class="count">({len(inside):,} rows)</span></summary>'
+                f"{self._folds(inside, depth + 1)}</details>"
             )
         return "".join(pieces)
 

@@ -67,7 +67,7 @@ def _entries(indexed: IndexedTree[Tree], where: SelectorLike) -> dict[int, _Entr
     selection = resolve(where, indexed)
     group = Groups([""], (selection.positions,), [selection.parts])
     group = group.without(settings(indexed)).without_aliases(indexed)
-    (positions,), (parts,) = group.members, group.parts or [{}]
+    (positions,), (parts,) = group.by_group, group.parts or [{}]
     check_measurable(indexed.by_path(positions))
     paths, leaves = indexed.index.paths, indexed.leaves
     return {i: _Entry(paths[i], leaves[i], parts.get(i)) for i in positions}
@@ -135,10 +135,10 @@ def summarize(
     indexed = index_tree(tree)
     entries = _entries(indexed, where)
     groups = groups_by_path(indexed.index, _EVERY_SEGMENT if depth is None else depth)
-    members = dict(zip(groups.names, groups.members, strict=True))
+    by_group = dict(zip(groups.names, groups.by_group, strict=True))
     rows, nonfinite = [], 0
-    for name in sorted(members, key=natural_order):
-        shown = [entries[i] for i in members[name] if i in entries]
+    for name in sorted(by_group, key=natural_order):
+        shown = [entries[i] for i in by_group[name] if i in entries]
         shown.sort(key=lambda entry: natural_order(entry.path))
         if shown:
             shape = shown[0].shape() if shown[0].path == name else _how_many(shown)

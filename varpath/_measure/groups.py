@@ -23,7 +23,7 @@ from varpath._core.leaves import (
 )
 from varpath._core.placement import in_device_memory
 from varpath._core.types import Leaf, Tree
-from varpath._measure.reductions import Member, operands_of
+from varpath._measure.reductions import GroupLeaf, operands_of
 from varpath._roles.roles import settings
 from varpath._select.groups import Groups
 from varpath._select.selection import Part
@@ -49,7 +49,7 @@ class _CompileKey(NamedTuple):
     """The rest of what compiled code is keyed on. It never includes the user's tree."""
 
     used: Sequence[int]
-    members: tuple[Sequence[int], ...]
+    by_group: tuple[Sequence[int], ...]
     kept: tuple[tuple[int, tuple[Span, ...]], ...]
     batch_dims: int
     join_up_to: int
@@ -82,14 +82,14 @@ def measure_groups(
     if kept:
         _check_kept(indexed, groups, kept)
     groups = groups.without_aliases(indexed)
-    is_one_range = len(groups.members) == 1 and isinstance(groups.members[0], range)
-    used = groups.members[0] if is_one_range else tuple(groups.positions)
+    is_one_range = len(groups.by_group) == 1 and isinstance(groups.by_group[0], range)
+    used = groups.by_group[0] if is_one_range else tuple(groups.positions)
     columns = [_arguments(indexed.at(used), indexed, used)]
     if other is not None:
         columns.append(_arguments([other[i] for i in used], indexed, used))
     join_up_to = JOIN_UP_TO if measure.may_join and all(map(_on_one_device, columns)) else -1
-    plan = _CompileKey(used, groups.members, tuple((kept or {}).items()), batch_dims, join_up_to)
-    run = _run if len(groups.members) <= GROUPS_AT_ONCE else _run_in_batches
+    plan = _CompileKey(used, groups.by_group, tuple((kept or {}).items()), batch_dims, join_up_to)
+    run = _run if len(groups.by_group) <= GROUPS_AT_ONCE else _run_in_batches
     results: list[Tree | None] = run(columns, groups.parts, measure, plan)
     return results
 
@@ -100,13 +100,13 @@ def _run_in_batches(
     """Measure some groups at a time. Each call numbers its leaves from 0, so like calls match."""
     place, kept = {i: place for place, i in enumerate(plan.used)}, dict(plan.kept)
     results: list[Tree | None] = []
-    for start in range(0, len(plan.members), GROUPS_AT_ONCE):
+    for start in range(0, len(plan.by_group), GROUPS_AT_ONCE):
         batch = slice(start, start + GROUPS_AT_ONCE)
-        used = dict.fromkeys(itertools.chain.from_iterable(plan.members[batch]))
+        used = dict.fromkeys(itertools.chain.from_iterable(plan.by_group[batch]))
         number = {i: n for n, i in enumerate(used)}
         own_plan = plan._replace(
             used=range(len(used)),
-            members=tuple(tuple(number[i] for i in group) for group in plan.members[batch]),
+            by_group=tuple(tuple(number[i] for i in group) for group in plan.by_group[batch]),
             kept=tuple((number[i], kept[i]) for i in used if i in kept),
         )
         own_columns = [[column[place[i]] for i in used] for column in columns]
@@ -127,7 +127,7 @@ def _run(
     }
     kept = dict(plan.kept)
     results: list[Tree | None] = []
-    for number, positions in enumerate(plan.members):
+    for number, positions in enumerate(plan.by_group):
         own_parts = parts[number] if parts else {}
         present = [i for i in positions if i in floating]
         if not present:
@@ -144,8 +144,10 @@ def _run_one(
     leaves: list[tuple[Leaf, ...]], parts: list[Part | None], measure: Measure, form: _GroupKey
 ) -> Tree:
     arrays = [tuple(map(in_device_memory, same_path)) for same_path in leaves]
-    members = list(map(Member, arrays, parts, form.kept))
-    return measure.function(operands_of(members, form.batch_dims, form.join_up_to), measure.setting)
+    by_group = list(map(GroupLeaf, arrays, parts, form.kept))
+    return measure.function(
+        operands_of(by_group, form.batch_dims, form.join_up_to), measure.setting
+    )
 
 
 def _arguments(leaves: list[Leaf], indexed: IndexedTree[Tree], used: Sequence[int]) -> list[Leaf]:
@@ -186,7 +188,7 @@ def _check_batches(
     indexed: IndexedTree[Tree], groups: Groups, batch_dims: int, kept: LeafSpans
 ) -> None:
     faults = []
-    for positions in groups.members:
+    for positions in groups.by_group:
         leaves = indexed.by_path(_floating(indexed, positions))
         faults += shared_batch(leaves, dict.fromkeys(leaves, batch_dims))[1]
     for i, spans in kept.items():
@@ -200,7 +202,7 @@ def _check_batches(
 
 def _check_kept(indexed: IndexedTree[Tree], groups: Groups, kept: LeafSpans) -> None:
     faults = []
-    for name, positions in zip(groups.names, groups.members, strict=True):
+    for name, positions in zip(groups.names, groups.by_group, strict=True):
         floating = _floating(indexed, positions)
         unnamed = [indexed.index.paths[i] for i in floating if i not in kept]
         if 0 < len(unnamed) < len(floating):
@@ -223,7 +225,7 @@ def why_empty(indexed: IndexedTree[Tree], positions: Sequence[int]) -> str | Non
 
 def refuse_non_floating(indexed: IndexedTree[Tree], groups: Groups, number: int) -> None:
     """Raise if a group with no floating leaves has other numbers."""
-    if reason := why_empty(indexed, groups.members[number]):
+    if reason := why_empty(indexed, groups.by_group[number]):
         raise MismatchError(f"group {groups.names[number]!r}: {reason}")
 
 

@@ -62,12 +62,12 @@ def l2_norm(
     group = one_group(where, indexed, fixed_shape=bool(batch_dims or keep))
     group, kept = scored(indexed, group, keep, batch_dims)
     if kept is not None:
-        group = group._replace(members=(tuple(i for i in group.members[0] if i in kept),))
+        group = group._replace(by_group=(tuple(i for i in group.by_group[0] if i in kept),))
     measure = Measure(_norm, bool(squared))
     norm: jax.Array | None = measure_groups(measure, indexed, group, kept, batch_dims)[0]
     if norm is not None:
         return norm
-    (positions,) = group.members
+    (positions,) = group.by_group
     if kept is not None:
         reason = why_empty(indexed, positions) or "none of its leaves is selected."
         raise MismatchError(
@@ -120,7 +120,7 @@ def group_norms(
     )
     found, kept = scored(indexed, found, keep, batch_dims)
     norms = measure_groups(Measure(_norm, bool(squared)), indexed, found, kept, batch_dims)
-    return by_name(found, groups, norms, lambda number: _zero(indexed, found.members[number]))
+    return by_name(found, groups, norms, lambda number: _zero(indexed, found.by_group[number]))
 
 
 def _norm(operands: list[Operand], squared: bool) -> jax.Array:

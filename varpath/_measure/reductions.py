@@ -28,7 +28,7 @@ class Reduction(enum.Enum):
     MIN = (jnp.min, jnp.minimum, math.inf)
 
 
-class Member(NamedTuple):
+class GroupLeaf(NamedTuple):
     """One leaf of a group, from each tree that is measured, and what counts of it."""
 
     leaves: tuple[jax.Array, ...]
@@ -86,13 +86,13 @@ class Operand(NamedTuple):
         return self.times(self.values(tree), factors)
 
 
-def operands_of(members: Sequence[Member], batch_dims: int, join_up_to: int) -> list[Operand]:
+def operands_of(group: Sequence[GroupLeaf], batch_dims: int, join_up_to: int) -> list[Operand]:
     """Lay out a group. Leaves of up to `join_up_to` elements are joined, if they count whole."""
-    is_wide = any(jnp.finfo(x.dtype).bits == 64 for member in members for x in member.leaves)
+    is_wide = any(jnp.finfo(x.dtype).bits == 64 for group_leaf in group for x in group_leaf.leaves)
     dtype = np.dtype(np.float64 if is_wide else np.float32)
     operands: list[Operand] = []
     small: dict[tuple[object, Span | None], list[tuple[jax.Array, ...]]] = {}
-    for leaves, part, kept in members:
+    for leaves, part, kept in group:
         shape = leaves[0].shape
         is_sharded = any(is_explicit(sharding_of(x)) for x in leaves)
         if math.prod(shape[batch_dims:]) <= join_up_to and not (part or kept[1:] or is_sharded):

@@ -28,13 +28,13 @@ def scored(
         # A statistic has its channels last. An earlier axis counts layers, which are no units.
         statistics = frozenset(i for i in statistics if _has_last_axis(indexed.leaves[i], spans[i]))
     is_weight = weight_marks(indexed)
-    members = []
-    for positions in groups.members:
+    by_group = []
+    for positions in groups.by_group:
         _refuse_mixed_with_slots(indexed, [i for i in positions if i in spans])
         if any(is_weight[i] and i in spans for i in positions):
             positions = tuple(i for i in positions if i not in statistics)
-        members.append(positions)
-    return groups._replace(members=tuple(members)), spans
+        by_group.append(positions)
+    return groups._replace(by_group=tuple(by_group)), spans
 
 
 def _has_last_axis(leaf: Leaf, spans: Sequence[Span]) -> bool:

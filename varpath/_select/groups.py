@@ -1,6 +1,7 @@
 """Groups of leaves: by name, by the start of their paths, or by the sub-tree that matches."""
 
 import functools
+import itertools
 import operator
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -25,59 +26,64 @@ class Groups(NamedTuple):
     """Each group's name, the positions of its leaves, and the parts of those not whole."""
 
     names: Sequence[str]
-    members: tuple[Sequence[int], ...]
+    by_group: tuple[Sequence[int], ...]
     parts: Sequence[dict[int, Part]] = ()  # Empty if no group has any.
     named: int = 0  # How many of the first groups the caller has listed, and so expects.
 
     @property
     def positions(self) -> list[int]:
         """The positions of the leaves that are in any group, in order."""
-        return sorted(set().union(*self.members))
+        return sorted(set().union(*self.by_group))
+
+    def parts_of(self, number: int) -> dict[int, Part]:
+        """Return the parts of one group's leaves that it does not have whole."""
+        return self.parts[number] if self.parts else {}
 
     def within(self, selection: Selection) -> "Groups":
         """Keep only what is selected of each group."""
-        members, every_parts = [], []
-        for number, positions in enumerate(self.members):
+        by_group, parts_by_group = [], []
+        for number, positions in enumerate(self.by_group):
             kept = tuple(i for i in positions if selection.marks[i])
-            own = self.parts[number] if self.parts else {}
-            parts = {i: own[i] for i in kept if i in own}
+            group_parts = self.parts_of(number)
+            parts = {i: group_parts[i] for i in kept if i in group_parts}
             for i in selection.parts.keys() & kept:
                 part = selection.parts[i]
                 parts[i] = parts[i].joined(part, needs_all=True) if i in parts else part
-            members.append(kept)
-            every_parts.append(parts)
-        return self._replace(members=tuple(members), parts=every_parts if any(every_parts) else ())
+            by_group.append(kept)
+            parts_by_group.append(parts)
+        any_parts = parts_by_group if any(parts_by_group) else ()
+        return self._replace(by_group=tuple(by_group), parts=any_parts)
 
     def with_rest(self, name: str, indexed: IndexedTree[Tree]) -> "Groups":
         """Put what no group has in the group of this name, which is added if need be."""
         selections = {}
-        for number, positions in enumerate(self.members):
+        for number, positions in enumerate(self.by_group):
             marks = np.zeros(len(indexed.leaves), bool)
             marks[list(positions)] = True
-            selections[self.names[number]] = Selection(
-                marks, self.parts[number] if self.parts else {}
-            )
+            selections[self.names[number]] = Selection(marks, self.parts_of(number))
         nothing = Selection(np.zeros(len(indexed.leaves), bool))
         rest = ~functools.reduce(operator.or_, selections.values(), nothing).spread(indexed.aliases)
         selections[name] = selections.get(name, nothing) | rest
-        members = tuple(tuple(selection.positions) for selection in selections.values())
+        by_group = tuple(tuple(selection.positions) for selection in selections.values())
         parts = [selection.parts for selection in selections.values()]
-        return Groups(list(selections), members, parts if any(parts) else (), self.named)
+        return Groups(list(selections), by_group, parts if any(parts) else (), self.named)
 
     def without(self, dropped: Collection[int]) -> "Groups":
         """Take the leaves at some positions out of every group."""
         if not dropped:
             return self
         unwanted = set(dropped)
-        members = tuple(tuple(i for i in group if i not in unwanted) for group in self.members)
-        return self._replace(members=members)
+        by_group = []
+        for positions in self.by_group:
+            by_group.append(tuple(itertools.filterfalse(unwanted.__contains__, positions)))
+        return self._replace(by_group=tuple(by_group))
 
     def without_aliases(self, indexed: IndexedTree[Tree]) -> "Groups":
         """Keep one path of each shared NNX variable in a group."""
         if not indexed.aliases:
             return self
         return self._replace(
-            members=tuple(tuple(indexed.aliases.distinct(x)) for x in self.members)
+            by_group=tuple(tuple(indexed.aliases.distinct(x)) for x in self.by_group)
         )
 
 
@@ -98,9 +104,8 @@ def find_groups(
         selection = resolve_for_any_mask(where, indexed)
         if not selection.marks.any():
             refuse_empty(where, indexed)
-        return find_groups(groups, indexed, fixed_shape=fixed_shape, default=default).within(
-            selection
-        )
+        unrestricted = find_groups(groups, indexed, fixed_shape=fixed_shape, default=default)
+        return unrestricted.within(selection)
     if default is not None:
         return find_groups(groups, indexed, fixed_shape=fixed_shape).with_rest(default, indexed)
     if (
@@ -112,13 +117,13 @@ def find_groups(
     if isinstance(groups, Mapping):
         wheres = list(groups.values())
         selections = resolve_some(wheres, indexed)
-        for number, selection in enumerate(selections if fixed_shape else ()):
-            if not selection.marks.any():
+        for number, selection in enumerate(selections):
+            if fixed_shape and not selection.marks.any():
                 scope = Scope(indexed, keeps_unchosen_layers=True)
                 selections[number] = evaluate(as_selector(wheres[number]), scope)
-        members = tuple(tuple(selection.positions) for selection in selections)
+        by_group = tuple(tuple(selection.positions) for selection in selections)
         parts = [selection.parts for selection in selections]
-        return Groups(list(groups), members, parts if any(parts) else (), named=len(groups))
+        return Groups(list(groups), by_group, parts if any(parts) else (), named=len(groups))
     if isinstance(groups, str | re.Pattern):
         resolve(groups, indexed)  # For its error.
     elif not (type(groups) is int and groups >= 0):
@@ -145,14 +150,14 @@ def groups_by_path(index: Index, rule: int | Pattern) -> Groups:
     """
 
     def compute() -> Groups:
-        members: dict[str, list[int]] = {}
+        by_group: dict[str, list[int]] = {}
         for i, path in enumerate(index.paths):
             if isinstance(rule, int):
                 names = [prefix(path, rule)]
             else:
                 names = matched_subtrees(whole_segments(rule), path)
             for name in names:
-                members.setdefault(name, []).append(i)
-        return Groups(list(members), tuple(map(tuple, members.values())))
+                by_group.setdefault(name, []).append(i)
+        return Groups(list(by_group), tuple(map(tuple, by_group.values())))
 
     return index.cached(("groups", rule), compute)

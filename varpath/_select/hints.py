@@ -17,15 +17,17 @@ def pattern_hint(pattern: Pattern, paths: Sequence[str]) -> str:
         return glob_hint(text, paths)
     as_segments = _as_segments(text)
     width = as_segments.count("/") + 1
-    runs: dict[str, list[str]] = {}
+    spans: dict[str, list[str]] = {}
     for path in paths:
         segments = path.split("/")[1:]
         for i in range(len(segments) - width + 1):
-            runs.setdefault("/".join(segments[i : i + width]), []).append(path)
-    partial = [] if as_segments in runs else [run for run in runs if text and text in run]
-    for run in partial[:1] or nearest(as_segments, runs):
+            spans.setdefault("/".join(segments[i : i + width]), []).append(path)
+    partial = []
+    if text and as_segments not in spans:
+        partial = [span for span in spans if text in span]
+    for span in partial[:1] or nearest(as_segments, spans):
         rule = "A pattern must cover whole segments; add '.*' for the rest. " if partial else ""
-        return f"{rule}Did you mean {run!r} ({first_few(runs[run])})?"
+        return f"{rule}Did you mean {span!r} ({first_few(spans[span])})?"
     return some_paths(paths)
 
 

@@ -23,7 +23,7 @@ from varpath._core.leaves import (
     spec_of,
 )
 from varpath._core.nodes import Level, is_flax
-from varpath._core.types import Key, Leaf, Tree
+from varpath._core.types import Key, Leaf, Tree, flattened
 from varpath._select.hints import path_hint, pattern_hint, some_paths
 from varpath._select.patterns import as_glob, matches, required_keys, whole_segments
 from varpath._select.selection import Selection
@@ -90,7 +90,7 @@ class Matcher:
 
 def all_paths(indexes: Iterable[Index]) -> list[str]:
     """Return the leaf paths of several trees, each once."""
-    return list(dict.fromkeys(path for index in indexes for path in index.paths))
+    return list(dict.fromkeys(flattened(index.paths for index in indexes)))
 
 
 class Everything(Matcher):
@@ -158,7 +158,9 @@ class ExactPath(Matcher):
     noun = "path"
 
     def hint(self, indexes: list[Index]) -> str:
-        subtrees = [path for index in indexes for path in index.spans if index.below(path)]
+        subtrees: list[str] = []
+        for index in indexes:
+            subtrees += filter(index.below, index.spans)
         return path_hint(self.value, subtrees)
 
 
@@ -179,7 +181,7 @@ class Instance(Matcher):
         return isinstance(part, self.value) or (self.value is jax.Array and is_abstract(part))
 
     def hint(self, indexes: list[Index]) -> str:
-        present = {node.type.__name__ for index in indexes for node in index.nodes}
+        present = {node.type.__name__ for node in flattened(index.nodes for index in indexes)}
         return f"The tree's containers are: {', '.join(sorted(present)[:MAX_LISTED])}."
 
 

@@ -63,16 +63,16 @@ def matched_subtrees(regex: re.Pattern[str], path: str) -> list[str]:
 
     A key with `/` in it stands for several, so `/blocks~1w` lies in `/blocks`.
     """
-    found = [_through_key(path, match.end()) for match in regex.finditer(path)]
+    subtrees = [_through_key(path, match.end()) for match in regex.finditer(path)]
     if "~" in path:
-        depths = {subtree.count("/") for subtree in found}
+        depths = {subtree.count("/") for subtree in subtrees}
         plain, pieces = unescape(path), re.split(r"(?=/|~1)", path)
         for match in regex.finditer(plain):
             count = _through_key(plain, match.end()).count("/")
             subtree = "".join(pieces[: count + 1])
             if subtree.count("/") not in depths:
-                found.append(subtree)
-    return sorted(set(found))
+                subtrees.append(subtree)
+    return sorted(set(subtrees))
 
 
 def _through_key(path: str, end: int) -> str:

@@ -83,7 +83,8 @@ def _map(
 
     if indexed.aliases:
         chosen = [i for i in chosen if not _repeats_a_call(columns, i, indexed.aliases.first(i))]
-    results = map(f, *[[column[i] for i in chosen] for column in columns])
+    arguments = [map(column.__getitem__, chosen) for column in columns]
+    results = map(f, *arguments)
     leaves = list(indexed.leaves)
     try:
         for i in chosen:

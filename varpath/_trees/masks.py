@@ -211,8 +211,8 @@ def _values_of(winners: list[int | None], values: list[object], default: object)
     return [default if winner is None else values[winner] for winner in winners]
 
 
-def _refuse_uncovered(indexed: IndexedTree[Tree], found: Sequence[object], noun: str) -> None:
-    bare = [at(path) for path, x in zip(indexed.index.paths, found, strict=True) if x is None]
+def _refuse_uncovered(indexed: IndexedTree[Tree], values: Sequence[object], noun: str) -> None:
+    bare = [at(path) for path, x in zip(indexed.index.paths, values, strict=True) if x is None]
     if bare:
         raise MismatchError(
             listing(f"no {noun} covers", bare, f"Add a {noun}, or pass default=...")
