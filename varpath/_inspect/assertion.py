@@ -76,10 +76,12 @@ def assert_close(
     unlike = {fault.path for fault in faults}
 
     def tolerance_for(a: Leaf, b: Leaf) -> Tolerance:
-        usual_rtol, usual_atol = max(_default_tolerances(a), _default_tolerances(b))
-        return Tolerance(
-            usual_rtol if rtol is None else rtol, usual_atol if atol is None else atol, equal_nan
-        )
+        tolerance = Tolerance(*max(_default_tolerances(a), _default_tolerances(b)), equal_nan)
+        if rtol is not None:
+            tolerance = tolerance._replace(rtol=rtol)
+        if atol is not None:
+            tolerance = tolerance._replace(atol=atol)
+        return tolerance
 
     comparable = [path for path in pairs.left if path not in unlike]
     for kind, path, detail, _ in pairs.value_faults(comparable, tolerance_for):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from typing import NamedTuple
 
 from varpath._core.compare import compare
@@ -134,12 +134,11 @@ class AlignedLeaves(NamedTuple):
         pairs = {path: (self.left[path], self.right[path]) for path in paths}
         refuse_hidden({path: a for path, (a, b) in pairs.items() if a is not b})
         refuse_hidden({path: b for path, (a, b) in pairs.items() if a is not b})
-        arrays = [(path, x) for path, pair in pairs.items() for x in pair if is_array(x)]
-        reasons = [(path, why_unreadable(leaf)) for path, leaf in arrays]
-        refuse(
-            "cannot compare values", [Fault(FaultKind.VALUE, p, why) for p, why in reasons if why]
-        )
         faults = []
+        for path, pair in pairs.items():
+            for reason in filter(None, map(why_unreadable, filter(is_array, pair))):
+                faults.append(Fault(FaultKind.VALUE, path, reason))
+        refuse("cannot compare values", faults)
         for path, (a, b) in pairs.items():
             part = self.parts[path].known(path) if path in self.parts else None
             detail = value_difference(path, a, b, tolerance(a, b), part)
@@ -153,7 +152,9 @@ def align_selected(a: Tree, b: Tree, where: SelectorLike) -> AlignedLeaves:
     for tree in (a, b):
         _refuse_bare_text(tree)
     trees = [index_tree(a), index_tree(b)]
-    closed = {p for tree in trees for p, x in tree.by_path().items() if _must_open(x, p)}
+    closed: set[str] = set()
+    for indexed in trees:
+        closed.update(path for path, leaf in indexed.by_path().items() if _must_open(leaf, path))
     if closed:
         trees = [_opened(tree, closed) for tree in (a, b)]
     selections = resolve_in_both(where, *trees)
@@ -170,10 +171,13 @@ def align_selected(a: Tree, b: Tree, where: SelectorLike) -> AlignedLeaves:
                 whole.add(path)
             else:
                 parts.setdefault(path, selection.parts[i])
-    left, right = ({p: x for p, x in tree.by_path().items() if p in chosen} for tree in trees)
-    return AlignedLeaves(
-        left, right, {path: part for path, part in parts.items() if path not in whole}
-    )
+    for path in whole:
+        parts.pop(path, None)
+    return AlignedLeaves(_leaves_at(trees[0], chosen), _leaves_at(trees[1], chosen), parts)
+
+
+def _leaves_at(indexed: IndexedTree[Tree], paths: Container[str]) -> dict[str, Leaf]:
+    return {path: leaf for path, leaf in indexed.by_path().items() if path in paths}
 
 
 def _refuse_bare_text(tree: Tree) -> None:

@@ -64,32 +64,32 @@ def value_difference(
             # As in JAX, a Python float takes the other's precision.
             x = x.astype(y.dtype) if is_python_number(a) else x
             y = y.astype(x.dtype) if is_python_number(b) else y
-        found = _compare(x, y, tolerance, part)
-    if not found.count:
+        differences = _compare(x, y, tolerance, part)
+    if not differences.count:
         return None
     total = x.size if part is None else part.count(x.shape)
-    return _report(x, y, found, total)
+    return _report(x, y, differences, total)
 
 
 def _compare(x: np.ndarray, y: np.ndarray, tolerance: Tolerance, part: Part | None) -> _Differences:
-    found = _Differences()
+    differences = _Differences()
     left, right = x.reshape(-1), y.reshape(-1)
     for start in range(0, x.size, COMPARE_CHUNK):
-        ours, theirs = left[start : start + COMPARE_CHUNK], right[start : start + COMPARE_CHUNK]
+        actual, expected = left[start : start + COMPARE_CHUNK], right[start : start + COMPARE_CHUNK]
         if x.dtype != y.dtype:
-            ours, theirs = _widened(ours, theirs)
-        unequal = ours != theirs
+            actual, expected = _widened(actual, expected)
+        unequal = actual != expected
         if tolerance.equal_nan:
-            unequal &= (ours == ours) | (theirs == theirs)
+            unequal &= (actual == actual) | (expected == expected)
         (places,) = unequal.nonzero()
         if part is not None:
             places = places[part.at(np.unravel_index(start + places, x.shape))]
-        ours, theirs = _widened(ours[places], theirs[places])
-        gaps = np.abs(ours - theirs).astype(np.float64)
-        allowed = tolerance.atol + tolerance.rtol * np.abs(theirs).astype(np.float64)
+        actual, expected = _widened(actual[places], expected[places])
+        gaps = np.abs(actual - expected).astype(np.float64)
+        allowed = tolerance.atol + tolerance.rtol * np.abs(expected).astype(np.float64)
         apart = ~np.isfinite(gaps) | (gaps > allowed)
-        found.add(start + places[apart], gaps[apart])
-    return found
+        differences.add(start + places[apart], gaps[apart])
+    return differences
 
 
 def _widened(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -105,13 +105,13 @@ def _widened(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return x.astype(wide), y.astype(wide)
 
 
-def _report(x: np.ndarray, y: np.ndarray, found: _Differences, total: int) -> str:
+def _report(x: np.ndarray, y: np.ndarray, differences: _Differences, total: int) -> str:
     sizes = []
-    if found.count > found.non_finite:
-        sizes.append(f"by up to {found.largest_gap:.3g}")
-    if found.non_finite:
-        sizes.append(f"{found.non_finite:,} not finite")
-    worst = found.first_non_finite_at if found.non_finite else found.largest_at
+    if differences.count > differences.non_finite:
+        sizes.append(f"by up to {differences.largest_gap:.3g}")
+    if differences.non_finite:
+        sizes.append(f"{differences.non_finite:,} not finite")
+    worst = differences.first_non_finite_at if differences.non_finite else differences.largest_at
 
     def element(position: int) -> str:
         index = tuple(map(int, np.unravel_index(position, x.shape)))
@@ -120,7 +120,7 @@ def _report(x: np.ndarray, y: np.ndarray, found: _Differences, total: int) -> st
 
     values = element(worst)
     if x.ndim:
-        values = f"{found.count:,} of {total:,} differ, most at {values}"
-    if found.count > 1:
-        values += f", first at {element(found.first_at)}"
+        values = f"{differences.count:,} of {total:,} differ, most at {values}"
+    if differences.count > 1:
+        values += f", first at {element(differences.first_at)}"
     return f"{' and '.join(sizes)}: {values}"

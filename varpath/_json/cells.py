@@ -8,7 +8,7 @@ import numpy as np
 from varpath._core.errors import FormatError
 from varpath._core.leaves import FLOATING, dtype_kind, is_array
 from varpath._core.types import Leaf
-from varpath._json.format import NON_FINITE, Json
+from varpath._json.format import NON_FINITE, Json, with_non_finite
 from varpath._json.text_arrays import is_text_array
 
 _EXACT = 2**53  # float64 holds every integer up to here.
@@ -42,15 +42,15 @@ def from_arrays(rows: np.ndarray, arrays: Sequence[np.ndarray]) -> list[Cells]:
     places: dict[object, list[int]] = {}
     for place, array in enumerate(arrays):
         places.setdefault((array.shape, array.dtype), []).append(place)
-    found = []
-    for own in places.values():
-        values = np.stack([arrays[i] for i in own])
+    stacks = []
+    for alike in places.values():
+        values = np.stack([arrays[i] for i in alike])
         if is_text_array(values):
             values = values.astype(object)
         elif not issubclass(values.dtype.type, np.number | np.bool_):
             values = values.astype(np.float32 if dtype_kind(values.dtype) == "float" else np.int8)
-        found.append(Cells(rows[own], values))
-    return found
+        stacks.append(Cells(rows[alike], values))
+    return stacks
 
 
 def merge(name: str, pieces: list[Cells]) -> Cells:
@@ -69,20 +69,29 @@ def merge(name: str, pieces: list[Cells]) -> Cells:
 
 
 def _joined(arrays: list[np.ndarray]) -> np.ndarray:
-    if len({array.shape[1:] for array in arrays}) == 1:
-        kinds = {dtype_kind(array.dtype) for array in arrays}
-        is_one_dtype = len({array.dtype for array in arrays}) == 1
-        if is_one_dtype and arrays[0].ndim > 1:  # Also arrays of text.
-            return np.concatenate(arrays)
-        if kinds.isdisjoint(("other", "bool")) or kinds == {"bool"}:
-            becomes_float = np.result_type(*{array.dtype for array in arrays}).kind in "fc"
-            if is_one_dtype or not becomes_float or all(map(_is_exact_as_float, arrays)):
-                return np.concatenate(arrays)
-    items = [item for array in arrays for item in (array if array.ndim > 1 else array.tolist())]
+    if _can_concatenate(arrays):
+        return np.concatenate(arrays)
+    items: list[Json] = []
+    for array in arrays:
+        items += list(array) if array.ndim > 1 else array.tolist()
     texts = {item for item in items if type(item) is str}
     if texts <= NON_FINITE.keys():  # Among other text, "NaN" is text too.
-        items = [NON_FINITE[item] if type(item) is str else item for item in items]
+        items = with_non_finite(items)
     return from_values(np.zeros(0, int), items).values
+
+
+def _can_concatenate(arrays: list[np.ndarray]) -> bool:
+    """Tell whether NumPy would join arrays without changing a value or its kind."""
+    if len({array.shape[1:] for array in arrays}) > 1:
+        return False
+    dtypes = {array.dtype for array in arrays}
+    kinds = set(map(dtype_kind, dtypes))
+    if len(dtypes) == 1:
+        return kinds != {"other"} or arrays[0].ndim > 1  # Plain objects may hold the text "NaN".
+    if not kinds.isdisjoint(("other", "bool")):
+        return False
+    becomes_float = np.result_type(*dtypes).kind in "fc"
+    return not becomes_float or all(map(_is_exact_as_float, arrays))
 
 
 def _is_exact_as_float(values: np.ndarray) -> bool:

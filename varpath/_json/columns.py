@@ -13,7 +13,7 @@ from varpath._core.index import Index, IndexedTree, Node
 from varpath._core.leaves import shape_of
 from varpath._core.limits import MAX_AXES
 from varpath._core.spelling import join_path, prefix
-from varpath._core.types import Leaf
+from varpath._core.types import ArrayIndex, Leaf
 from varpath._json.cells import (
     Cells,
     MarkedText,
@@ -147,7 +147,7 @@ class _Choice:
                     new.setdefault(name, []).append(value)
         chosen = {name for name in new if self.keeps_all or name in self.keys}
         for number in range(max(map(len, new.values()), default=0)):
-            samples = {name: own[number] for name, own in new.items() if number < len(own)}
+            samples = {name: kinds[number] for name, kinds in new.items() if number < len(kinds)}
             chosen |= _selected(optional(self.where), AsStored().visit(samples))
         for name in new:
             self.came_too_late |= name in chosen and self.is_kept.get(name) is False
@@ -172,13 +172,13 @@ def _one_of_each_kind(values: Sequence[Json]) -> dict[object, Json]:
     types = set(map(type, values))
     if len(types) == 1 and types.isdisjoint((str, dict)):
         return {types.pop(): values[0]}
-    found: dict[object, Json] = {}
+    samples: dict[object, Json] = {}
     for value in values:
         if type(value) is dict:
-            found.setdefault(brief(value.get("dtype")), value)
+            samples.setdefault(brief(value.get("dtype")), value)
         else:
-            found.setdefault(type(NON_FINITE.get(value, value)), value)
-    return found
+            samples.setdefault(type(NON_FINITE.get(value, value)), value)
+    return samples
 
 
 def _selected(where: SelectorLike, samples: dict[str, Leaf]) -> set[str]:
@@ -209,9 +209,9 @@ class _Collector:
         with errors_naming(self.file):
             leaves, lists = _leaves_by_name(rows, batch.documents)
         self.choice.update(leaves)
-        for name, own_rows, values in leaves:
+        for name, column_rows, values in leaves:
             if self.choice.is_kept[name]:
-                self._store(name, own_rows, values)
+                self._store(name, column_rows, values)
         if self.choice.keys:
             self._note_writes(leaves + lists)
         self.count += len(rows)
@@ -247,7 +247,8 @@ class _Collector:
             if not cells.values.size:  # NumPy would list the positions of its other axes first.
                 continue
             for index in itertools.product(*map(range, shape)):
-                column = Cells(cells.rows, cells.values[(slice(None), *index)])
+                every_row: ArrayIndex = (slice(None), *index)
+                column = Cells(cells.rows, cells.values[every_row])
                 element = "/".join([name, *map(str, index)])
                 self.cells.setdefault(element, []).append(column)
                 self.array_of[element] = name
@@ -298,21 +299,21 @@ def _leaves_by_name(
     while pending:
         name, rows, values = pending.pop()
         inner = []
-        for form, own_rows, own in _by_form(rows, values):
-            if form is None or (type(own[0]) is dict and TAG in form):
-                leaves.append((name or "", own_rows, own))
+        for form, alike_rows, alike in _by_form(rows, values):
+            if form is None or (type(alike[0]) is dict and TAG in form):
+                leaves.append((name or "", alike_rows, alike))
                 continue
-            if type(own[0]) is list and name is not None:
-                lists.append((name, own_rows, own))
-            members = map(dict.values, own) if type(own[0]) is dict else own
-            for key, column in zip(form, zip(*members, strict=True), strict=True):
+            if type(alike[0]) is list and name is not None:
+                lists.append((name, alike_rows, alike))
+            entries = map(dict.values, alike) if type(alike[0]) is dict else alike
+            for key, column in zip(form, zip(*entries, strict=True), strict=True):
                 inner_name = str(key) if name is None else f"{name}/{str(key).removeprefix('/')}"
                 if len(inner_name) > MAX_NAME:
                     raise FormatError(
                         f"the column {brief(inner_name)} has a name of more than {MAX_NAME:,} "
                         "characters. Use read_jsonl()."
                     )
-                inner.append((inner_name, own_rows, column))
+                inner.append((inner_name, alike_rows, column))
         pending += reversed(inner)
     return leaves, lists
 
@@ -335,7 +336,10 @@ def _by_form(
     for place, form in enumerate(forms):
         if values[place] is not None:
             places.setdefault(form, []).append(place)
-    return [(form, rows[own], [values[i] for i in own]) for form, own in places.items()]
+    groups: list[tuple[ContainerKeys, np.ndarray, Sequence[Json]]] = []
+    for form, alike in places.items():
+        groups.append((form, rows[alike], [values[i] for i in alike]))
+    return groups
 
 
 def _form_of(value: Json) -> ContainerKeys:

@@ -22,7 +22,15 @@ from varpath._core.leaves import FLOATING, NUMERIC, describe, dtype_kind, is_arr
 from varpath._core.limits import MAX_AXES, MAX_EMPTY_EXTENT, empty_extent
 from varpath._core.nodes import Level, Walk, open_container
 from varpath._core.types import DType, Leaf, Shape, Tree
-from varpath._json.format import NON_FINITE, TAG, TEXT_DTYPE, Json, marked_text, stored_dtype
+from varpath._json.format import (
+    NON_FINITE,
+    TAG,
+    TEXT_DTYPE,
+    Json,
+    marked_text,
+    stored_dtype,
+    with_non_finite,
+)
 from varpath._json.text_arrays import is_text_array, text_array
 
 _FINAL = frozenset({bool, int, float, type(None)})
@@ -123,9 +131,9 @@ def decode_enum_path_or_date(value: object, like: Leaf) -> Leaf:
         raise LossyError(f"{brief(value)} is not a {type(like).__name__}: {error}") from None
 
 
-def _tuples_for_lists(value: object, members: type[enum.Enum]) -> object:
+def _tuples_for_lists(value: object, cls: type[enum.Enum]) -> object:
     """Find the member whose value was a tuple, which JSON stores as a list."""
-    stored_alike = (m.value for m in members if type(m.value) is tuple and [*m.value] == value)
+    stored_alike = (m.value for m in cls if type(m.value) is tuple and [*m.value] == value)
     return next(stored_alike, value)
 
 
@@ -148,7 +156,7 @@ def _read_numbers(data: Json, dtype: DType, *, cast: bool = False) -> np.ndarray
         items = list(itertools.chain.from_iterable(items))
 
     if str in types:
-        items = [NON_FINITE.get(item, item) if type(item) is str else item for item in items]
+        items = with_non_finite(items)
         types = set(map(type, items))
     allowed: set[type] = {bool} if kind == "bool" else {int, float}
     if cast:
@@ -233,8 +241,8 @@ def _as_key(data: np.ndarray, name: Json, like: Leaf) -> jax.Array:
     implementation = name
     if kind_of(like) == "key":
         # JAX finds only its own implementations by name. A custom one comes from the template.
-        own = _implementation_of(like)
-        implementation = own if str(own) == name else name
+        custom = _implementation_of(like)
+        implementation = custom if str(custom) == name else name
     try:
         key: jax.Array = jax.random.wrap_key_data(jnp.asarray(data), impl=implementation)
     except (TypeError, ValueError):
@@ -246,13 +254,15 @@ def _as_key(data: np.ndarray, name: Json, like: Leaf) -> jax.Array:
 
 
 def _implementation_of(key: Leaf) -> Leaf:
-    found = []  # While tracing, so that an abstract key will do.
-    jax.eval_shape(lambda traced: found.append(jax.random.key_impl(traced)), key)
-    return found[0]
+    seen = []  # While tracing, so that an abstract key will do.
+    jax.eval_shape(lambda traced: seen.append(jax.random.key_impl(traced)), key)
+    return seen[0]
 
 
 def _place(i: int, shape: list[int]) -> str:
-    return f" at {[int(n) for n in np.unravel_index(i, shape)]}" if shape else ""
+    if not shape:
+        return ""
+    return f" at {list(map(int, np.unravel_index(i, shape)))}"
 
 
 def _show(stored: Json) -> str:
@@ -266,7 +276,7 @@ def _show(stored: Json) -> str:
     return names.get(type(stored)) or ("the text " if type(stored) is str else "") + brief(stored)
 
 
-def members_of(stored: Json) -> dict[str, Json] | None:
+def entries_of(stored: Json) -> dict[str, Json] | None:
     """Return a stored container's children by key. A list and `{"0": ...}` come out alike."""
     if type(stored) is list:
         return {str(i): item for i, item in enumerate(stored)}
@@ -286,7 +296,7 @@ class AsStored(Walk):
     def open(self, node: Json, path: str, depth: int) -> Level | None:
         """Open lists, and objects that are not arrays."""
         if type(node) is list:
-            if _FINAL.issuperset(map(type, node)):  # A walk would spell the key of each number.
+            if set(map(type, node)).issubset(_FINAL):  # A walk would spell the key of each number.
                 return None
             return Level(range(len(node)), node, list)
         if type(node) is not dict or is_tagged(node):

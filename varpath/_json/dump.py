@@ -126,7 +126,7 @@ def _encode_array(leaf: Leaf, style: Style) -> Json:
         if is_complex and array.ndim == MAX_AXES:
             raise LossyError(f"a complex array has at most {MAX_AXES - 1} axes")
         pairs = np.stack([array.real, array.imag], -1) if is_complex else array
-        tagged["data"] = _rows(pairs, 1 + is_complex, style)
+        tagged["data"] = _rows(pairs, 2 if is_complex else 1, style)
     elif empty_extent(array.shape) > MAX_EMPTY_EXTENT:
         raise LossyError(f"{describe(array)} is empty, but its other axes are too long")
     else:
@@ -260,16 +260,16 @@ class _Writer(Walk):
                 return orjson.Fragment(orjson.dumps(results))  # So that it stays on one line.
             return results
         names = level.names(path)
-        members = dict(zip(names, results, strict=True))
+        entries = dict(zip(names, results, strict=True))
         try:
             check_text("".join(names))
         except LossyError as error:
             self.faults.append(f"{at(path)}: {error}")
-        if TAG in members:
+        if TAG in entries:
             self.faults.append(f"{path}/{TAG}: this key is reserved for arrays; rename it")
         if type(node) is dict:
-            return members
-        return {name: x for name, x in members.items() if not is_nnx_internal(node, name)}
+            return entries
+        return {name: x for name, x in entries.items() if not is_nnx_internal(node, name)}
 
 
 def _is_number(leaf: Tree) -> bool:

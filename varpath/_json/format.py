@@ -42,3 +42,8 @@ def marked_text(stored: Json) -> str | None:
         return None
     is_marked = stored == {TAG: True, "dtype": TEXT_DTYPE, "data": stored["data"]}
     return stored["data"] if is_marked else None
+
+
+def with_non_finite(items: list[Json]) -> list[Json]:
+    """Replace the names of NaN and the infinities by those floats."""
+    return [NON_FINITE.get(item, item) if type(item) is str else item for item in items]

@@ -28,10 +28,10 @@ from varpath._json.decode import (
     decode_enum_path_or_date,
     decode_plain,
     decode_text_array,
+    entries_of,
     has_null_member,
     is_enum_path_or_date,
     is_tagged,
-    members_of,
 )
 from varpath._json.format import MAX_DEPTH, Json, marked_text, too_deep
 from varpath._json.static_fields import decode_static, is_plain, static_fields, with_static
@@ -96,7 +96,7 @@ class _Pending(NamedTuple):
 
 
 class _Branch:
-    """A container, to be built then."""
+    """A container, which is built once the values of its leaves are known."""
 
     def __init__(self, rebuild: Callable[[list[Tree]], Tree], children: list[Tree]) -> None:
         self.rebuild = rebuild
@@ -138,26 +138,26 @@ class _Reader(Walk):
             raise too_deep(path)
 
         self.has_optimizer |= is_optax_state(type(template)) or is_lookahead(type(template))
-        members, names = members_of(stored), level.names(path)
-        if members is None:
-            members = {}
+        entries, names = entries_of(stored), level.names(path)
+        if entries is None:
+            entries = {}
             if stored is not None and stored is not _ABSENT:
                 self._extra(stored, path)
                 if template is None:
                     self.open_ended.add(path)
         if isinstance(template, list | None):
-            self.open_ended.update(f"{path}/{escape(name)}" for name in members.keys() - names)
+            self.open_ended.update(f"{path}/{escape(name)}" for name in entries.keys() - names)
         rebuild = level.rebuild
         if type(template) is not dict and (static := static_fields(template, level)):
-            members = dict(members)
+            entries = dict(entries)
             rebuild = functools.partial(
-                with_static, rebuild, self._take_static(static, members, path)
+                with_static, rebuild, self._take_static(static, entries, path)
             )
-        for name in sorted(members.keys() - names):
-            self._extra(members[name], f"{path}/{escape(name)}")
+        for name in sorted(entries.keys() - names):
+            self._extra(entries[name], f"{path}/{escape(name)}")
         children = []
         for name, child in zip(names, level.children, strict=True):
-            item = members.get(name, _ABSENT)
+            item = entries.get(name, _ABSENT)
             if type(item) is type(child) and type(item) in _PLAIN:  # Most of a metrics dict.
                 children.append(item)
                 self.took_a_value = True
@@ -166,19 +166,19 @@ class _Reader(Walk):
         return Level(names, children, rebuild)
 
     def _take_static(
-        self, fields: Mapping[str, object], members: dict[str, Json], path: str
+        self, fields: Mapping[str, object], entries: dict[str, Json], path: str
     ) -> dict[str, object]:
-        """Read the static fields that are stored, and remove them from `members`."""
+        """Read the static fields that are stored, and remove them from `entries`."""
         values = {}
         for name, like in fields.items():
-            if name not in members:
+            if name not in entries:
                 continue
             if not is_plain(like):
-                if members[name] is None:  # Such as a train state that was saved with no apply_fn.
-                    del members[name]
+                if entries[name] is None:  # Such as a train state that was saved with no apply_fn.
+                    del entries[name]
                 continue
             try:
-                values[name] = decode_static(members.pop(name), like)
+                values[name] = decode_static(entries.pop(name), like)
                 self.took_a_value = True
             except LossyError as error:
                 self.faults.append(Fault(FaultKind.VALUE, f"{path}/{name}", str(error)))
@@ -243,7 +243,10 @@ class _Reader(Walk):
             return values[plan.path] if type(plan) is _Pending else plan
 
         for branch in self.branches:
-            children = [x if type(x) in _PLAIN else settled(x) for x in branch.children]
+            children = list(branch.children)
+            for number, child in enumerate(children):
+                if type(child) not in _PLAIN:
+                    children[number] = settled(child)
             branch.built = branch.rebuild(children)
         return settled(root)
 

@@ -198,11 +198,11 @@ def _parse_together(lines: list[bytes], numbers: range) -> RecordBatch | None:
         return None
     try:
         documents = list(map(orjson.loads, lines))
-        found = scan_documents(documents)
+        stats = scan_documents(documents)
     except (orjson.JSONDecodeError, FormatError):
         return None
-    is_faithful = found.lost_nothing_of(text)
-    return RecordBatch(numbers, documents, found.needs_decoding) if is_faithful else None
+    is_faithful = stats.lost_nothing_of(text)
+    return RecordBatch(numbers, documents, stats.needs_decoding) if is_faithful else None
 
 
 def _parse_each(lines: list[bytes], numbers: range, file: File, torn: list[int]) -> RecordBatch:

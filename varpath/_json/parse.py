@@ -102,33 +102,35 @@ def scan_documents(documents: list[Json]) -> DocumentStats:
 
     It takes all the values at one depth together, so that the loops over them run in C.
     """
-    found, values = DocumentStats(), documents
+    stats, values = DocumentStats(), documents
     for depth in itertools.count():
         types = set(map(type, values))
         floats, texts, objects, lists = (
             _only(cls, values, types) for cls in (float, str, dict, list)
         )
         if floats and not -(2.0**63) < min(floats) <= max(floats) < 2.0**63:
-            found.has_huge_floats = True
+            stats.has_huge_floats = True
         keys = list(itertools.chain.from_iterable(objects))
-        found.colons += len(keys) + "".join(keys).count(":") + "".join(texts).count(":")
+        stats.colons += len(keys) + "".join(keys).count(":") + "".join(texts).count(":")
         if not NON_FINITE.keys().isdisjoint(texts):
-            found.needs_decoding = True
+            stats.needs_decoding = True
         if TAG in keys:  # An array is a leaf. Its data is checked when it is read.
-            found.needs_decoding = True
-            objects = [members for members in objects if TAG not in members]
+            stats.needs_decoding = True
+            objects = [entries for entries in objects if TAG not in entries]
         if not (objects or lists):
             break
         if depth == MAX_DEPTH:
             raise too_deep()
         values = [*itertools.chain.from_iterable([*map(dict.values, objects), *lists])]
-    return found
+    return stats
 
 
 def _only(cls: type, values: list[Json], types: set[type]) -> list[Json]:
     if cls not in types:
         return []
-    return values if len(types) == 1 else [value for value in values if type(value) is cls]
+    if len(types) == 1:
+        return values
+    return [value for value in values if type(value) is cls]
 
 
 def _finite(digits: str) -> float:

@@ -79,7 +79,7 @@ class Replay:
         returns = self.returns.setdefault(record.row, collections.Counter())
         if record.columns not in returns:
             was_written = any(old.columns == record.columns for old in self.records[record.row])
-            returns[record.columns] = int(was_written)
+            returns[record.columns] = 1 if was_written else 0
         returns[record.columns] += 1
         if record.columns and returns[record.columns] >= 3:
             raise AmbiguousStepError(record.number)

@@ -334,7 +334,8 @@ def read_chunks(
     place = _locate(file, options, writing=False)
     check_size(place.size(), max_bytes)
     total = 0
-    for chunk in place.log_chunks() if is_log else place.chunks():
+    chunks = place.log_chunks() if is_log else place.chunks()
+    for chunk in chunks:
         total += len(chunk)
         check_size(total, max_bytes)
         yield chunk

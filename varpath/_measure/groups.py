@@ -1,9 +1,8 @@
 """Checking what is to be measured, and measuring every group in compiled code."""
 
 import functools
-import itertools
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -22,7 +21,7 @@ from varpath._core.leaves import (
     non_jax_types,
 )
 from varpath._core.placement import in_device_memory
-from varpath._core.types import Leaf, Tree
+from varpath._core.types import Leaf, T, Tree, flattened
 from varpath._measure.reductions import GroupLeaf, operands_of
 from varpath._roles.roles import settings
 from varpath._select.groups import Groups
@@ -98,21 +97,27 @@ def _run_in_batches(
     columns: list[list[Leaf]], parts: Sequence[dict[int, Part]], measure: Measure, plan: _CompileKey
 ) -> list[Tree | None]:
     """Measure some groups at a time. Each call numbers its leaves from 0, so like calls match."""
-    place, kept = {i: place for place, i in enumerate(plan.used)}, dict(plan.kept)
+    spans = dict(plan.kept)
+    place_of = {i: place for place, i in enumerate(plan.used)}
     results: list[Tree | None] = []
     for start in range(0, len(plan.by_group), GROUPS_AT_ONCE):
         batch = slice(start, start + GROUPS_AT_ONCE)
-        used = dict.fromkeys(itertools.chain.from_iterable(plan.by_group[batch]))
-        number = {i: n for n, i in enumerate(used)}
-        own_plan = plan._replace(
-            used=range(len(used)),
-            by_group=tuple(tuple(number[i] for i in group) for group in plan.by_group[batch]),
-            kept=tuple((number[i], kept[i]) for i in used if i in kept),
+        used = list(dict.fromkeys(flattened(plan.by_group[batch])))
+        number_of = {i: number for number, i in enumerate(used)}
+        by_group = [tuple(map(number_of.__getitem__, group)) for group in plan.by_group[batch]]
+        kept = _renumbered(spans, number_of)
+        batch_plan = plan._replace(
+            used=range(len(used)), by_group=tuple(by_group), kept=tuple(kept.items())
         )
-        own_columns = [[column[place[i]] for i in used] for column in columns]
-        own_parts = [{number[i]: own[i] for i in own if i in number} for own in parts[batch]]
-        results += _run(own_columns, own_parts, measure, own_plan)
+        places = [place_of[i] for i in used]
+        batch_columns = [list(map(column.__getitem__, places)) for column in columns]
+        batch_parts = [_renumbered(group_parts, number_of) for group_parts in parts[batch]]
+        results += _run(batch_columns, batch_parts, measure, batch_plan)
     return results
+
+
+def _renumbered(values: Mapping[int, T], number_of: Mapping[int, int]) -> dict[int, T]:
+    return {number_of[i]: values[i] for i in sorted(values.keys() & number_of.keys())}
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -120,22 +125,21 @@ def _run(
     columns: list[list[Leaf]], parts: Sequence[dict[int, Part]], measure: Measure, plan: _CompileKey
 ) -> list[Tree | None]:
     # Leaves are sorted by dtype here, while tracing, so that a warm call does no work for each.
-    floating = {
-        i: tuple(leaves)
-        for i, *leaves in zip(plan.used, *columns, strict=True)
-        if all(kind_of(leaf) in FLOATING for leaf in leaves)
-    }
+    floating = {}
+    for i, *leaves in zip(plan.used, *columns, strict=True):
+        if all(kind_of(leaf) in FLOATING for leaf in leaves):
+            floating[i] = tuple(leaves)
     kept = dict(plan.kept)
     results: list[Tree | None] = []
     for number, positions in enumerate(plan.by_group):
-        own_parts = parts[number] if parts else {}
+        group_parts = parts[number] if parts else {}
         present = [i for i in positions if i in floating]
         if not present:
             results.append(None)
             continue
         form = _GroupKey(tuple(kept.get(i, ()) for i in present), plan.batch_dims, plan.join_up_to)
         group = [floating[i] for i in present]
-        results.append(_run_one(group, [own_parts.get(i) for i in present], measure, form))
+        results.append(_run_one(group, [group_parts.get(i) for i in present], measure, form))
     return results
 
 

@@ -115,12 +115,14 @@ def group_norms(
         {'/block_0': 2.0, '/block_1': 3.0}
     """
     indexed = index_tree(tree)
-    found = find_groups(
+    grouping = find_groups(
         groups, indexed, fixed_shape=bool(batch_dims or keep), where=where, default=default
     )
-    found, kept = scored(indexed, found, keep, batch_dims)
-    norms = measure_groups(Measure(_norm, bool(squared)), indexed, found, kept, batch_dims)
-    return by_name(found, groups, norms, lambda number: _zero(indexed, found.by_group[number]))
+    grouping, kept = scored(indexed, grouping, keep, batch_dims)
+    norms = measure_groups(Measure(_norm, bool(squared)), indexed, grouping, kept, batch_dims)
+    return by_name(
+        grouping, groups, norms, lambda number: _zero(indexed, grouping.by_group[number])
+    )
 
 
 def _norm(operands: list[Operand], squared: bool) -> jax.Array:
@@ -172,34 +174,36 @@ def group_cosines(
         -1.0
     """
     indexed = index_tree(a)
-    found = find_groups(
+    grouping = find_groups(
         groups, indexed, fixed_shape=bool(batch_dims or keep), where=where, default=default
     )
-    other = _counterparts(indexed, found, index_tree(b))
-    found, kept = scored(indexed, found, keep, batch_dims)
-    results = measure_groups(Measure(_cosine), indexed, found, kept, batch_dims, other)
+    other = _counterparts(indexed, grouping, index_tree(b))
+    grouping, kept = scored(indexed, grouping, keep, batch_dims)
+    results = measure_groups(Measure(_cosine), indexed, grouping, kept, batch_dims, other)
 
     def empty(number: int) -> jax.Array:
-        refuse_non_floating(indexed, found, number)
+        refuse_non_floating(indexed, grouping, number)
         return jnp.zeros((), jnp.float32)
 
-    return by_name(found, groups, results, empty)
+    return by_name(grouping, groups, results, empty)
 
 
 def _counterparts(a: IndexedTree[Tree], groups: Groups, b: IndexedTree[Tree]) -> list[Leaf]:
     """Return `b`'s leaves in `a`'s order, after checking those that will be measured."""
-    grouped, theirs = a.by_path(groups.without(settings(a)).positions), b.by_path()
+    grouped, others = a.by_path(groups.without(settings(a)).positions), b.by_path()
     for path in b.by_path(settings(b)):
-        del theirs[path]
-    ours = {path: leaf for path, leaf in grouped.items() if kind_of(leaf) in FLOATING}
-    floats = {path: leaf for path, leaf in theirs.items() if kind_of(leaf) in FLOATING}
-    faults = compare_paths(ours, floats, lambda path: path in grouped or path not in a.index.spans)
-    for path, leaf in ours.items():
+        del others[path]
+    measured = {path: leaf for path, leaf in grouped.items() if kind_of(leaf) in FLOATING}
+    floats = {path: leaf for path, leaf in others.items() if kind_of(leaf) in FLOATING}
+    faults = compare_paths(
+        measured, floats, lambda path: path in grouped or path not in a.index.spans
+    )
+    for path, leaf in measured.items():
         if path in floats and shape_of(leaf) != shape_of(floats[path]):
             detail = f"expected {describe(leaf)}, found {describe(floats[path])}"
             faults.append(Fault(FaultKind.SHAPE, path, detail))
     refuse("the second tree's floating leaves do not match the first's", faults)
-    return [theirs.get(path) for path in a.index.paths]
+    return [others.get(path) for path in a.index.paths]
 
 
 def _cosine(operands: list[Operand], _: None) -> jax.Array:

@@ -12,7 +12,7 @@ import numpy as np
 
 from varpath._core.leaves import kind_of
 from varpath._core.shardings import choose_by, is_explicit, sharding_of, unshard
-from varpath._core.types import Array, DType
+from varpath._core.types import Array, DType, flattened
 from varpath._select.selection import Part, expand_to_leaf
 from varpath._units.spans import Span
 
@@ -49,7 +49,9 @@ class Operand(NamedTuple):
         """Return one tree's values, widened. Those that do not count are 0, even if NaN."""
         arrays = [_widened(leaves[tree], self.dtype) for leaves in self.leaves]
         if len(arrays) > 1:
-            apart = self.batch_dims + (self.kept is not None)
+            apart = self.batch_dims  # The axes that are not joined.
+            if self.kept is not None:
+                apart += 1
             rows = [x.reshape(*x.shape[:apart], math.prod(x.shape[apart:])) for x in arrays]
             return jax.lax.concatenate(rows, apart)
         return self.masked(arrays[0], 0)
@@ -88,7 +90,8 @@ class Operand(NamedTuple):
 
 def operands_of(group: Sequence[GroupLeaf], batch_dims: int, join_up_to: int) -> list[Operand]:
     """Lay out a group. Leaves of up to `join_up_to` elements are joined, if they count whole."""
-    is_wide = any(jnp.finfo(x.dtype).bits == 64 for group_leaf in group for x in group_leaf.leaves)
+    arrays = flattened(group_leaf.leaves for group_leaf in group)
+    is_wide = any(jnp.finfo(array.dtype).bits == 64 for array in arrays)
     dtype = np.dtype(np.float64 if is_wide else np.float32)
     operands: list[Operand] = []
     small: dict[tuple[object, Span | None], list[tuple[jax.Array, ...]]] = {}
@@ -103,8 +106,8 @@ def operands_of(group: Sequence[GroupLeaf], batch_dims: int, join_up_to: int) ->
             continue
         mask = part.mask(len(shape)) if part else None
         for number, span in enumerate(kept or [None]):
-            own = _without_diagonal(mask, len(shape), kept[:number], span) if span else mask
-            operands.append(Operand([leaves], own, span, batch_dims, dtype))
+            span_mask = _without_diagonal(mask, len(shape), kept[:number], span) if span else mask
+            operands.append(Operand([leaves], span_mask, span, batch_dims, dtype))
     for (_, by_row), alike in small.items():
         for start in range(0, len(alike), MAX_JOINED):
             joined = alike[start : start + MAX_JOINED]
@@ -153,13 +156,14 @@ def safe_sqrt(total: jax.Array) -> jax.Array:
 
 def sum_of_squares(operands: Sequence[Operand]) -> jax.Array:
     """Return a group's squared norm."""
-    totals: list[jax.Array] = [
-        _joined_squares(operand.leaves, operand._replace(leaves=()))
-        if len(operand.leaves) > 1
-        else _dot(operand, 0, 0)
-        for operand in operands
-    ]
-    return functools.reduce(jnp.add, totals)
+    totals = []
+    for operand in operands:
+        if len(operand.leaves) > 1:
+            totals.append(_joined_squares(operand.leaves, operand._replace(leaves=())))
+        else:
+            totals.append(_dot(operand, 0, 0))
+    total: jax.Array = functools.reduce(jnp.add, totals)
+    return total
 
 
 def _dot(operand: Operand, left: int, right: int) -> Array:

@@ -71,19 +71,19 @@ def group_stats(
     """
     names = _checked(stats)
     indexed = index_tree(tree)
-    found = find_groups(
+    grouping = find_groups(
         groups, indexed, fixed_shape=bool(batch_dims or keep), where=where, default=default
     )
     if {"min", "max"} & {*names}:
-        _refuse_complex(indexed, found)
-    found, kept = scored(indexed, found, keep, batch_dims)
-    results = measure_groups(Measure(_compute, names), indexed, found, kept, batch_dims)
+        _refuse_complex(indexed, grouping)
+    grouping, kept = scored(indexed, grouping, keep, batch_dims)
+    results = measure_groups(Measure(_compute, names), indexed, grouping, kept, batch_dims)
 
     def empty(number: int) -> tuple[jax.Array, ...]:
-        refuse_non_floating(indexed, found, number)
+        refuse_non_floating(indexed, grouping, number)
         return _compute([Operand([(jnp.zeros(0),)], None, None, 0, np.dtype(np.float32))], names)
 
-    named = by_name(found, groups, results, empty)
+    named = by_name(grouping, groups, results, empty)
     return {name: dict(zip(names, values, strict=True)) for name, values in named.items()}
 
 
@@ -124,7 +124,9 @@ class _Statistics:
     def __init__(self, operands: list[Operand]) -> None:
         self.operands = operands
         self.dtype = operands[0].dtype
-        shapes = [x.shape[operand.batch_dims :] for operand in operands for (x,) in operand.leaves]
+        shapes = []
+        for operand in operands:
+            shapes += [leaf.shape[operand.batch_dims :] for (leaf,) in operand.leaves]
         self.total = sum(map(math.prod, shapes))  # For each index of the batch axes.
 
     @functools.cached_property

@@ -105,11 +105,8 @@ def _on_one_cpu(leaves: list[Leaf], layout: Layout) -> bool:
     for leaf_slice, leaf in zip(layout.owned, leaves, strict=True):
         if is_traced(leaf) or not isinstance(leaf, jax.Array):
             return False
-        if (leaf.shape, leaf.dtype, leaf_slice.dtype) != (
-            leaf_slice.shape,
-            layout.dtype,
-            layout.dtype,
-        ):
+        has_one_dtype = leaf.dtype == leaf_slice.dtype == layout.dtype
+        if leaf.shape != leaf_slice.shape or not has_one_dtype:
             return False
     sharding, *others = {leaf.sharding for leaf in leaves}
     device, *more = sharding.device_set

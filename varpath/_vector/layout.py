@@ -139,10 +139,9 @@ def _vector_dtype(specs: dict[str, Spec], asked: DType) -> DType:
         advice = "Enable x64, or accept the rounding with dtype=jnp.float32 (or jnp.complex64)."
         _refuse_dtypes("JAX would narrow these leaves", specs, narrowed, advice)
         candidates = [*present, *map(np.dtype, _USUAL_DTYPES)]
-        enough = [
-            wide for wide in candidates if all(holds_exactly(wide, dtype) for dtype in present)
-        ]
-        return min(enough, key=lambda dtype: dtype.itemsize)
+        for dtype in present:
+            candidates = [wide for wide in candidates if holds_exactly(wide, dtype)]
+        return min(candidates, key=lambda dtype: dtype.itemsize)
     dtype = np.dtype(asked)
     if dtype_kind(dtype) not in FLOATING or jax_dtype(dtype) != dtype:
         raise VarpathError(

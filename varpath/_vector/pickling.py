@@ -48,7 +48,7 @@ def _skeleton(treedef: TreeDef) -> Tree:
 
 
 def from_plain(state: ViewState) -> ViewState:
-    """Undo `to_plain`."""
+    """Turn a view's description back into its attributes."""
     treedef, nodes = state["containers"] or (None, ())
     if state["containers"] and not isinstance(treedef, jax.tree_util.PyTreeDef):
         treedef = jax.tree.structure(treedef)

@@ -85,11 +85,10 @@ def split(vector: Array, layout: Layout, *, cast: bool) -> list[jax.Array]:
         leaves: list[jax.Array] = _split(vector, layout, cast)
         return leaves
     vector = jax.numpy.asarray(vector)  # Moved once, not for each chunk.
-    return [
-        leaf
-        for chunk in chunks
-        for leaf in _split_chunk(vector, chunk.offsets(), chunk.forms, cast)
-    ]
+    leaves = []
+    for chunk in chunks:
+        leaves += _split_chunk(vector, chunk.offsets(), chunk.forms, cast)
+    return leaves
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -163,22 +163,23 @@ class FlatView(metaclass=PublicClass):
         is_alike = indexed.index.paths == self._index.paths
         if is_alike and not any(_has_weights(indexed.leaves[i]) for i in self._skipped):
             return join(indexed.at(self._owners), self._layout)
-        found = indexed.by_path()
+        leaves = indexed.by_path()
         abstract = self._abstract.by_path()
         expected = {leaf_slice.path: abstract[leaf_slice.path] for leaf_slice in self._layout.owned}
-        weights = {path for path, leaf in found.items() if _has_weights(leaf)}
+        weights = {path for path, leaf in leaves.items() if _has_weights(leaf)}
         weights -= indexed.by_path(settings(indexed)).keys()
-        faults = compare_paths(expected, found, lambda p: p in weights and self._is_unknown(p))
-        for path in (self._index.paths[i] for i in self._skipped):
+        faults = compare_paths(expected, leaves, lambda p: p in weights and self._is_unknown(p))
+        for i in self._skipped:
+            path = self._index.paths[i]
             if path in weights:
-                detail = f"is {describe(found[path])}, but the template had no floats there"
+                detail = f"is {describe(leaves[path])}, but the template had no floats there"
                 faults.append(Fault(FaultKind.DTYPE, path, detail))
         advice_for: Advice = {
             FaultKind.EXTRA: "To flatten part of a tree, build the view from all of it, with where=...",
             FaultKind.DTYPE: "Give the template a float there, or leave it out with where=floating.",
         }
         refuse("the tree does not match the view", faults, advice_for)
-        return join([found[path] for path in expected], self._layout)
+        return join([leaves[path] for path in expected], self._layout)
 
     def _is_unknown(self, path: str) -> bool:
         """Tell whether a view of a whole tree is shown a path that its template never had."""
@@ -265,16 +266,16 @@ class FlatView(metaclass=PublicClass):
             array([2, 3, 4])
         """
         selection = resolve(where, self._abstract)
-        found = [np.zeros(0, int)]
+        pieces = [np.zeros(0, int)]
         for i in selection.positions:
             leaf_slice = self._layout.leaf_slices[i]
             positions = np.arange(*leaf_slice.span)
             if i in selection.parts:
                 mask = selection.parts[i].known(leaf_slice.path).mask(len(leaf_slice.shape))
                 positions = positions[np.broadcast_to(mask, leaf_slice.shape).ravel()]
-            found.append(positions)
+            pieces.append(positions)
         has_ties = len(self._layout.owners) < len(self._layout.leaf_slices)
-        return np.unique(np.concatenate(found)) if has_ties else np.concatenate(found)
+        return np.unique(np.concatenate(pieces)) if has_ties else np.concatenate(pieces)
 
     def locate(self, i: int) -> tuple[str, tuple[int, ...]]:
         """Return the path, and the index within that leaf, of a position in the vector.
@@ -292,13 +293,10 @@ class FlatView(metaclass=PublicClass):
         i = operator.index(i)
         if not 0 <= i < self.size:
             raise NoMatchError(f"a vector of size {self.size} has no position {i}.")
-        leaf_slices = self._layout.owned
-        leaf_slice = leaf_slices[
-            bisect.bisect_right(leaf_slices, i, key=lambda leaf_slice: leaf_slice.stop)
-        ]
-        return leaf_slice.path, tuple(
-            map(int, np.unravel_index(i - leaf_slice.start, leaf_slice.shape))
-        )
+        number = bisect.bisect_right(self._layout.owned, i, key=operator.attrgetter("stop"))
+        leaf_slice = self._layout.owned[number]
+        index = np.unravel_index(i - leaf_slice.start, leaf_slice.shape)
+        return leaf_slice.path, tuple(map(int, index))
 
     def __eq__(self, other: object) -> bool:
         return self is other or (

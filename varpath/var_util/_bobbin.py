@@ -13,7 +13,7 @@ from varpath._core.nodes import Level, Walk, is_nnx_internal, open_container
 from varpath._core.spelling import split_path
 from varpath._core.types import IsLeaf, Leaf, T, Tree
 from varpath._inspect.summary import size
-from varpath._json.decode import members_of
+from varpath._json.decode import entries_of
 from varpath._json.documents import errors_naming, parse_text
 from varpath._json.dump import Style, dump
 from varpath._json.format import MAX_BYTES, NON_FINITE, Json, too_deep
@@ -155,7 +155,7 @@ class _StructureTemplate(Walk):
         level = None if template is None else open_container(template, path)
         if level is None:
             return None
-        members = members_of(stored) or {}
+        members = entries_of(stored) or {}
         items = [stored] if level.is_box else map(members.get, level.names(path))
         return level._replace(children=list(zip(level.children, items, strict=True)))
 
@@ -175,7 +175,7 @@ class _StructureTemplate(Walk):
         if type(template) is not dict:
             return loose
         # Flax judges the keys that the template lacks, as it does for bobbin: a dict ignores them.
-        others = (members_of(stored) or {}).keys() - level.names(path)
+        others = (entries_of(stored) or {}).keys() - level.names(path)
         return dict.fromkeys(others, ...) | loose
 
 
