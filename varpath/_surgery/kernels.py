@@ -120,7 +120,9 @@ def _exponents(initializer: Callable[..., Array], ndim: int) -> list[float] | No
     length = max(round(1024 ** (1 / ndim)), 2)
     shapes = [(length,) * ndim]
     for axis in range(ndim):
-        shapes.append(tuple(length * _STRETCH if a == axis else length for a in range(ndim)))
+        shape = [length] * ndim
+        shape[axis] *= _STRETCH
+        shapes.append(tuple(shape))
     try:
         with jax.ensure_compile_time_eval():
             draws = [initializer(jax.random.key(0), shape, jnp.float32) for shape in shapes]
@@ -137,7 +139,8 @@ def _right_call(layout: str) -> str:
     layer = layout.lstrip("b")
     arguments = []
     if layer != "io":
-        inputs, outputs = ([a for a, x in enumerate(layer) if x == letter] for letter in "io")
+        inputs = [axis for axis, letter in enumerate(layer) if letter == "i"]
+        outputs = [axis for axis, letter in enumerate(layer) if letter == "o"]
         arguments.append(f"lecun_normal(in_axis={inputs}, out_axis={outputs})")
     if layer != layout:
         arguments.append(f"batch_dims={len(layout) - len(layer)}")

@@ -6,6 +6,7 @@ import collections
 import itertools
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -70,7 +71,9 @@ def stack(tree: Tree, /, layers: Pattern, name: str, *, axis: int = 0) -> Tree:
     refuse_hidden(indexed.by_path(layer_of))
     keys = keys_by_path(indexed)
     placed: list[tuple[Keys, Leaf]] = []
-    found: dict[Keys, dict[int, dict[Keys, str]]] = {}  # By new keys, layer, and keys in the layer.
+    stacks: dict[
+        Keys, dict[int, dict[Keys, str]]
+    ] = {}  # By new keys, layer, and keys in the layer.
     faults = []
     for i, path in enumerate(indexed.index.paths):
         if i not in layer_of:
@@ -80,8 +83,9 @@ def stack(tree: Tree, /, layers: Pattern, name: str, *, axis: int = 0) -> Tree:
         first, number = first_span(layers, spelling_for(layers, path))
         # A list's name goes with its positions, if the pattern has it.
         is_position = str(pieces[number]).isdecimal() and first < number
-        new = _renamed(pieces, number - is_position, number + 1, name.split("/"))
-        layer = found.setdefault(new, {}).setdefault(layer_of[i], {})
+        start = number - 1 if is_position else number
+        new = _renamed(pieces, start, number + 1, name.split("/"))
+        layer = stacks.setdefault(new, {}).setdefault(layer_of[i], {})
         other = layer.setdefault(pieces[number + 1 :], path)
         if other != path:
             faults.append(Fault(FaultKind.VALUE, path, f"has the number of {other}"))
@@ -89,13 +93,13 @@ def stack(tree: Tree, /, layers: Pattern, name: str, *, axis: int = 0) -> Tree:
     leaves = indexed.by_path()
     others = [leaf_keys for leaf_keys, _ in placed]
     new_subtrees = []
-    for new, members in found.items():
-        new_subtrees += _subtrees_at(new, next(iter(members.values())))
-        if problems := _layer_faults(new[: -len(name.split("/"))], members, leaves, axis):
+    for new, by_layer in stacks.items():
+        new_subtrees += _subtrees_at(new, next(iter(by_layer.values())))
+        if problems := _layer_faults(new[: -len(name.split("/"))], by_layer, leaves, axis):
             faults += problems
             continue
-        for inner in members[0]:
-            column = [leaves[members[n][inner]] for n in range(len(members))]
+        for inner in by_layer[0]:
+            column = [leaves[by_layer[n][inner]] for n in range(len(by_layer))]
             placed.append((_joined((*new, *inner)), _stacked(column, axis)))
     faults += _name_clashes(new_subtrees, others)
     refuse("cannot stack these layers", faults)
@@ -103,28 +107,29 @@ def stack(tree: Tree, /, layers: Pattern, name: str, *, axis: int = 0) -> Tree:
 
 
 def _layer_faults(
-    parent: Keys, members: dict[int, dict[Keys, str]], leaves: dict[str, Leaf], axis: int
+    parent: Keys, by_layer: dict[int, dict[Keys, str]], leaves: dict[str, Leaf], axis: int
 ) -> list[Fault]:
-    if absent := [str(layer) for layer in range(len(members)) if layer not in members]:
-        detail = f"has layers up to {max(members)}, but not {first_few(absent)}"
+    absent = [str(layer) for layer in range(len(by_layer)) if layer not in by_layer]
+    if absent:
+        detail = f"has layers up to {max(by_layer)}, but not {first_few(absent)}"
         return [Fault(FaultKind.VALUE, join_path(*_joined(parent)), detail)]
     faults = []
-    for path in members[0].values():
+    for path in by_layer[0].values():
         ndim = len(shape_of(leaves[path]))
         if spec_of(leaves[path]) and not -ndim - 1 <= axis <= ndim:
             faults.append(
                 Fault(FaultKind.VALUE, path, f"{describe(leaves[path])} cannot get an axis {axis}")
             )
-    for layer, paths in sorted(members.items()):
-        for inner in members[0].keys() - paths.keys():
+    for layer, paths in sorted(by_layer.items()):
+        for inner in by_layer[0].keys() - paths.keys():
             faults.append(
-                Fault(FaultKind.VALUE, members[0][inner], f"has nothing like it in layer {layer}")
+                Fault(FaultKind.VALUE, by_layer[0][inner], f"has nothing like it in layer {layer}")
             )
         for inner, path in paths.items():
-            if inner not in members[0]:
+            if inner not in by_layer[0]:
                 faults.append(Fault(FaultKind.VALUE, path, "has nothing like it in layer 0"))
                 continue
-            model = leaves[members[0][inner]]
+            model = leaves[by_layer[0][inner]]
             faults += compare({path: model}, {path: leaves[path]})
             if spec_of(model) is None and model != leaves[path]:
                 faults.append(
@@ -141,7 +146,7 @@ def _stacked(column: list[Leaf], axis: int) -> Leaf:
         return first
     axis %= len(spec.shape) + 1
     shape = (*spec.shape[:axis], len(column), *spec.shape[axis:])
-    sharding = _with_spec_axis(first, axis, insert=True)
+    sharding = _sharding_with_axis(first, axis)
     return rearranged(
         column, shape, sharding, lambda *xs: np.stack(xs, axis), lambda *xs: jnp.stack(xs, axis)
     )
@@ -185,16 +190,20 @@ def unstack(tree: Tree, /, where: SelectorLike, name: str, *, axis: int = 0) -> 
         if len(pieces[paths[0]]) > len(keys[paths[0]]):
             depth += subtree.count("~1")
         inner = {path: pieces[path][depth:] for path in paths}
-        for layer in range(0 if problems else count):
-            names = [
-                layer if key == "{}" else key.replace("{}", str(layer)) for key in name.split("/")
-            ]
+        if problems:
+            continue
+        for layer in range(count):
+            names = [_numbered_key(key, layer) for key in name.split("/")]
             new = _renamed(pieces[paths[0]], max(depth - 1, 0), depth, names)
             new_subtrees += _subtrees_at(new, inner.values())
             for path in paths:
                 placed.append((_joined((*new, *inner[path])), _layer_of(chosen[path], layer, axis)))
     refuse("cannot unstack these leaves", faults + _name_clashes(new_subtrees, others))
     return nest(placed)
+
+
+def _numbered_key(key: str, layer: int) -> Key:
+    return layer if key == "{}" else key.replace("{}", str(layer))
 
 
 def _subtrees(
@@ -219,8 +228,9 @@ def _count_layers(
     arrays = [path for path in paths if spec_of(leaves[path])] or paths
     named: LeafAxes = {indexed.index.position[path]: (Axis(axis),) for path in arrays}
     (_, count), faults = resolve_axes(indexed, named)
-    wanted = f"{count} layers along axis {axis}" if count else f"layers along axis {axis}"
-    at_fault = [fault.path for fault in faults] if count else arrays
+    wanted, at_fault = f"layers along axis {axis}", arrays
+    if count:
+        wanted, at_fault = f"{count} {wanted}", [fault.path for fault in faults]
     details = {path: f"expected {wanted}, found {describe(leaves[path])}" for path in at_fault}
     return count, [Fault(FaultKind.SHAPE, path, detail) for path, detail in details.items()]
 
@@ -229,17 +239,31 @@ def _layer_of(leaf: Leaf, layer: int, axis: int) -> Leaf:
     if spec_of(leaf) is None:
         return leaf
     axis %= leaf.ndim
-    return take_along(leaf, layer, axis, _with_spec_axis(leaf, axis, insert=False))
+    return take_along(leaf, layer, axis, _sharding_without_axis(leaf, axis))
 
 
-def _with_spec_axis(leaf: Leaf, axis: int, *, insert: bool) -> Sharding | None:
-    """Return a leaf's sharding, with an unsharded axis put in, or an axis taken out."""
+def _sharding_with_axis(leaf: Leaf, axis: int) -> Sharding | None:
+    """Return a leaf's sharding, with an unsharded axis put in."""
     sharding = sharding_of(leaf)
     if not isinstance(sharding, NamedSharding):
         return sharding
-    entries = [*sharding.spec, *[None] * (leaf.ndim - len(sharding.spec))]
-    entries[axis : axis + (not insert)] = [None] * insert
+    entries = _entry_for_each_axis(sharding, leaf.ndim)
+    entries.insert(axis, None)
     return sharding.update(spec=PartitionSpec(*entries))
+
+
+def _sharding_without_axis(leaf: Leaf, axis: int) -> Sharding | None:
+    """Return a leaf's sharding, with an axis taken out."""
+    sharding = sharding_of(leaf)
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    entries = _entry_for_each_axis(sharding, leaf.ndim)
+    del entries[axis]
+    return sharding.update(spec=PartitionSpec(*entries))
+
+
+def _entry_for_each_axis(sharding: NamedSharding, ndim: int) -> list[Any]:
+    return [*sharding.spec, *[None] * (ndim - len(sharding.spec))]
 
 
 def _pieces(keys: Keys, pattern: SelectorLike, path: str) -> Keys:
@@ -263,7 +287,7 @@ def _renamed(pieces: Keys, start: int, stop: int, names: Sequence[Key]) -> Keys:
 
 
 def _joined(pieces: Keys) -> Keys:
-    """Undo `_pieces`."""
+    """Join each piece of a key with `/` in it to the piece before it."""
     keys: list[Key] = []
     for piece in pieces:
         keys.append(f"{keys.pop()}/{piece}" if isinstance(piece, _Tail) else piece)

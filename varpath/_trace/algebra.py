@@ -7,6 +7,10 @@ reshape does. So an order for each atom gives an order for every dimension.
 Dimensions that must have the same order are joined by union-find. An atom becomes a sum or a
 product when an operation needs it to. Every operation here succeeds: where two structures cannot
 be reconciled, their atoms are fixed, which means that they keep their order.
+
+Take a fused kernel whose 24 columns are one atom. Splitting them into a query, a key and a value
+makes the atom the sum `q + k + v`, of three new atoms of 8. Reshaping `q` into 2 heads makes it
+the product `heads × dim`, and likewise `k`. The scores then join the two `heads`, and the two `dim`.
 """
 
 import bisect
@@ -52,14 +56,14 @@ class Dim:
 
     def flattened(self, form: Form) -> list["Dim"]:
         """Return the terms of nested sums, or the factors of nested products, in order."""
-        found, pending = [], [self]
+        parts, pending = [], [self]
         while pending:
             dim = pending.pop().root()
             if dim.form is form:
                 pending += reversed(dim.parts)
             else:
-                found.append(dim)
-        return found
+                parts.append(dim)
+        return parts
 
     def walk(self) -> Iterator["Dim"]:
         """Yield this dimension and all that it is made of."""
@@ -70,7 +74,11 @@ class Dim:
             pending += reversed(dim.parts)
 
     def spans(self, axis: int) -> Iterator[tuple["Dim", Span]]:
-        """Yield each atom with its positions, from left to right."""
+        """Yield each atom with its positions, from left to right.
+
+        In `5 × (2 + 3)`, the 5 has a span with `inner=5`. The 3 has a frame that puts 2 positions
+        before it, and a second frame that repeats this 5 times.
+        """
         pending: list[tuple[Dim, int, tuple[Frame, ...]]] = [(self, 1, (Frame(),))]
         while pending:
             dim, inner, frames = pending.pop()
@@ -140,7 +148,11 @@ class Algebra:
         return Dim(size, reason)
 
     def unify(self, a: Dim, b: Dim) -> None:
-        """Give two dimensions of one size the same order."""
+        """Give two dimensions of one size the same order.
+
+        An atom takes on the other's structure. Two structures are cut until their parts match: to
+        join `2 + 6` with `5 + 3`, both become `2 + 3 + 3`, and the terms are joined in pairs.
+        """
         pending = [(a, b)]
         while pending:
             a, b = pending.pop()
@@ -167,17 +179,21 @@ class Algebra:
             outer, inner = b.parts
             if a.form is Form.PRODUCT or _rows(a, inner.size):
                 return zip(self.factor(a, outer.size), b.parts, strict=True)
-        ours, theirs = a.flattened(Form.SUM), b.flattened(Form.SUM)
-        ends = sorted({*_ends(ours), *_ends(theirs)})
+        a_terms, b_terms = a.flattened(Form.SUM), b.flattened(Form.SUM)
+        ends = sorted({*_ends(a_terms), *_ends(b_terms)})
         # As in `h[1:] - h[:-1]`. Refining would go on until each position stood alone.
-        if _cut_terms(ours, ends) & set(theirs) or _cut_terms(theirs, ends) & set(ours):
+        if _cut_terms(a_terms, ends) & set(b_terms) or _cut_terms(b_terms, ends) & set(a_terms):
             fix(a, Reason(REGROUPED, self.site))
             return []
         sizes = [stop - start for start, stop in itertools.pairwise([0, *ends])]
         return zip(self.split(a, sizes), self.split(b, sizes), strict=True)
 
     def split(self, dim: Dim, sizes: Sequence[int]) -> Sequence[Dim]:
-        """Return consecutive pieces of a dimension. No size may be 0."""
+        """Return consecutive pieces of a dimension. No size may be 0.
+
+        Cutting `4 × 3` into 3 and 9 makes its first factor `1 + 3`, and gives `1 × 3` and `3 × 3`.
+        Cutting it into 2 and 10 goes through a row, so it is fixed.
+        """
         dim = dim.root()
         if len(sizes) == 1:
             return [dim]
@@ -211,7 +227,11 @@ class Algebra:
         return list(map(concatenation, groups))
 
     def factor(self, dim: Dim, count: int) -> Sequence[Dim]:
-        """Return the outer and the inner dimension of a reshape into `count` rows."""
+        """Return the outer and the inner dimension of a reshape into `count` rows.
+
+        `6 × 4` in 2 rows makes its first factor `2 × 3`, and gives `2` and `3 × 4`. The sum `8 + 12`
+        in 5 rows makes its terms `2 × 4` and `3 × 4`, joins the two 4s, and gives `2 + 3` and `4`.
+        """
         dim = dim.root()
         width = dim.size // count
         if 1 in (count, width):

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
+from varpath._core.types import flattened
 from varpath._trace.algebra import Dim, Form
 from varpath._trace.operation import Joiner
 from varpath._trace.values import Dims
@@ -19,33 +20,43 @@ _Contents: TypeAlias = tuple[set[Dim], collections.Counter[Dim]]
 
 def count_batch_dims(joiner: Joiner, leading: Mapping[Dim, Sequence[Dims]]) -> dict[Dim, int]:
     """Return each atom's `batch_dims`, given the axes before it in each of its leaves."""
-    scrambled = {part for dim in joiner.scrambled for part in dim.walk()}
+    scrambled = set(flattened(dim.walk() for dim in joiner.scrambled))
     candidates = {atom: _shared(axes, scrambled) for atom, axes in leading.items()}
-    watched = {dim for axes in candidates.values() for dim in axes}
+    watched = set(flattened(candidates.values()))
+    if not watched:
+        return dict.fromkeys(candidates, 0)
 
     @functools.cache
     def contents(dim: Dim) -> _Contents:
         """Return the candidate atoms in a dimension, and how often it has each watched axis."""
-        counts: collections.Counter[Dim] = collections.Counter()
-        pending = [dim]
-        while pending:
-            part = pending.pop().root()
-            counts[part] += 1
-            if part.form is Form.PRODUCT:
-                pending += part.parts
-            else:  # An axis that is only one term of a sum does not index the whole array.
-                counts.update(2 * [inner for term in part.parts for inner in term.walk()])
-        atoms = {part for part in counts if candidates.get(part)}
-        return atoms, collections.Counter({d: n for d, n in counts.items() if d in watched})
+        counts = _occurrences(dim)
+        atoms = set(filter(candidates.get, counts))
+        return atoms, collections.Counter({axis: counts[axis] for axis in watched & counts.keys()})
 
-    for space in joiner.spaces if watched else ():
-        found = [contents(dim.root()) for dim in space if dim]
-        for atom in set().union(*(atoms for atoms, _ in found)):
+    for space in joiner.spaces:
+        by_axis = [contents(dim.root()) for dim in space if dim]
+        for atom in set(flattened(atoms for atoms, _ in by_axis)):
             for number, axis in enumerate(candidates[atom]):
-                if sum(counts[axis] for _, counts in found) != 1:
+                if sum(counts[axis] for _, counts in by_axis) != 1:
                     candidates[atom] = candidates[atom][:number]
                     break
     return {atom: len(axes) for atom, axes in candidates.items()}
+
+
+def _occurrences(dim: Dim) -> collections.Counter[Dim]:
+    """Count how often each part occurs in a dimension. Only a factor can count as once."""
+    counts: collections.Counter[Dim] = collections.Counter()
+    pending = [dim]
+    while pending:
+        part = pending.pop().root()
+        counts[part] += 1
+        if part.form is Form.PRODUCT:
+            pending += part.parts
+            continue
+        # An axis that is only one term of a sum does not index the whole array.
+        for inner in flattened(term.walk() for term in part.parts):
+            counts[inner] += 2
+    return counts
 
 
 def _shared(leading: Sequence[Dims], scrambled: set[Dim]) -> list[Dim]:

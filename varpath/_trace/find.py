@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from varpath._core.errors import VarpathError, brief
-from varpath._core.index import index_tree
+from varpath._core.index import IndexedTree, index_tree
 from varpath._core.types import Tree
 from varpath._roles.states import OptimizerStates, find_states
 from varpath._trace.algebra import fix
@@ -45,7 +45,8 @@ def find_units(fn: Callable[..., Tree], tree: Tree, /, *args: Tree) -> UnitTable
         raise VarpathError(
             f"find_units(fn, tree, *args) takes the function first, not {brief(fn)}."
         )
-    indexed, inputs = index_tree(tree), index_tree((args, {}))
+    indexed = index_tree(tree)
+    inputs: IndexedTree[Tree] = index_tree((args, {}))
     program = trace(fn, indexed, inputs)
     if not traced_positions(program.result):
         raise VarpathError("fn returns no array. It must return the model's outputs.")
@@ -66,8 +67,10 @@ def _join_slots(
     A schedule-free optimizer keeps the weights for evaluation in such slots.
     """
     read = [i for i in interpreter.uses.read if i in states.root_of]
+    if not read:
+        return
     owners: dict[int, list[int]] = {}
-    for slot_tree in states.slot_trees if read else ():
+    for slot_tree in states.slot_trees:
         for slot, suffix in slot_tree.suffixes.items():
             owners[slot] = [states.index.position[owner + suffix] for owner in slot_tree.owners]
     for slot in read:

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import shape_of
-from varpath._core.types import Tree
+from varpath._core.types import Tree, flattened
 from varpath._roles.states import optimizer_leaves
 from varpath._trace.algebra import Dim
 from varpath._trace.batch_axes import count_batch_dims
 from varpath._trace.interpreter import Interpreter
-from varpath._trace.uses import Use
+from varpath._trace.uses import Use, Uses
 from varpath._trace.values import Dims
 from varpath._units.unit_table import UnitTable
 from varpath._units.units import Place, Units
@@ -20,43 +20,55 @@ def build_table(
     interpreter: Interpreter, indexed: IndexedTree[Tree], dims_of: Mapping[int, Dims]
 ) -> UnitTable:
     """List the free atoms that are used in some leaf, and say why the other axes have none."""
-    uses, in_optimizer = interpreter.uses, optimizer_leaves(indexed.index)
-    paths = indexed.index.paths
+    paths_of = _paths_read(interpreter.uses, indexed)
+    places, leading = _places_of_atoms(interpreter.uses, paths_of, dims_of)
+    batch_dims = count_batch_dims(interpreter.joiner, {atom: leading[atom] for atom in places})
+    read = frozenset(flattened(paths_of.values()))
+    sets = []
+    for atom, name in zip(places, _names(places.values()), strict=True):
+        sets.append(Units(name, atom.size, batch_dims[atom], tuple(places[atom]), read))
+
+    in_optimizer = optimizer_leaves(indexed.index)
+    unused = []
+    for i, (path, leaf) in enumerate(indexed.by_path().items()):
+        if shape_of(leaf) and path not in read and i not in in_optimizer:
+            unused.append(path)
+    return UnitTable(sets, tuple(unused), indexed, _reasons(paths_of, dims_of))
+
+
+def _paths_read(uses: Uses, indexed: IndexedTree[Tree]) -> dict[int, list[str]]:
+    """Return the paths of each leaf that is read, in that order. A shared variable has several."""
+    paths, in_optimizer = indexed.index.paths, optimizer_leaves(indexed.index)
     paths_of = {i: [paths[i]] for i in uses.read if i not in in_optimizer}
     for later, first in indexed.aliases.first_of.items():
-        paths_of.get(first, []).append(paths[later])
+        if first in paths_of:
+            paths_of[first].append(paths[later])
+    return paths_of
 
-    places: dict[Dim, list[Place]] = {}
-    leading: dict[Dim, list[Dims]] = {}
+
+def _places_of_atoms(
+    uses: Uses, paths_of: Mapping[int, list[str]], dims_of: Mapping[int, Dims]
+) -> tuple[dict[Dim, list[Place]], dict[Dim, list[Dims]]]:
+    """Return where each free atom lies in the leaves, and the axes that come before it there."""
+    places: dict[Dim, list[Place]] = collections.defaultdict(list)
+    leading: dict[Dim, list[Dims]] = collections.defaultdict(list)
     used: set[Dim] = set()
-    for i, own_paths in paths_of.items():
+    for i, paths in paths_of.items():
         dims = dims_of[i]
         for axis, dim in enumerate(dims):
-            spans = list(dim.spans(axis)) if dim else []
+            if dim is None:
+                continue
             incoming = uses.parts_used((i, axis), Use.INCOMING)
             outgoing = uses.parts_used((i, axis), Use.OUTGOING)
             used.update(incoming, outgoing, uses.parts_used((i, axis), Use.IN_WEIGHTS))
-            for atom, span in spans:
-                if atom.reason is None and atom.size > 1:
-                    directions = atom in incoming or atom not in outgoing, atom in outgoing
-                    own = [Place(path, len(dims), span, *directions) for path in own_paths]
-                    places.setdefault(atom, []).extend(own)
-                    leading.setdefault(atom, []).append(dims[:axis])
+            for atom, span in dim.spans(axis):
+                if atom.reason or atom.size == 1:
+                    continue
+                directions = atom in incoming or atom not in outgoing, atom in outgoing
+                places[atom] += [Place(path, len(dims), span, *directions) for path in paths]
+                leading[atom].append(dims[:axis])
     # The rows of a table of positions that a short input does not reach are free, but no units.
-    places = {atom: own for atom, own in places.items() if atom in used}
-
-    read = frozenset(path for own in paths_of.values() for path in own)
-    batch_dims = count_batch_dims(interpreter.joiner, {atom: leading[atom] for atom in places})
-    sets = [
-        Units(name, atom.size, batch_dims[atom], tuple(places[atom]), read)
-        for atom, name in zip(places, _names(places.values()), strict=True)
-    ]
-    unused = [
-        path
-        for i, (path, leaf) in enumerate(indexed.by_path().items())
-        if shape_of(leaf) and path not in read and i not in in_optimizer
-    ]
-    return UnitTable(sets, tuple(unused), indexed, _reasons(paths_of, dims_of))
+    return {atom: places[atom] for atom in places if atom in used}, leading
 
 
 def _names(sets: Iterable[list[Place]]) -> list[str]:
@@ -77,7 +89,9 @@ def _reasons(
     texts: dict[int, str] = {}  # Finding a line is slow, and many axes have one reason.
 
     def why(dim: Dim | None) -> str:
-        fixed = [part for part in dim.walk() if part.reason] if dim else []
+        if dim is None:
+            return ""
+        fixed = [part for part in dim.walk() if part.reason]
         if not fixed:
             return ""
         reason = max(fixed, key=lambda part: part.size).reason
@@ -85,5 +99,8 @@ def _reasons(
             texts[id(reason)] = str(reason)
         return texts[id(reason)]
 
-    reasons = {i: list(map(why, dims_of[i])) for i in paths_of}
-    return {path: reasons[i] for i, own in paths_of.items() for path in own}
+    reasons = {}
+    for i, paths in paths_of.items():
+        for path in paths:
+            reasons[path] = list(map(why, dims_of[i]))
+    return reasons

@@ -65,7 +65,7 @@ def along(
     if isinstance(axes, UnitTable):
         pairs = chosen_sets(indices, axes, batch_dims)
         return as_selector(
-            [_along_set(Indices(own, None, units.name), units) for own, units in pairs]
+            [_along_set(Indices(choice, None, units.name), units) for choice, units in pairs]
         )
     if isinstance(axes, Units):
         return _along_set(Indices(indices, batch_dims, axes.name), axes)
@@ -77,9 +77,13 @@ def along(
     parsed = parse_axes(axes)
     typed = {}
     for where, entry in parsed.items():
-        plain = tuple(axis.axis if axis == Axis(axis.axis) else axis for axis in entry)
+        plain = tuple(map(_as_typed, entry))
         typed[where] = plain if len(plain) > 1 else plain[0]
     return _along_axes(chosen, parsed, typed)
+
+
+def _as_typed(axis: Axis) -> int | Axis:
+    return axis.axis if axis == Axis(axis.axis) else axis
 
 
 def _along_set(chosen: Indices, units: Units) -> Selector:
@@ -96,24 +100,26 @@ def _select_units(chosen: Indices, axes: AxesLike, scope: Scope) -> Selection:
     """Select units along axes."""
     states, scope = find_states(scope.indexed), scope.for_all_leaves()
     selections = [evaluate(selector, scope) for selector in selectors_in(axes)]
-    found, faults = resolve_axes(scope.indexed, find_axes(scope.indexed, states, axes, selections))
-    faults += chosen.faults(scope.indexed, found)
+    unit_axes, faults = resolve_axes(
+        scope.indexed, find_axes(scope.indexed, states, axes, selections)
+    )
+    faults += chosen.faults(scope.indexed, unit_axes)
     refuse("cannot select these units", faults, AXIS_ADVICE)
     marks = scope.nothing()
-    marks[list(found.spans)] = True
-    if not found.spans:
+    marks[list(unit_axes.spans)] = True
+    if not unit_axes.spans:
         return Selection(marks)
-    flags = chosen.flags(found.units)
+    flags = chosen.flags(unit_axes.units)
 
     # Spans that are laid out alike share their flags, so that equal parts are seen to be equal.
     spread = functools.cache(lambda span: span.spread(flags, False))
     line = functools.cache(lambda spans: functools.reduce(operator.or_, map(spread, spans)))
     parts = {}
-    for i, spans in found.spans.items():
+    for i, spans in unit_axes.spans.items():
         lines = {}
-        for axis, own in by_axis(spans).items():
+        for axis, on_axis in by_axis(spans).items():
             lines[(*range(chosen.batch_dims), axis)] = line(
-                tuple(span._replace(axis=0) for span in own)
+                tuple(span._replace(axis=0) for span in on_axis)
             )
         parts[i] = Part(lines)
     return Selection(marks, parts)

@@ -154,11 +154,11 @@ def checked_axes(indexed: IndexedTree[Tree], axes: AxesLike, batch_dims: int) ->
     if isinstance(axes, Units):
         axes = part_in_tree(axes, indexed, batch_dims)
     selections = resolve_some(selectors_in(axes), indexed)
-    found, faults = resolve_axes(
+    unit_axes, faults = resolve_axes(
         indexed, find_axes(indexed, find_states(indexed), axes, selections)
     )
     refuse("these axes do not count the same units", faults, AXIS_ADVICE)
-    return found
+    return unit_axes
 
 
 def _without_unitless(states: OptimizerStates, named: LeafAxes) -> LeafAxes:

@@ -86,12 +86,12 @@ class Indices:
         return chosen.nonzero()[-1].reshape(*chosen.shape[:-1], chosen.sum(-1).max(initial=0))
 
     def faults(
-        self, indexed: IndexedTree[Tree], found: UnitAxes, *, equally_many: bool = False
+        self, indexed: IndexedTree[Tree], axes: UnitAxes, *, equally_many: bool = False
     ) -> list[Fault]:
         """Report the leaves that these indices do not fit."""
         batch = self.array.shape[:-1]
         faults = []
-        for i, spans in found.spans.items():
+        for i, spans in axes.spans.items():
             path, shape = indexed.index.paths[i], shape_of(indexed.leaves[i])
             if shape[: len(batch)] != batch:
                 detail = f"expected the indices' leading axes {batch}, found {shape}"
@@ -99,11 +99,12 @@ class Indices:
             elif spans[0].axis < len(batch):
                 detail = f"axis {spans[0].axis} is one of the batch_dims={len(batch)} leading axes"
                 faults.append(Fault(FaultKind.VALUE, path, detail))
-        problem = self._problem(found.units)
+        problem = self._problem(axes.units)
         if equally_many and not problem:
             problem = self._unequal_counts()
-        for i, spans in found.spans.items() if problem else ():
-            faults += [span_fault(indexed, i, span, problem) for span in spans]
+        if problem:
+            for i, spans in axes.spans.items():
+                faults += [span_fault(indexed, i, span, problem) for span in spans]
         return faults
 
     def _problem(self, units: int) -> str:

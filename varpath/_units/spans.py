@@ -107,10 +107,10 @@ def cut_positions(cuts: Sequence[tuple[Span, np.ndarray]]) -> np.ndarray:
     if not math.prod(batch):  # There are no layers, so only the length matters.
         length = len(_cut_line([(span, np.zeros(kept.shape[-1], int)) for span, kept in cuts]))
         return np.zeros((*batch, length), int)
-    lines = [
-        _cut_line([(span, kept[index[: kept.ndim - 1]]) for span, kept in cuts])
-        for index in np.ndindex(batch)
-    ]
+    lines = []
+    for index in np.ndindex(batch):
+        of_this_layer = [(span, kept[index[: kept.ndim - 1]]) for span, kept in cuts]
+        lines.append(_cut_line(of_this_layer))
     return np.reshape(lines, (*batch, len(lines[0])))
 
 

@@ -84,7 +84,7 @@ def take(
     states = find_states(indexed, optimizers)
     if isinstance(axes, UnitTable):
         pairs = chosen_sets(indices, axes, batch_dims)
-        choices = [_choose(indexed, states, own, units, None) for own, units in pairs]
+        choices = [_choose(indexed, states, choice, units, None) for choice, units in pairs]
         sets = [units for _, units in pairs]
     else:
         choices = [_choose(indexed, states, indices, axes, batch_dims)]
@@ -106,15 +106,17 @@ def _choose(
     """Return the spans of one set of units, with their slots, and the units to keep."""
     named = find_axes(indexed, states, axes, resolve_some(selectors_in(axes), indexed))
     named, faults = with_slot_axes(indexed, states, named)
-    found, axis_faults = resolve_axes(indexed, named)
+    unit_axes, axis_faults = resolve_axes(indexed, named)
     faults += axis_faults
-    chosen = Indices(indices, batch_dims, first_few([indexed.index.paths[i] for i in found.spans]))
+    chosen = Indices(
+        indices, batch_dims, first_few([indexed.index.paths[i] for i in unit_axes.spans])
+    )
     if isinstance(axes, Units):
         check_use(axes, chosen.batch_dims, is_cut=True)
-    faults += chosen.faults(indexed, found, equally_many=True)
+    faults += chosen.faults(indexed, unit_axes, equally_many=True)
     refuse(_TITLE, faults, {FaultKind.SHAPE: REINITIALISE_OPTIMIZER, **AXIS_ADVICE})
-    chosen.refuse_mask_of_ints(found.units)
-    return found.spans, chosen.kept()
+    chosen.refuse_mask_of_ints(unit_axes.units)
+    return unit_axes.spans, chosen.kept()
 
 
 def _cuts_by_leaf(choices: list[tuple[LeafSpans, np.ndarray]]) -> dict[int, Cuts]:
@@ -138,12 +140,12 @@ def _cuts_by_leaf(choices: list[tuple[LeafSpans, np.ndarray]]) -> dict[int, Cuts
 
 def _check_shards(indexed: IndexedTree[Tree], cuts: dict[int, Cuts]) -> list[Fault]:
     faults = []
-    for i, own in cuts.items():
+    for i, leaf_cuts in cuts.items():
         leaf = indexed.leaves[i]
         sharding = sharding_of(leaf)
         if sharding is None or not math.prod(leaf.shape):
             continue
-        for axis, positions in own.items():
+        for axis, positions in leaf_cuts.items():
             shards = leaf.shape[axis] // sharding.shard_shape(leaf.shape)[axis]
             if positions.shape[-1] % shards:
                 detail = (

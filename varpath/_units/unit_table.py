@@ -89,24 +89,25 @@ class UnitTable(Mapping[str, Units], metaclass=PublicClass):
         """
         if not isinstance(axis, numbers.Integral) or isinstance(axis, bool):
             raise VarpathError(f"find(where, axis) takes an int as the axis, not {brief(axis)}.")
-        found: dict[str, Units] = {}
+        sets: dict[str, Units] = {}
         for path in self._read_paths(where):
             ndim = len(self._reasons[path])
             if not -ndim <= axis < ndim:
                 raise MismatchError(f"{at(path)} has {ndim} axes, so it has no axis {axis}.")
-            own = self._by_axis.get((path, axis % ndim), {})
-            fitting = {name: units for name, units in own.items() if size in (None, units.size)}
+            on_axis = self._by_axis.get((path, axis % ndim), {})
+            fitting = {name: units for name, units in on_axis.items() if size in (None, units.size)}
             if not fitting:
                 raise NoMatchError(self._why_none(path, axis % ndim, size))
-            found |= fitting
-        if len(found) > 1:
-            raise MismatchError(_several_sets(found, axis))
-        return next(iter(found.values()))
+            sets |= fitting
+        if len(sets) > 1:
+            raise MismatchError(_several_sets(sets, axis))
+        return next(iter(sets.values()))
 
     def _read_paths(self, where: SelectorLike) -> list[str]:
         chosen = whole_leaves(where, self._indexed, "Name the leaves alone.")
         paths = [self._indexed.index.paths[i] for i in chosen]
-        if read := [path for path in paths if path in self._reasons]:
+        read = [path for path in paths if path in self._reasons]
+        if read:
             return read
         if not paths:
             raise NoMatchError("`where` selects no leaf.")
@@ -150,17 +151,16 @@ class UnitTable(Mapping[str, Units], metaclass=PublicClass):
 
     def _weights_per_unit(self, units: Units) -> int:
         """Count the elements that are in some span of a set's first unit."""
-        spans = spans_in_tree(units, self._indexed)
         total = 0
-        for i, own in spans.items():
-            if self._indexed.index.paths[i] not in self._aliases:
-                shape = list(self._indexed.leaves[i].shape)
-                total += math.prod(shape)
-                for axis, same in by_axis(own).items():
-                    shape[axis] -= len(
-                        np.unique(np.hstack([r.positions()[:, 0].ravel() for r in same]))
-                    )
-                total -= math.prod(shape)
+        for i, spans in spans_in_tree(units, self._indexed).items():
+            if self._indexed.index.paths[i] in self._aliases:
+                continue
+            shape = self._indexed.leaves[i].shape
+            without_it = list(shape)
+            for axis, on_axis in by_axis(spans).items():
+                positions = [span.positions()[:, 0].ravel() for span in on_axis]
+                without_it[axis] -= len(np.unique(np.hstack(positions)))
+            total += math.prod(shape) - math.prod(without_it)
         return total
 
     def _table(self) -> Table:
@@ -209,18 +209,18 @@ class UnitTable(Mapping[str, Units], metaclass=PublicClass):
         self._indexed = IndexedTree(None, leaves, None, Index(state["leaves"], nodes))
 
 
-def _several_sets(found: Mapping[str, Units], axis: int) -> str:
+def _several_sets(sets: Mapping[str, Units], axis: int) -> str:
     """List sets, each with the places that the others lack."""
-    places = {name: {describe_place(x) for x in places_of(units)} for name, units in found.items()}
+    places = {name: set(map(describe_place, places_of(units))) for name, units in sets.items()}
     shared = set.intersection(*places.values())
     lines = []
-    for name, units in found.items():
+    for name, units in sets.items():
         different = sorted(places[name] - shared)
         lines.append(f"{name!r}: {units.size:,} units, at {first_few(different)}")
     advice = "Pick one by its name, with table[name]."
-    if len({units.size for units in found.values()}) == len(found):
+    if len({units.size for units in sets.values()}) == len(sets):
         advice += " Or pick it by its number of units, with size=..."
-    return listing(f"there are {len(found)} sets on axis {axis}", lines, advice)
+    return listing(f"there are {len(sets)} sets on axis {axis}", lines, advice)
 
 
 def _described(leaf: Leaf) -> tuple[Shape, str] | None:
@@ -231,10 +231,10 @@ def _described(leaf: Leaf) -> tuple[Shape, str] | None:
 
 def _class_of(module: str, name: str) -> type:
     """Find a class again, if the program has imported it."""
-    found: Any = sys.modules.get(module)
+    holder: Any = sys.modules.get(module)
     for attribute in name.split("."):
-        found = getattr(found, attribute, None)
-    return found if isinstance(found, type) else object
+        holder = getattr(holder, attribute, None)
+    return holder if isinstance(holder, type) else object
 
 
 def chosen_sets(indices: object, table: UnitTable, batch_dims: int) -> list[tuple[Any, Units]]:
@@ -248,4 +248,4 @@ def chosen_sets(indices: object, table: UnitTable, batch_dims: int) -> list[tupl
         raise VarpathError("the keys of indices are the names of sets, as in {units.name: kept}.")
     if batch_dims:
         raise VarpathError("with a table, leave batch_dims out: the rank of each entry gives it.")
-    return [(own, table[name]) for name, own in indices.items()]
+    return [(choice, table[name]) for name, choice in indices.items()]

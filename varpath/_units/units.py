@@ -134,7 +134,11 @@ class Units(metaclass=PublicClass):
 
 
 def _direction(place: Place) -> str:
-    names = ["incoming"] * place.is_incoming + ["outgoing"] * place.is_outgoing
+    names = []
+    if place.is_incoming:
+        names.append("incoming")
+    if place.is_outgoing:
+        names.append("outgoing")
     return ", ".join(names)
 
 
