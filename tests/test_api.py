@@ -1,7 +1,9 @@
 """The package's surface: its names, signatures, docstrings and types."""
 
+import abc
 import ast
 import inspect
+import pickle
 import re
 import tomllib
 import typing
@@ -121,3 +123,19 @@ def test_signatures_show_short_type_names():
             assert "Callable[[str," not in str(inspect.signature(thing)), name
             typing.get_type_hints(thing)
     assert "where: 'SelectorLike' = None" in str(inspect.signature(vp.l2_norm))
+
+
+@pytest.mark.parametrize("name", vp.__all__)
+def test_the_source_can_be_shown(name):
+    thing = getattr(vp, name)
+    if inspect.isfunction(thing) or (inspect.isclass(thing) and not issubclass(thing, Exception)):
+        assert re.search(rf"^(def|class) {name}\b", inspect.getsource(thing), re.M)
+
+
+class OwnConversion(vp.Conversion, abc.ABC):
+    pass
+
+
+def test_classes_and_their_subclasses_can_be_pickled():
+    for cls in (vp.FlatView, OwnConversion):
+        assert pickle.loads(pickle.dumps(cls)) is cls

@@ -444,3 +444,68 @@ def test_casting_in_chunks_or_unchecked(monkeypatch, dtype, shortcut):
         monkeypatch.setattr(dtypes, "holds_exactly", lambda *_: False)
     loaded = vp.Conversion([("w", "/0")]).load([np.zeros(W.shape, dtype)], {"w": W}, cast=True)
     zoo.assert_same(loaded, [W.astype(dtype)])
+
+
+@pytest.mark.parametrize("axis", ["tensor", "pattern"])
+def test_any_name_may_be_an_axis(axis):
+    conversion = vp.Conversion([("w", "/w", f"{axis} i -> i {axis}")])
+    w = np.arange(6.0).reshape(2, 3)
+    np.testing.assert_array_equal(conversion.load({"w": w.T * 0}, {"w": w})["w"], w.T)
+
+
+def test_rules_for_unselected_leaves_need_no_tensors():
+    conversion = vp.Conversion([("encoder.w", "/enc"), ("decoder.w", "/dec")])
+    template, source = {"enc": np.zeros(1), "dec": np.zeros(1)}, {"encoder.w": np.ones(1)}
+    assert conversion.load(template, source, where="enc") == {"enc": 1, "dec": 0}
+    with pytest.raises(vp.NoMatchError, match="wins nothing"):
+        conversion.load(template, source)
+
+
+FIRST, SECOND = np.float32([1, 2]), np.float32([3, 4])
+
+
+def test_a_name_in_a_list_ties_with_a_literal_one():
+    conversion = vp.Conversion([("lm_head.weight", "/wte"), ("{e:wte|wpe}.weight", "/{e}")])
+    model, tensors = (
+        {"wpe": SECOND, "wte": FIRST},
+        {"lm_head.weight": FIRST, "wpe.weight": SECOND, "wte.weight": FIRST},
+    )
+    zoo.assert_same(conversion.export(model), tensors)
+    zoo.assert_same(conversion.load(model, tensors), model)
+    with pytest.raises(vp.MismatchError, match="disagrees"):
+        conversion.load(model, tensors | {"lm_head.weight": SECOND})
+    by_source = vp.Conversion([("wte.weight", "/head"), ("{e:wte|wpe}.weight", "/{e}")])
+    del tensors["lm_head.weight"]
+    zoo.assert_same(by_source.load(model | {"head": SECOND}, tensors), model | {"head": FIRST})
+
+
+def test_an_earlier_rule_is_still_an_exception_to_a_later_one():
+    open_rule = vp.Conversion([("lm_head.weight", "/wte"), ("{e}.weight", "/{e}")])
+    assert list(open_rule.export({"wpe": SECOND, "wte": FIRST})) == ["lm_head.weight", "wpe.weight"]
+    negated = vp.Rule("q", "/q", functions=(np.negative, np.negative))
+    listed = vp.Conversion([negated, ("{p:q|k}", "/{p}")])
+    zoo.assert_same(
+        listed.load({"k": FIRST, "q": FIRST}, {"k": SECOND, "q": SECOND}),
+        {"k": SECOND, "q": -SECOND},
+    )
+
+
+def test_two_leaves_that_spell_one_name_are_refused():
+    conversion = vp.Conversion([("{x}_{y}", "/{x}/{y}/{p:q|k}")])
+    tree = {"a": {"b_c": {"q": FIRST}}, "a_b": {"c": {"q": SECOND}}}
+    with pytest.raises(vp.MismatchError, match="a_b_c: .*name of each of /a/b_c/q, /a_b/c/q"):
+        conversion.export(tree)
+    with pytest.raises(vp.MismatchError, match="a_b_c: .*name of each of /a/b_c/q, /a_b/c/q"):
+        conversion.load(tree, {"a_b_c": np.stack([FIRST, SECOND])}, allow_extra=True)
+
+
+def test_a_rules_functions_compute_in_the_wider_dtype():
+    conversion = vp.Conversion([vp.Rule("w", "/w", functions=(lambda w: w - 1, lambda w: w + 1))])
+    template = {"w": jnp.zeros(1, "bfloat16")}
+    loaded = conversion.load(template, {"w": np.float32([1.003])}, cast=True)
+    assert loaded["w"] == jnp.bfloat16(0.003)
+    np.testing.assert_allclose(conversion.export(loaded, dtype="float32")["w"], 1.003, rtol=2e-5)
+    assert conversion.load(template, {"w": np.int32([257])}, cast=True)["w"] == 256
+    assert (
+        conversion.load({"w": jnp.zeros(1, "int8")}, {"w": np.int32([128])}, cast=True)["w"] == 127
+    )

@@ -122,6 +122,7 @@ def test_float8_is_saved_and_loaded(tmp_path, kind):
     tensors = {"a": np.array([[1, 2], [4, 8]], dtype), "b": np.float32([3]), "c": np.ones(3, dtype)}
     same.save(tensors, tmp_path)
     zoo.assert_same(same.load(jax.tree.map(np.ones_like, tensors), tmp_path), tensors)
+    assert same.plan(tensors, tmp_path).loaded == ("/a", "/b", "/c")
     wide = {"a": np.zeros((2, 2), "float32")}
     assert same.load(wide, tmp_path, cast=True, allow_extra=True)["a"].tolist() == [[1, 2], [4, 8]]
     same.save(tensors, tmp_path / "copy", where="b", like=tmp_path)
@@ -179,3 +180,45 @@ def test_an_index_that_names_a_variant(tmp_path, shard):
         *(f"model.fp16-0000{key}-of-00002.safetensors" for key in old),
         index.name,
     ]
+
+
+A, B = np.float32([1, 2]), np.float32([3, 4])
+
+
+SHARD, INDEX = "model-00001-of-00002.safetensors", "model.safetensors.index.json"
+
+
+def load_folder(path):
+    return vp.Conversion([("{x}", "/{x}")]).load({"a": A, "b": A}, path, allow_missing=True)["a"]
+
+
+def test_a_folder_with_two_saves_or_one_shard_is_refused(tmp_path):
+    save_file({"a": A}, tmp_path / SHARD)
+    with pytest.raises(vp.FormatError, match="one of 2 shards.*pass its path"):
+        load_folder(tmp_path)
+    assert load_folder(tmp_path / SHARD).tolist() == [1, 2]
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"a": SHARD}}))
+    save_file({"a": B}, tmp_path / "consolidated.safetensors")
+    assert load_folder(tmp_path).tolist() == [1, 2]
+    save_file({"a": B}, tmp_path / "model.safetensors")
+    with pytest.raises(vp.FormatError, match=f"has model.safetensors, and {INDEX}"):
+        load_folder(tmp_path)
+    assert [load_folder(tmp_path / name)[0] for name in (INDEX, "model.safetensors")] == [1, 3]
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"a": "model.safetensors"}}))
+    assert load_folder(tmp_path).tolist() == [3, 4]
+
+
+def test_an_index_that_lists_a_name_twice_is_refused(tmp_path):
+    (tmp_path / INDEX).write_text('{"weight_map": {"a": "x", "a": "y"}}')
+    with pytest.raises(vp.FormatError, match="the key 'a' 2 times"):
+        load_folder(tmp_path)
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir])
+@pytest.mark.parametrize("name", ["model.safetensors", INDEX, SHARD])
+def test_a_pipe_or_a_folder_is_no_checkpoint_file(tmp_path, make, name):
+    make(tmp_path / name)
+    if name == SHARD:
+        (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"a": SHARD}}))
+    with pytest.raises(vp.FormatError, match="a folder, a pipe or a device"):
+        load_folder(tmp_path)

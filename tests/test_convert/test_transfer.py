@@ -245,3 +245,18 @@ def test_a_rule_that_drops_too_much_is_named():
         vp.transfer(template, source, rename=[("/w", "/kernel"), ("Dense_1", None)])
     rename = [("Dense_1/", None), ("/w", "/kernel")]
     assert vp.transfer(template, source, rename=rename) == {"Dense_10": {"kernel": 10.0}}
+
+
+SAME = vp.Conversion([("{x}", "/{x}")])
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [SAME.load, SAME.plan, vp.transfer, lambda t, source: vp.from_json(vp.to_json(source), t)],
+)
+def test_shardings_are_not_a_template(fill):
+    source = {"w": jnp.ones(2)}
+    sharding = source["w"].sharding
+    with pytest.raises(vp.MismatchError, match="/w: the template has a sharding, not an array"):
+        fill({"w": sharding}, source)
+    assert fill({"w": jax.ShapeDtypeStruct((2,), "float32", sharding=sharding)}, source)

@@ -184,3 +184,26 @@ def test_a_reference_is_not_shared_with_its_source(fill):
         fill(model, fresh)
     result = fill(*(nnx.with_vars(each, ref=False) for each in (model, fresh)))
     np.testing.assert_array_equal(result.kernel[...], fresh.kernel[...])
+
+
+@dataclasses.dataclass
+class Unregistered:
+    kernel: jax.Array
+
+
+@pytest.mark.parametrize("model", [zoo.MLP(), Unregistered(jnp.ones(2))])
+@pytest.mark.parametrize(
+    "measure",
+    [vp.l2_norm, vp.size, vp.summarize, vp.destructure, lambda tree: vp.group_norms(tree, 1)],
+)
+def test_an_object_that_is_no_pytree_does_not_measure_zero(model, measure):
+    with pytest.raises(vp.FormatError, match="is not a pytree"):
+        measure(model)
+
+
+@pytest.mark.parametrize("measure", [vp.l2_norm, vp.size, vp.summarize, vp.FlatView])
+def test_a_leaf_that_only_looks_like_an_array_does_not_measure_zero(measure):
+    tree = {"ref": jax.new_ref(jnp.ones(2)), "rest": [jnp.ones(2), np.float32, np.str_("text")]}
+    with pytest.raises(vp.FormatError, match=r"arrays:\n  /ref: a value of type Ref\nConvert"):
+        measure(tree)
+    assert measure(tree, where="rest")

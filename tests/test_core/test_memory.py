@@ -108,3 +108,34 @@ def test_a_large_object_that_holds_an_array_is_searched_once(monkeypatch):
     monkeypatch.setattr(gc, "get_referents", lambda x: opened.append(x) or get_referents(x))
     assert vp.size(tree) == 1
     assert len(opened) < 10
+
+
+SAME = vp.Conversion([("{x}", "/{x}")])
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize(
+    "replace",
+    [
+        lambda tree, fresh: vp.reset(tree, "head", fresh),
+        lambda tree, fresh: vp.reset(tree, vp.along([0], {"head": -1}), fresh),
+        lambda tree, fresh: vp.transfer(tree, fresh, where="head"),
+        lambda tree, fresh: vp.transfer(tree, fresh, resize="head"),
+    ],
+)
+def test_donating_a_result_spares_the_source(replace, wrap):
+    step = jax.jit(lambda tree: jax.tree.map(lambda x: x + 1, tree), donate_argnums=0)
+    tree, fresh = zoo.params(0), zoo.params(1)
+    for _ in range(2):
+        tree = step(wrap(replace)(tree, fresh))
+    zoo.assert_same(fresh, zoo.params(1))
+    assert tree["head"]["bias"][0] == fresh["head"]["bias"][0] + 1
+
+
+def test_donating_a_load_spares_the_source_and_one_source_may_fill_two_leaves():
+    step = jax.jit(lambda tree: jax.tree.map(lambda x: x + 1, tree), donate_argnums=0)
+    zeros = jnp.zeros(64)
+    source, template = {"a": zeros, "b": zeros}, {"a": jnp.ones(64), "b": jnp.ones(64)}
+    for fill in (SAME.load, vp.transfer, lambda tree, fresh: vp.reset(tree, None, fresh)):
+        assert step(fill(template, source))["b"][0] == 1
+    assert not zeros.any()

@@ -126,3 +126,21 @@ def test_equal_values_alone_share_nothing():
     value = jnp.ones(2)
     first, second = vp.tree_map(abs, [nnx.Param(value), nnx.Param(value)])
     assert first is not second
+
+
+class TiedLinears(nnx.Module):
+    def __init__(self):
+        self.a = nnx.Param(jnp.arange(6.0).reshape(2, 3))
+        self.b = self.a
+
+
+def test_a_shared_variable_counts_once():
+    model, squares = TiedLinears(), np.arange(6.0).reshape(2, 3) ** 2
+    assert vp.size(model) == vp.size(nnx.state(model)) == vp.size(model, where="b") == 6
+    assert vp.summarize(model) == vp.summarize(nnx.state(model))
+    assert vp.l2_norm(model, squared=True) == 55
+    assert vp.group_norms(model, 1, squared=True) == {"/a": 55, "/b": 55}
+    assert vp.group_stats(model, 0, "zeros")[""]["zeros"] == 1
+    assert vp.l2_norm(model, squared=True, keep={...: 0}).tolist() == squares.sum(1).tolist()
+    assert vp.size(model, where=vp.along([0], {"a": 0}) | vp.along([0], {"b": 1})) == 4
+    assert vp.size(model, where=vp.along([0], {"a": 0}) | "b") == 6

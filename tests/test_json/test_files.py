@@ -268,3 +268,19 @@ def test_a_compressed_or_wide_file_is_told_its_cause_once(tmp_path, read):
         file.write_bytes(data)
         with pytest.raises(vp.FormatError, match=f"^[^,]*log: this is .*{cause}.$"):
             read(file)
+
+
+def test_writers_make_folders(tmp_path):
+    vp.write_json(tmp_path / "new/folder/m.json", 1)
+    vp.append_jsonl(f"file://{tmp_path}/other/folder/log", {"a": 1})
+    assert vp.read_json(tmp_path / "new/folder/m.json") == 1
+    assert vp.read_jsonl(tmp_path / "other/folder/log") == [{"a": 1}]
+
+
+def test_an_append_survives_a_lock_that_is_not_supported(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(524, "Unknown error 524")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    vp.append_jsonl(tmp_path / "log", {"a": 1})
+    assert vp.read_jsonl(tmp_path / "log") == [{"a": 1}]

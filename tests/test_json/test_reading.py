@@ -340,3 +340,40 @@ def test_data_with_no_place_is_told_how_to_keep_it(place):
     assert vp.from_json(text, {"hist": ...}) == {"hist": [0.5, 0.4]}
     with pytest.raises(vp.MismatchError, match=r"put \.\.\. in place"):
         vp.from_json(text, None)
+
+
+@pytest.mark.parametrize("value", [jnp.bfloat16(4096), np.float16(65504), jnp.float32(123456792)])
+def test_a_whole_number_reads_back_without_a_template(tmp_path, value):
+    vp.append_jsonl(tmp_path / "log", {"tokens": value})
+    assert vp.read_jsonl(tmp_path / "log") == [{"tokens": float(value)}]
+
+
+@pytest.mark.parametrize("text", ["{}", "[0.3, {}]"])
+@pytest.mark.parametrize(("n", "dtype"), [(257, "bfloat16"), (2**24 + 1, "float32")])
+def test_an_integer_rounds_only_with_cast(text, n, dtype):
+    like = jnp.zeros(np.shape(json.loads(text.format(0))), dtype)
+    with pytest.raises(vp.MismatchError, match=f"integer {n} would become {n - 1}.*cast=True"):
+        vp.from_json(text.format(n), like)
+    assert float(vp.from_json(text.format(n), like, cast=True).max()) == n - 1
+    for exact in (n - 1, float(n)):
+        assert float(vp.from_json(text.format(exact), like).max()) == n - 1
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda like, source, **options: vp.from_json(vp.to_json(source), like, **options),
+        vp.transfer,
+        vp.Conversion([("n", "/n")]).load,
+    ],
+)
+def test_an_array_of_integers_rounds_only_with_cast(load):
+    like, source = {"n": jnp.zeros(1, "bfloat16")}, {"n": np.array([257])}
+    with pytest.raises(vp.MismatchError, match="cast=True"):
+        load(like, source)
+    assert load(like, source, cast=True)["n"].tolist() == [256]
+
+
+def test_an_integer_that_a_python_float_cannot_hold_is_an_error():
+    with pytest.raises(vp.MismatchError, match="the integer 9007199254740993"):
+        vp.from_json(str(2**53 + 1), 0.0)

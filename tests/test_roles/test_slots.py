@@ -246,3 +246,9 @@ def test_with_slots_needs_an_optimizer_that_is_known_or_named():
         vp.size(tree, where=vp.with_slots("weights"))
     assert vp.size(tree, where=vp.with_slots("weights", optimizers={"/momentum": "/weights"})) == 6
     assert vp.size((P, optax.sgd(0.1).init(P)), where=vp.with_slots("w")) == 3
+
+
+def test_with_slots_on_the_right_still_asks_about_the_parameters():
+    state = zoo.train_state()
+    slots = vp.Selector("opt_state") & vp.with_slots(lambda path, _: path == "/params/head/bias")
+    assert vp.size(state, where=slots) == 10

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 import zoo
 from flax import nnx
+from hypothesis import given
+from hypothesis import strategies as st
 
 import varpath as vp
 from varpath import Selector, exact, optional
@@ -249,3 +251,52 @@ def test_looking_up_keys_finds_what_the_regex_does(pattern):
     paths = [path for path, _ in vp.flatten_with_paths(tree)]
     expected = [path for path in paths if re.search(f"/(?:{pattern})(/|$)", path)]
     assert [path for path, _ in vp.flatten_with_paths(tree, pattern)] == expected
+
+
+def test_a_predicate_sees_only_the_undecided_leaves():
+    mlp = eqx.nn.MLP(3, 2, 4, 1, key=jax.random.key(0))
+
+    def is_matrix(path, leaf):
+        return leaf.ndim > 1
+
+    assert vp.size(mlp, where=vp.floating & is_matrix) == 20
+    assert vp.size(mlp, where=~vp.floating | is_matrix) == 20
+    assert vp.size(mlp, where=[~vp.floating, is_matrix]) == 20
+    assert vp.size(mlp, where=vp.floating & (vp.Selector("0/bias") | ~vp.Selector(is_matrix))) == 6
+
+
+KEYS = ["body", "head", "q_proj", "o_proj", "value_proj", "LayerNorm_0", "Dense_1", "wo", "decoder"]
+
+
+MODEL = {key: {"bias": 1.0, "kernel": 1.0} for key in KEYS}
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "body|haed",
+        "bias|scale",
+        "(q|k|v)_proj",
+        "body|Dense_2",
+        "body|wq|wk",
+        "body|encoder",
+        "head|heads",
+        "[|b]ody",
+    ],
+)
+def test_an_alternative_of_a_regex_may_be_absent(pattern):
+    assert vp.size(MODEL, where=pattern) > 0
+
+
+PIECES = ["a", "b", "a-b", r"a\.b", "a.b", ".*", "a?", "?", "", "^a", "b$", "~0", "(a|c)"]
+
+
+@given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=3).map("/".join))
+def test_looking_keys_up_selects_what_searching_does(pattern):
+    keys = ["a", "b", "ab", "a.b", "a-b", "a/b", "~", "axb"]
+    tree = {key: dict.fromkeys(keys, 1) for key in keys}
+    for i in range(20):  # After a few patterns, the next ones are looked up.
+        vp.mask(tree, vp.optional(f"x{i}"))
+    if not pattern.startswith("?"):
+        searched = vp.mask(tree, vp.optional(re.compile(pattern, re.MULTILINE)))
+        assert vp.mask(tree, vp.optional(pattern)) == searched

@@ -75,3 +75,44 @@ def test_stack_refuses(tree, message):
 def test_other_refusals(call, message):
     with pytest.raises(vp.VarpathError, match=message):
         call()
+
+
+A, B = np.float32([1, 2]), np.float32([3, 4])
+
+
+@pytest.mark.parametrize(
+    ("unrolled", "layers", "name", "stacked", "each"),
+    [
+        (
+            {"mlp/~/linear_0": {"w": A}, "mlp/~/linear_1": {"w": B}},
+            r"linear_(\d+)",
+            "linear",
+            {"mlp/~/linear": {"w": np.stack([A, B])}},
+            "linear_{}",
+        ),
+        (
+            {"block_0/w": A, "block_1/w": B, "head/w": A},
+            r"block_(\d+)",
+            "blocks",
+            {"blocks/w": np.stack([A, B]), "head/w": A},
+            "block_{}",
+        ),
+        (
+            {"p": {"h/0/w": A, "h/1/w": B}},
+            r"h/(\d+)",
+            "all",
+            {"p": {"all/w": np.stack([A, B])}},
+            "h/{}",
+        ),
+    ],
+)
+def test_keys_with_slashes_stack_and_unstack(unrolled, layers, name, stacked, each):
+    zoo.assert_same(vp.stack(unrolled, layers, name), stacked)
+    zoo.assert_same(vp.unstack(stacked, name, each), unrolled)
+
+
+def test_keys_with_slashes_form_groups_and_can_clash():
+    flat = {"block_0/b": 3.0, "block_0/w": 4.0, "block_1/w": 1.0}
+    assert vp.group_norms(flat, r"block_\d") == {"/block_0": 5, "/block_1": 1}
+    with pytest.raises(vp.MismatchError, match="would hold two things"):
+        vp.unstack({"blocks/w": A, "block_0/w": A}, "blocks", "block_{}")

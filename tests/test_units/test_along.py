@@ -200,3 +200,43 @@ def test_it_hashes_by_value_and_prints_as_typed():
     assert repr(build([1])) == "along([1], {'a': 0, 'b': (1, Axis(axis=2, outer=1, inner=4))})"
     assert repr(vp.along(range(99), NUMBERED)) == f"along(<int64 (99,)>, {NUMBERED!r})"
     assert vp.size(TREE, where=vp.along([0], {vp.optional("z"): 0})) == 0
+
+
+@pytest.mark.parametrize(
+    "measure",
+    [
+        lambda t, w: vp.l2_norm(t, where=w, batch_dims=1),
+        lambda t, w: vp.l2_norm(t, where=~~w, keep={...: 0}),
+        lambda t, w: vp.group_norms(t, {"g": w}, batch_dims=1),
+        lambda t, w: vp.group_stats(t, {"g": w}, ["norm", "max"], keep={...: 0}),
+        lambda t, w: vp.group_cosines(t, t, {"g": w}, keep={...: 0}),
+    ],
+)
+@pytest.mark.parametrize("mask", [[False, False], [True, False]])
+def test_a_measure_has_one_shape_for_every_mask(measure, mask):
+    tree = {"b_0": jnp.ones((5, 2)), "b_1": jnp.ones((5, 3))}
+    call = lambda mask: measure(tree, vp.along(mask, r"b_(\d+)"))  # noqa: E731
+    vp.assert_close(call(np.array(mask)), jax.jit(call)(np.array(mask)))
+    assert {x.shape for x in jax.tree.leaves(call(mask))} == {(5,)}
+
+
+def test_a_traced_mask_does_not_narrow_a_numpy_leaf():
+    def clear(leaf, mask):
+        return vp.tree_map(np.zeros_like, {"n": leaf}, where=vp.along(mask, {"n": 0}))["n"]
+
+    big, mask = np.array([2**40, 2]), np.array([False, True])
+    with pytest.raises(vp.MismatchError, match="/n: JAX would narrow int64.*outside jit"):
+        jax.jit(lambda mask: clear(big, mask))(mask)
+    assert clear(big, mask).tolist() == [2**40, 0]
+    assert jax.jit(lambda mask: clear(np.array([7, 2]), mask))(mask).tolist() == [7, 0]
+
+
+@pytest.mark.parametrize("use", [vp.take, lambda t, i, axes: vp.mask(t, vp.along(i, axes))])
+def test_masks_that_are_not_one_bool_for_each_unit(use):
+    tree, mask = {"w": jnp.ones(4)}, jnp.arange(4) > 1
+    with pytest.raises(vp.MismatchError, match="has 4 units, but the mask has 0"):
+        use(tree, np.zeros(0, bool), {"w": 0})
+    with pytest.raises(vp.VarpathError, match="Pass the mask itself"):
+        use(tree, jnp.where(mask), {"w": 0})
+    assert use(tree, mask, {"w": 0})["w"].sum() == 2
+    assert use(tree, [], {"w": 0})["w"].sum() == 0
