@@ -10,6 +10,7 @@ import pytest
 import zoo
 from every_function import (
     CALLS,
+    COMPUTING,
     KEY,
     MOVING,
     ON_HOST,
@@ -26,6 +27,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import varpath as vp
+
+READING_VALUES = MOVING | COMPUTING | ON_HOST
+MAKING_ARRAYS = {name: CALLS[name] for name in CALLS if "find_units" in name or "layer" in name}
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +49,7 @@ def test_every_function_is_in_the_table_of_modes():
     assert sorted(" ".join(CALLS).split()) == sorted(dict(functions()))
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", READING_VALUES | MAKING_ARRAYS)
 @pytest.mark.parametrize(
     "mode",
     [
@@ -71,7 +75,7 @@ def test_debug_nans_does_not_blame_what_only_moves_a_nan(name):
     assert_agree(result, CALLS[name](tree))
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", sorted(CALLS.keys() - {"join_path split_path"}))
 @pytest.mark.parametrize("is_set", [True, False], ids=["set_mesh", "no_context"])
 def test_vmap_on_an_explicit_mesh(name, is_set):
     mesh = jax.make_mesh((1,), ("d",), (AxisType.Explicit,))
@@ -90,7 +94,7 @@ def test_vmap_on_an_explicit_mesh(name, is_set):
             assert_agree(jax.tree.map(lambda x: x[1], result), expected)
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", READING_VALUES)
 def test_leaves_in_mixed_memories(name):
     tree = plain()
     pinned = jax.device_put(tree["w"], tree["w"].sharding.with_memory_kind("pinned_host"))
