@@ -2,7 +2,17 @@
 PYTHON ?= python3
 VENVS := .venv/$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 
-.PHONY: demo test test-floors lint examples test-pretrained bench docs clean
+# Compiling every module of every package would take longer than the rest of an install.
+PIP := -m pip install --quiet --disable-pip-version-check --no-compile
+# The tests whose outcome depends on the version of JAX, Flax, NumPy, orjson or Python.
+BY_VERSION := tests/test_core tests/test_select tests/test_stored_data*.py tests/test_var_util.py \
+	tests/test_trace/test_primitives.py tests/test_trace/test_draws.py tests/test_trace/test_state.py \
+	tests/test_trace/test_units.py tests/test_measure/test_range.py tests/test_roles/test_weights.py \
+	tests/test_json/test_reading.py tests/test_json/test_writing.py tests/test_convert/test_transfer.py \
+	tests/test_units/test_take.py tests/test_vector/test_kernels.py
+OPTIMISED := JAX_DISABLE_MOST_OPTIMIZATIONS=0
+
+.PHONY: demo test test-floors test-newest lint examples test-pretrained bench docs clean
 
 demo: $(VENVS)/examples/ready
 	$(<D)/bin/python examples/quickstart.py
@@ -11,7 +21,10 @@ test: $(VENVS)/dev/ready
 	$(<D)/bin/python -m pytest -q -n 2 --cov
 
 test-floors: $(VENVS)/floors/pinned
-	$(<D)/bin/python -m pytest -q -n 2
+	$(OPTIMISED) $(<D)/bin/python -m pytest -q -n 2 $(BY_VERSION)
+
+test-newest: $(VENVS)/test/ready
+	$(OPTIMISED) $(<D)/bin/python -m pytest -q -n 2 $(BY_VERSION)
 
 lint: $(VENVS)/dev/ready
 	$(<D)/bin/ruff check .
@@ -31,7 +44,7 @@ test-pretrained: $(VENVS)/dev+pretrained/ready
 bench: $(VENVS)/bench/ready
 	$(<D)/bin/python -m benchmarks
 
-docs: $(VENVS)/docs/ready
+docs: $(VENVS)/dev/ready
 	$(<D)/bin/mkdocs build --strict
 
 clean:
@@ -40,10 +53,10 @@ clean:
 # An environment is named after the extras in it.
 $(VENVS)/%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -e ".[$$(echo $* | tr + ,)]"
+	$(@D)/bin/python $(PIP) -e ".[$$(echo $* | tr + ,)]"
 	touch $@
 
 $(VENVS)/floors/pinned: pyproject.toml tests/floors.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -r tests/floors.txt -e ".[dev]"
+	$(@D)/bin/python $(PIP) -r tests/floors.txt -e ".[test]"
 	touch $@

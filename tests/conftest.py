@@ -1,8 +1,14 @@
+import importlib.metadata
 import os
 
 # Before JAX starts. Simulated devices are set up in subprocesses, by the tests that need them.
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Nearly every program here runs once, on a few numbers, so optimising it would take most of the
+# time. `make test-floors` and `make test-newest` turn this off.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # XLA aborts on a flag that it lacks.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 import hypothesis
 import jax

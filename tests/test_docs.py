@@ -78,18 +78,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_guides_run_on_four_devices():
-    pages = " or ".join(
-        ["recipes", "resets", "units", "inside", "measuring", "logging", "sharding"]
-    )
-    flags = "--xla_force_host_platform_device_count=4"
-    arguments = [
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        f"{__file__}::test_page",
-        "-k",
-        pages,
-    ]
-    assert "7 passed" in zoo.python(*arguments, cwd=zoo.ROOT, XLA_FLAGS=flags, JAX_PLATFORMS="cpu")
+    pages = "recipes or resets or units or inside or measuring or logging or sharding"
+    arguments = ["-m", "pytest", "-q", f"{__file__}::test_page", "-k", pages]
+    devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    assert "7 passed" in zoo.python(*arguments, cwd=zoo.ROOT, **devices)
