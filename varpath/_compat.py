@@ -9,6 +9,7 @@ import varpath
 from varpath._select import selectors
 from varpath._units import unit_table
 from varpath._vector import view
+from varpath._core import errors
 
 _OLD_MODULES = (
     "diff files flat index layout norms paths restructure selectors spelling summary take tree_ops"
@@ -30,6 +31,7 @@ def install() -> None:
     for folder, names in _MOVED.items():
         vars(sys.modules[f"varpath._{folder}"]).update({n: getattr(varpath, n) for n in names})
     sys.modules["varpath._bobbin"] = varpath.var_util
+    sys.modules["varpath._convert.checks"] = errors  # For the error of a rule that wins nothing.
     sys.modules["varpath._select.unit_table"] = unit_table  # For the error of `table[name]`.
 
 
