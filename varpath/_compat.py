@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import varpath
+from varpath._core import errors
 from varpath._select import selectors
 from varpath._units import unit_table
 from varpath._vector import view
-from varpath._core import errors
 
 _OLD_MODULES = (
     "diff files flat index layout norms paths restructure selectors spelling summary take tree_ops"

@@ -75,7 +75,8 @@ def test_weights_that_are_gathered_by_expert():
     assert hidden.outgoing.paths == ("/experts/down",)
 
 
-# By network, the sizes of the sets whose units also meet in a norm, a softmax or an attention score.
+# By network, the sizes of the sets whose units also meet in a norm, a softmax or an attention
+# score.
 NOT_ONLY_WEIGHTS = {
     "equinox_convolutions": [3],
     "group_norm": [3],

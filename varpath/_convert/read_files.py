@@ -158,7 +158,8 @@ def _main_file(folder: pathlib.Path) -> pathlib.Path:
     if not candidates:
         raise FormatError(f"{folder} has no .safetensors file, and no index of some.")
     raise FormatError(
-        f"{folder} has {first_few([file.name for file in candidates])}. Name one checkpoint's file or "
+        f"{folder} has {first_few([file.name for file in candidates])}. Name one checkpoint's "
+        "file or "
         "index; shards need their .safetensors.index.json."
     )
 

@@ -193,8 +193,8 @@ class Link(NamedTuple):
 class ParsedRule:
     """A rule's names, axes and pieces.
 
-    In `("h.{layer}.{kind}.w", "/{kind}/{head}")`, `layer` is *stacked*: several tensors fill one leaf.
-    `head` is *split*: one tensor fills several leaves. `kind` is *carried* from name to path.
+    In `("h.{layer}.{kind}.w", "/{kind}/{head}")`, `layer` is *stacked*: several tensors fill one
+    leaf. `head` is *split*: one tensor fills several leaves. `kind` is *carried* from name to path.
     """
 
     def __init__(

@@ -82,7 +82,7 @@ class Rules:
         return [(match.rule, match.values) for match in self._sources.winners(name)]
 
     def likely_paths(self, name: str) -> list[str]:
-        """Guess the paths that a tensor leads to, for a hint. Placeholders are taken as they are."""
+        """Guess the paths that a tensor leads to, for a hint. Values are not respelled."""
         paths = []
         for rule, values in self.values_in(name):
             paths += [

@@ -39,7 +39,8 @@ LOAD_THEN_RESET = "Load whole leaves, then take the part with reset(template, wh
 _TITLE = "the source does not match the template"
 _ADVICE: Advice = OPTION_ADVICE | {
     FaultKind.MISSING: f"To map other names, pass rename=... {OPTION_ADVICE[FaultKind.MISSING]}",
-    FaultKind.SHAPE: "To transpose or reshape, pass transform={where: function}. To copy the overlap of "
+    FaultKind.SHAPE: "To transpose or reshape, pass transform={where: function}. To copy the "
+    "overlap of "
     "a longer or shorter leaf, pass resize=where.",
 }
 

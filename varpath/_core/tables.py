@@ -68,10 +68,11 @@ class Table:
                 pieces += [_line("row", line) for _, line in inside]
                 continue
             is_open = len(self.rows) <= OPEN_UP_TO or len(inside) == len(self.rows)
+            title = html.escape(printable(subtree))
             tag = '<details open="open">' if is_open else "<details>"
             pieces.append(
                 f"{tag}"
-                f'<summary style="padding-left:{2 * (depth - 1)}ch">{html.escape(printable(subtree))} '
+                f'<summary style="padding-left:{2 * (depth - 1)}ch">{title} '
                 f'<span class="count">({len(inside):,} rows)</span></summary>'
                 f"{self._folds(inside, depth + 1)}</details>"
             )

@@ -26,8 +26,9 @@ def check_start(head: bytes) -> None:
         with contextlib.suppress(FormatError):
             parse(text)
             return
-        # A crash can leave half a record before the first whole one. A column's name such as `t`, or
-        # the bracket that opens a document, is the start of a value too, but then has a line to itself.
+        # A crash can leave half a record before the first whole one. A column's name such as `t`,
+        # or the bracket that opens a document, is the start of a value too, but then has a line to
+        # itself.
         has_own_line = line.endswith((b"\n", b"\r")) and (text.isalpha() or text == b"[")
         if has_own_line or not is_cut_short(text):
             raise _not_a_log()

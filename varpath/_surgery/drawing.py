@@ -38,7 +38,8 @@ from varpath._surgery.kernels import LayoutCheck
 Initializer = Callable[..., Array]
 
 _ADVICE: Advice = {
-    FaultKind.VALUE: "Pass an initializer, such as normal(0.02), and select only the leaves that suit it.",
+    FaultKind.VALUE: "Pass an initializer, such as normal(0.02), and select only the leaves that "
+    "suit it.",
     FaultKind.SHAPE: "If the initializer is right for these shapes as they are, pass batch_dims=0.",
 }
 

@@ -10,7 +10,8 @@ be reconciled, their atoms are fixed, which means that they keep their order.
 
 Take a fused kernel whose 24 columns are one atom. Splitting them into a query, a key and a value
 makes the atom the sum `q + k + v`, of three new atoms of 8. Reshaping `q` into 2 heads makes it
-the product `heads × dim`, and likewise `k`. The scores then join the two `heads`, and the two `dim`.
+the product `heads × dim`, and likewise `k`. The scores then join the two `heads`, and the two
+`dim`.
 """
 
 import bisect
@@ -229,8 +230,9 @@ class Algebra:
     def factor(self, dim: Dim, count: int) -> Sequence[Dim]:
         """Return the outer and the inner dimension of a reshape into `count` rows.
 
-        `6 × 4` in 2 rows makes its first factor `2 × 3`, and gives `2` and `3 × 4`. The sum `8 + 12`
-        in 5 rows makes its terms `2 × 4` and `3 × 4`, joins the two 4s, and gives `2 + 3` and `4`.
+        `6 × 4` in 2 rows makes its first factor `2 × 3`, and gives `2` and `3 × 4`. The sum `8 +
+        12` in 5 rows makes its terms `2 × 4` and `3 × 4`, joins the two 4s, and gives `2 + 3` and
+        `4`.
         """
         dim = dim.root()
         width = dim.size // count

@@ -28,7 +28,8 @@ from varpath._units.unit_table import UnitTable
 from varpath._units.units import Units, part_in_tree, spans_in_tree
 
 AXIS_ADVICE: Advice = {
-    FaultKind.VALUE: "Name each axis that counts these units, and no other. Where a unit spans several "
+    FaultKind.VALUE: "Name each axis that counts these units, and no other. Where a unit spans "
+    "several "
     "positions, use Axis(axis, outer=..., inner=...). Where the units are only part of an axis, "
     "use Axis(axis, start=..., stop=...)."
 }

@@ -175,8 +175,10 @@ class FlatView(metaclass=PublicClass):
                 detail = f"is {describe(leaves[path])}, but the template had no floats there"
                 faults.append(Fault(FaultKind.DTYPE, path, detail))
         advice_for: Advice = {
-            FaultKind.EXTRA: "To flatten part of a tree, build the view from all of it, with where=...",
-            FaultKind.DTYPE: "Give the template a float there, or leave it out with where=floating.",
+            FaultKind.EXTRA: "To flatten part of a tree, build the view from all of it, with "
+            "where=...",
+            FaultKind.DTYPE: "Give the template a float there, or leave it out with "
+            "where=floating.",
         }
         refuse("the tree does not match the view", faults, advice_for)
         return join([leaves[path] for path in expected], self._layout)
