@@ -471,3 +471,12 @@ def test_two_sets_of_the_same_size_are_told_apart():
     with pytest.raises(vp.MismatchError, match=r"(?s)#0.*3 for each unit.*#1.*/k:0") as caught:
         table.find("q", 0)
     assert "size=" not in str(caught.value)
+
+
+def test_the_rank_of_the_indices_gives_batch_dims():
+    table, _, params, _ = found("ensemble")
+    (hidden,), keep = table.values(), np.array([[0, 1], [2, 3], [5, 4]])
+    zoo.assert_same(vp.take(params, keep, hidden), vp.take(params, keep, hidden, batch_dims=1))
+    assert vp.along(keep, hidden) == vp.along(keep, hidden, batch_dims=1)
+    with pytest.raises(vp.VarpathError, match="batch_dims=1"):
+        vp.take(params, keep, {"bias": 1})

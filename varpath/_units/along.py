@@ -47,7 +47,8 @@ def along(
             axes has both its rows and its columns selected. For layers that are not stacked, a
             regex with one group of digits, such as `r"block_(\d+)"`.
         batch_dims: How many leading axes of the named leaves count layers or members. `indices`
-            then has those axes too, and gives each its own units.
+            then has those axes too, and gives each its own units. With a set or a table you can
+            leave it out, since the rank of the indices gives it.
 
     Raises:
         VarpathError: If ints are traced, or an argument is of the wrong kind.
@@ -68,7 +69,7 @@ def along(
             [_along_set(Indices(choice, None, units.name), units) for choice, units in pairs]
         )
     if isinstance(axes, Units):
-        return _along_set(Indices(indices, batch_dims, axes.name), axes)
+        return _along_set(Indices(indices, batch_dims or None, axes.name), axes)
     chosen = Indices(indices, batch_dims, repr(axes))
     if isinstance(axes, str | re.Pattern):
         if batch_dims:

@@ -61,6 +61,7 @@ def take(
         optimizers: As in `with_slots`.
         batch_dims: How many leading axes of the named leaves count layers or members. `indices`
             then has those axes too, and gives each its own units. Each must keep equally many.
+            With a set or a table you can leave it out, since the rank of the indices gives it.
 
     Raises:
         NoMatchError: If part of a selector matches nothing.
@@ -86,9 +87,12 @@ def take(
         pairs = chosen_sets(indices, axes, batch_dims)
         choices = [_choose(indexed, states, choice, units, None) for choice, units in pairs]
         sets = [units for _, units in pairs]
+    elif isinstance(axes, Units):
+        choices = [_choose(indexed, states, indices, axes, batch_dims or None)]
+        sets = [axes]
     else:
         choices = [_choose(indexed, states, indices, axes, batch_dims)]
-        sets = [axes] if isinstance(axes, Units) else []
+        sets = []
     cuts = _cuts_by_leaf(choices)
     refuse_mirrors(indexed, sets, cuts.keys() | states.root_of.keys())
     refuse(_TITLE, _check_shards(indexed, cuts))
