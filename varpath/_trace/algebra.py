@@ -36,11 +36,12 @@ class Form(enum.IntEnum):
 class Dim:
     """A symbolic dimension. Only the root of those that are joined has the current structure."""
 
-    __slots__ = ("form", "parent", "parts", "reason", "size")
+    __slots__ = ("form", "parent", "parts", "reason", "site", "size")
 
     def __init__(self, size: int, reason: Reason | None = None) -> None:
         self.size = int(size)  # Some parameters of primitives are NumPy integers.
         self.reason = reason  # Why it is fixed. All its parts are then fixed too.
+        self.site: Site | None = None  # Where an atom was given parts.
         self.form = Form.ATOM
         self.parts: Sequence[Dim] = ()
         self.parent: Dim | None = None
@@ -264,6 +265,7 @@ class Algebra:
         return concatenation([outer for outer, _ in factors]), factors[0][1]
 
     def _refine(self, atom: Dim, form: Form, sizes: Sequence[int]) -> Sequence[Dim]:
+        atom.site = self.site
         atom.form, atom.parts = form, [self.atom(size, atom.reason) for size in sizes]
         return atom.parts
 

@@ -44,7 +44,7 @@ class Interpreter:
             return values[atom]
 
         caller = self.joiner.site
-        equations, last_use = _relevant(jaxpr)
+        equations, last_use = relevant_equations(jaxpr)
         for equation in equations:
             self.joiner.site = Site(equation, caller)
             results = self._apply(equation, list(map(read, equation.invars)))
@@ -77,8 +77,8 @@ class Interpreter:
             for operand in operands:
                 if operand.is_draw:
                     self.joiner.fix_all(operand.dims, RANDOM_FEATURES)
-        op = Operation(self.joiner, equation, [operand.dims for operand in operands])
-        result_dims = known.rule(op)
+        op = Operation(self.joiner, equation, [operand.dims for operand in operands], {})
+        result_dims = self._call_rule(known, op)
         views: Sequence[View | None] = op.for_each_result(None)
         if any(operand.view for operand in operands):
             views = known.views(self.uses, op, operands)
@@ -98,6 +98,9 @@ class Interpreter:
         elif known.category is not Category.STATE:
             self.keys.follow(equation, operands, results)
         return results
+
+    def _call_rule(self, known: Primitive, op: Operation) -> list[Dims]:
+        return known.rule(op)
 
     def _without_rule(self, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
         for operand in operands:
@@ -128,7 +131,7 @@ def _are_only_draws(operands: Sequence[Value]) -> bool:
     return all(operand.is_draw or not any(operand.dims) for operand in operands)
 
 
-def _relevant(jaxpr: Any) -> tuple[list[JaxprEqn], dict[int, JaxprEqn | None]]:
+def relevant_equations(jaxpr: Any) -> tuple[list[JaxprEqn], dict[int, JaxprEqn | None]]:
     """Return the equations that matter, and the last that reads each variable, by its id.
 
     Slices and reshapes whose elements nothing reads are left out, since they would only cut up an

@@ -1,7 +1,8 @@
 """What a primitive's rule works with: joining the dimensions that it treats alike."""
 
+import contextlib
 import enum
-from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from jax.extend.core import JaxprEqn
@@ -36,6 +37,15 @@ class Joiner(Algebra):
     def note(self, dims: Dims) -> None:
         """Note the dimensions of an array, or of the loops that one operation runs."""
         self.spaces.add(dims + self.loops)
+
+    @contextlib.contextmanager
+    def without_notes(self) -> Iterator[None]:
+        """Forget what is noted meanwhile."""
+        spaces, self.spaces = self.spaces, set()
+        try:
+            yield
+        finally:
+            self.spaces = spaces
 
     def fresh(self, shape: Shape, reason: Reason | None = None) -> Dims:
         """Make new dimensions for an array."""
@@ -103,6 +113,7 @@ class Operation(NamedTuple):
     joiner: Joiner
     equation: JaxprEqn
     inputs: list[Dims]
+    pieces: dict[int, Dims]  # By axis, what the rule has cut it into, for the primitive's `Resize`.
 
     @property
     def params(self) -> Mapping[str, Any]:

@@ -10,14 +10,18 @@ from typing import Any, NamedTuple, TypeAlias
 
 from jax.extend.core import JaxprEqn
 
+from varpath._core.types import Array
 from varpath._trace.operation import Operation
 from varpath._trace.values import Dims, Value
-from varpath._trace.views import ViewRule, any_function
+from varpath._trace.views import SummedAxes, ViewRule, any_function
+from varpath._trace.widths import Resize, same_parameters
 
 # Joins and fixes the dimensions of the operands, and returns those of the results.
 DimsRule: TypeAlias = Callable[[Operation], list[Dims]]
 # Takes the interpreter, the equation and the operands, and follows the jaxprs that it holds.
 Enter: TypeAlias = Callable[[Any, JaxprEqn, list[Value]], list[Value]]
+# Takes the evaluator, the recorded step and the arrays, and computes the results at new widths.
+Evaluate: TypeAlias = Callable[[Any, Any, list[Array]], list[Array]]
 
 # These say how exactly, or on which devices, a result is computed.
 _HARMLESS = "accuracy out_dtype out_sharding precision preferred_element_type sharding"
@@ -40,6 +44,8 @@ class Primitive(NamedTuple):
     rule: DimsRule
     views: ViewRule
     category: Category
+    resize: Resize
+    summed: SummedAxes | None  # For a product.
 
 
 class Holder(NamedTuple):
@@ -47,6 +53,8 @@ class Holder(NamedTuple):
 
     parameters: frozenset[str]
     enter: Enter
+    evaluate: Evaluate
+    has_derivative: bool  # Of its own, which holds the old shapes.
 
 
 PRIMITIVES: dict[str, Primitive | Holder] = {}
@@ -58,6 +66,8 @@ def primitive(
     *,
     views: ViewRule = any_function,
     category: Category = Category.OTHER,
+    resize: Resize = same_parameters,
+    summed: SummedAxes | None = None,
 ) -> Callable[[DimsRule], DimsRule]:
     """Register a rule for some primitives. Names are separated by spaces.
 
@@ -66,21 +76,27 @@ def primitive(
         parameters: Those that the rule is known to be right for.
         views: What becomes of operands that are weights.
         category: Whether it moves, multiplies or draws.
+        resize: How its parameters change with the widths.
+        summed: The axes that a product sums over.
     """
 
     def register(rule: DimsRule) -> DimsRule:
         for name in names.split():
-            PRIMITIVES[name] = Primitive(_with_harmless(parameters), rule, views, category)
+            PRIMITIVES[name] = Primitive(
+                _with_harmless(parameters), rule, views, category, resize, summed
+            )
         return rule
 
     return register
 
 
-def holder(name: str, parameters: str) -> Callable[[Enter], Enter]:
-    """Register how to follow the jaxprs that a primitive holds."""
+def holder(
+    name: str, parameters: str, evaluate: Evaluate, *, has_derivative: bool = False
+) -> Callable[[Enter], Enter]:
+    """Register how to follow the jaxprs that a primitive holds, and how to evaluate them."""
 
     def register(enter: Enter) -> Enter:
-        PRIMITIVES[name] = Holder(_with_harmless(parameters), enter)
+        PRIMITIVES[name] = Holder(_with_harmless(parameters), enter, evaluate, has_derivative)
         return enter
 
     return register

@@ -34,6 +34,7 @@ class Reason(NamedTuple):
 
 ORDER_MATTERS = "its order matters to {}"
 REGROUPED = "{} groups its positions in a way that does not fit their other uses"
+GROUPED = "{} splits its positions into groups"
 SINGLE_POSITIONS = "{} treats its positions one by one"
 NO_RULE = "it meets {}, for which varpath has no rule"
 COUNTED = "it meets the positions that {} counts"

@@ -1,10 +1,12 @@
 """The rule of each primitive. Importing this package registers them all."""
 
 from varpath._trace.rules import (  # noqa: F401
-    control,
+    calls,
     draws,
     elementwise,
+    high_level,
     indexing,
+    loops,
     products,
     reductions,
     references,

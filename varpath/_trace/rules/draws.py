@@ -1,13 +1,21 @@
 """The primitives that draw random numbers, or make keys."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from varpath._trace.operation import Operation, UnknownFormError
 from varpath._trace.primitives import Category, primitive
 from varpath._trace.values import Dims
+from varpath._trace.widths import Resized
 
 
-@primitive("random_bits", "bit_width num_streams shape", category=Category.DRAW)
-@primitive("random_split", "shape")
-@primitive("rng_uniform", "shape", category=Category.DRAW)
+def _resize(new: Resized) -> Mapping[str, Any]:
+    return {"shape": new.results[0][len(new.operands[0]) :]}
+
+
+@primitive("random_bits", "bit_width num_streams shape", category=Category.DRAW, resize=_resize)
+@primitive("random_split", "shape", resize=_resize)
+@primitive("rng_uniform", "shape", category=Category.DRAW, resize=_resize)
 def _draw(op: Operation) -> list[Dims]:
     """Add free axes to those of the keys. Independent draws have one distribution in any order."""
     shape = tuple(op.params["shape"])

@@ -1,6 +1,7 @@
 """The primitives that read or write at positions which are computed."""
 
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
 from varpath._core.types import Shape
 from varpath._trace.operation import Label, Labels, Operation, axes_that_differ
@@ -8,9 +9,16 @@ from varpath._trace.primitives import Category, primitive
 from varpath._trace.uses import NO_ORIGIN, Uses
 from varpath._trace.values import Dims, Value, View
 from varpath._trace.views import computed_view, same_axes, use_all
+from varpath._trace.widths import Resized, result_shape_in
 
 
-@primitive("dynamic_slice", "slice_sizes", views=same_axes, category=Category.MOVE)
+@primitive(
+    "dynamic_slice",
+    "slice_sizes",
+    views=same_axes,
+    category=Category.MOVE,
+    resize=result_shape_in("slice_sizes"),
+)
 def _dynamic_slice(op: Operation) -> list[Dims]:
     """Fix the axes that are not taken whole."""
     return [op.join_except(axes_that_differ(op.shape(), op.result_shape()), Label.FIXED)]
@@ -45,10 +53,19 @@ def _gathered_views(uses: Uses, op: Operation, operands: Sequence[Value]) -> Seq
     return [computed_view(uses, operands, tuple(origins))]
 
 
+def _resize_gather(new: Resized) -> Mapping[str, Any]:
+    sizes = list(new.op.params["slice_sizes"])
+    for axis, length in enumerate(new.op.shape()):
+        if sizes[axis] == length:
+            sizes[axis] = new.operands[0][axis]
+    return {"slice_sizes": tuple(sizes)}
+
+
 @primitive(
     "gather",
     "dimension_numbers fill_value indices_are_sorted mode slice_sizes unique_indices",
     views=_gathered_views,
+    resize=_resize_gather,
 )
 def _gather(op: Operation) -> list[Dims]:
     """Pass on the axes that are taken whole, and those of the indices. Fix the others."""

@@ -1,6 +1,6 @@
 """Products and convolutions, which sum over the units that their weights read."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from varpath._trace.algebra import Dim, product
@@ -9,6 +9,7 @@ from varpath._trace.primitives import Category, primitive
 from varpath._trace.uses import NO_ORIGIN
 from varpath._trace.values import Dims, LeafAxis, Origins, Value
 from varpath._trace.views import product_views
+from varpath._trace.widths import Resized
 
 
 def _operand_labels(ndim: int, side: int, summed: Sequence[int], batch: Sequence[int]) -> Labels:
@@ -50,6 +51,7 @@ def _origins_of_dot(op: Operation, operands: Sequence[Value]) -> Origins:
     "dot_general",
     "dimension_numbers",
     views=product_views(_summed_by_dot, _origins_of_dot),
+    summed=_summed_by_dot,
     category=Category.PRODUCT,
 )
 def _dot(op: Operation) -> list[Dims]:
@@ -66,6 +68,7 @@ def _summed_by_ragged_dot(op: Operation) -> Sequence[Sequence[int]]:
     "ragged_dot_general",
     "group_offset ragged_dot_dimension_numbers",
     views=product_views(_summed_by_ragged_dot),
+    summed=_summed_by_ragged_dot,
     category=Category.PRODUCT,
 )
 def _ragged_dot(op: Operation) -> list[Dims]:
@@ -90,11 +93,18 @@ def _summed_by_convolution(op: Operation) -> Sequence[Sequence[int]]:
     return [image_spec[1]], [kernel_spec[1]]
 
 
+def _resize_convolution(new: Resized) -> Mapping[str, Any]:
+    (channels,), (inputs,) = _summed_by_convolution(new.op)
+    return {"feature_group_count": new.operands[0][channels] // new.operands[1][inputs]}
+
+
 @primitive(
     "conv_general_dilated",
     "batch_group_count dimension_numbers feature_group_count lhs_dilation padding rhs_dilation "
     "window_strides",
     views=product_views(_summed_by_convolution),
+    summed=_summed_by_convolution,
+    resize=_resize_convolution,
     category=Category.PRODUCT,
 )
 def _convolution(op: Operation) -> list[Dims]:

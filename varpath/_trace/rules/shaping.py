@@ -1,7 +1,8 @@
 """The primitives that move elements to places that are known in advance."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from varpath._core.types import T
 from varpath._trace.algebra import Dim, concatenation, product
@@ -11,6 +12,7 @@ from varpath._trace.reasons import ORDER_MATTERS, Reason
 from varpath._trace.uses import NO_ORIGIN
 from varpath._trace.values import Dims, Origins
 from varpath._trace.views import joined, moved, same_axes
+from varpath._trace.widths import Resized, result_shape_in
 
 
 def _transposed(op: Operation, items: Sequence[T]) -> tuple[T, ...]:
@@ -45,6 +47,7 @@ def _with_new_axes(op: Operation, items: Sequence[T], filler: T) -> tuple[T, ...
     "broadcast_dimensions shape",
     views=moved(lambda op, origins: _with_new_axes(op, origins, NO_ORIGIN)),
     category=Category.MOVE,
+    resize=result_shape_in("shape"),
 )
 def _broadcast(op: Operation) -> list[Dims]:
     """Add axes, along which the result is constant."""
@@ -84,7 +87,11 @@ def _reshaped_origins(op: Operation, origins: Origins) -> Origins:
 
 
 @primitive(
-    "reshape", "dimensions new_sizes", views=moved(_reshaped_origins), category=Category.MOVE
+    "reshape",
+    "dimensions new_sizes",
+    views=moved(_reshaped_origins),
+    category=Category.MOVE,
+    resize=result_shape_in("new_sizes"),
 )
 def _reshape(op: Operation) -> list[Dims]:
     """Multiply each group of old axes, and factor the product into the new ones."""
@@ -100,7 +107,12 @@ def _reshape(op: Operation) -> list[Dims]:
     return [tuple(result)]
 
 
-@primitive("tile", "reps", category=Category.MOVE)
+def _resize_tile(new: Resized) -> Mapping[str, Any]:
+    lengths = zip(new.operands[0], new.results[0], strict=True)
+    return {"reps": tuple(after // max(before, 1) for before, after in lengths)}
+
+
+@primitive("tile", "reps", category=Category.MOVE, resize=_resize_tile)
 def _tile(op: Operation) -> list[Dims]:
     """Repeat whole axes."""
     dims = list(op.inputs[0])
@@ -149,7 +161,14 @@ def _concatenate(op: Operation) -> list[Dims]:
     return [_with_axis(others, axis, _side_by_side(op, pieces))]
 
 
-@primitive("pad", "padding_config")
+def _resize_pad(new: Resized) -> Mapping[str, Any]:
+    config = list(new.op.params["padding_config"])
+    for axis, (left, right) in new.op.pieces.items():
+        config[axis] = new.widths.length(left), new.widths.length(right), 0
+    return {"padding_config": tuple(config)}
+
+
+@primitive("pad", "padding_config", resize=_resize_pad)
 def _pad(op: Operation) -> list[Dims]:
     """Put constant spans on either side of some axes. Any other padding fixes its axis."""
     config = op.params["padding_config"]
@@ -161,12 +180,18 @@ def _pad(op: Operation) -> list[Dims]:
         if between or min(before, after) < 0:
             dim = _fixed_instead(op, dim, op.result_shape()[axis])
         else:
-            dim = _side_by_side(op, [(None, before), (dim, op.shape()[axis]), (None, after)])
+            left, right = (op.joiner.atom(size) if size else None for size in (before, after))
+            op.pieces[axis] = left, right
+            dim = _side_by_side(op, [(left, before), (dim, op.shape()[axis]), (right, after)])
         dims = _with_axis(dims, axis, dim)
     return [dims]
 
 
-@primitive("split", "axis sizes", views=same_axes, category=Category.MOVE)
+def _resize_split(new: Resized) -> Mapping[str, Any]:
+    return {"sizes": tuple(shape[new.op.params["axis"]] for shape in new.results)}
+
+
+@primitive("split", "axis sizes", views=same_axes, category=Category.MOVE, resize=_resize_split)
 def _split(op: Operation) -> list[Dims]:
     """Cut one axis into consecutive pieces."""
     axis = op.params["axis"]
@@ -175,7 +200,34 @@ def _split(op: Operation) -> list[Dims]:
     return [_with_axis(others, axis, piece) for piece in pieces]
 
 
-@primitive("slice", "limit_indices start_indices strides", views=same_axes, category=Category.MOVE)
+def _resize_slice(new: Resized) -> Mapping[str, Any]:
+    params, shape = new.op.params, new.operands[0]
+    starts, limits = list(params["start_indices"]), list(params["limit_indices"])
+    strides = list(params["strides"] or [1] * len(shape))
+    for axis, length in enumerate(shape):
+        if axis in new.op.pieces:
+            before, taken, after = map(new.widths.length, new.op.pieces[axis])
+            starts[axis], limits[axis] = before, before + taken
+            if new.op.result_shape()[axis] > 1 and strides[axis] > 1:  # The pieces are of one row.
+                limits[axis], strides[axis] = length, before + taken + after
+            else:
+                strides[axis] = 1
+        elif length != new.op.shape()[axis]:  # It is taken whole, or else none of it is.
+            starts[axis], limits[axis] = 0, new.results[0][axis]
+    return {
+        "start_indices": tuple(starts),
+        "limit_indices": tuple(limits),
+        "strides": params["strides"] and tuple(strides),
+    }
+
+
+@primitive(
+    "slice",
+    "limit_indices start_indices strides",
+    views=same_axes,
+    category=Category.MOVE,
+    resize=_resize_slice,
+)
 def _slice(op: Operation) -> list[Dims]:
     """Take a piece of some axes."""
     sliced = axes_that_differ(op.shape(), op.result_shape())
@@ -191,12 +243,13 @@ def _slice_of(op: Operation, dim: Dim, axis: int) -> Dim | None:
     start, count = op.params["start_indices"][axis], op.result_shape()[axis]
     stride = op.params["strides"][axis] if op.params["strides"] else 1
     if stride == 1 or count == 1:
-        return _pieces(op, dim, [start, count, dim.size - start - count])[1]
+        op.pieces[axis] = tuple(_pieces(op, dim, [start, count, dim.size - start - count]))
+        return op.pieces[axis][1]
     if count * stride != dim.size:
         return _fixed_instead(op, dim, count)
     # Every n-th position is one column of a reshape into rows of n.
     rows, columns = op.joiner.factor(dim, count)
-    _pieces(op, columns, [start, 1, stride - start - 1])
+    op.pieces[axis] = tuple(_pieces(op, columns, [start, 1, stride - start - 1]))
     return rows
 
 

@@ -1,0 +1,130 @@
+"""The primitives that call a jaxpr once: jitted functions, custom rules and branches."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn
+from jax.sharding import NamedSharding
+
+from varpath._core.shardings import put
+from varpath._core.types import Array
+from varpath._trace.derivatives import with_custom_jvp, with_custom_vjp
+from varpath._trace.evaluator import Evaluator, Seen, bind
+from varpath._trace.interpreter import AnyJaxpr, Interpreter
+from varpath._trace.primitives import holder
+from varpath._trace.recording import Body, Step
+from varpath._trace.values import Value
+
+
+def inline(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Array]:
+    """Evaluate a call's body in its place."""
+    return evaluator.run(step.bodies[0], arrays)
+
+
+@holder("eval_jaxpr", "call_jaxpr", inline)
+@holder(
+    "custom_jvp_call",
+    "call_jaxpr jvp_jaxpr_fun num_consts symbolic_zeros",
+    with_custom_jvp,
+    has_derivative=True,
+)
+@holder(
+    "custom_vjp_call",
+    "bwd call_jaxpr fwd_jaxpr_thunk num_consts out_trees symbolic_zeros",
+    with_custom_vjp,
+    has_derivative=True,
+)
+def _call_jaxpr(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
+    return interpreter.run(equation.params["call_jaxpr"], operands)
+
+
+@holder("custom_vmap_call", "call in_tree out_tree rule", inline)
+def _custom_vmap(
+    interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]
+) -> list[Value]:
+    return interpreter.run(equation.params["call"], operands)
+
+
+def _evaluate_jit(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Array]:
+    params = step.equation.params
+    results = inline(evaluator, step, list(map(_constrained, arrays, params["in_shardings"])))
+    return list(map(_constrained, results, params["out_shardings"]))
+
+
+def _constrained(array: Array, sharding: object) -> Array:
+    return put(array, sharding) if isinstance(sharding, NamedSharding) else array
+
+
+@holder(
+    "jit",
+    "compiler_options_kvs ctx_mesh donated_invars in_layouts in_shardings inline jaxpr "
+    "keep_unused name out_layouts out_shardings",
+    _evaluate_jit,
+)
+def _call(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
+    return interpreter.run(equation.params["jaxpr"], operands)
+
+
+def checkpointed(
+    evaluator: Evaluator, body: Body, params: Mapping[str, Any], arrays: list[Array]
+) -> list[Array]:
+    """Evaluate a body under `jax.checkpoint`."""
+
+    def call(*arrays: Array) -> tuple[list[Array], list[Array]]:
+        results, seen = evaluator.run_apart(body, arrays)
+        return results, [each.array for each in seen]
+
+    prevent_cse = bool(np.any(params["prevent_cse"]))
+    if params.get("differentiated") and prevent_cse:
+        # This is the recomputation, which XLA would otherwise merge with the forward pass.
+        arrays = jax.lax.optimization_barrier(arrays)
+    results, watched = jax.checkpoint(call, prevent_cse=prevent_cse, policy=params["policy"])(
+        *arrays
+    )
+    evaluator.seen += map(Seen, evaluator.watches_in(body), watched)
+    return list(results)
+
+
+def _evaluate_checkpoint(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Array]:
+    return checkpointed(evaluator, step.bodies[0], step.equation.params, arrays)
+
+
+@holder("remat2", "differentiated jaxpr policy prevent_cse", _evaluate_checkpoint)
+def _checkpoint(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
+    keys = interpreter.keys
+    was_recomputing = keys.is_recomputing
+    keys.is_recomputing = was_recomputing or equation.params["differentiated"]
+    results = _call(interpreter, equation, operands)
+    keys.is_recomputing = was_recomputing
+    return results
+
+
+def retraced(
+    evaluator: Evaluator, body: Body, arrays: Sequence[Array], results: Sequence[Value]
+) -> AnyJaxpr:
+    """Return a body's jaxpr at the new widths, with its results fitted to some values."""
+    return jax.make_jaxpr(lambda *xs: list(map(evaluator.fit, evaluator.run(body, xs), results)))(
+        *arrays
+    )
+
+
+def _evaluate_cond(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Array]:
+    branches = [retraced(evaluator, body, arrays[1:], step.results) for body in step.bodies]
+    return bind(step.equation, arrays, branches=tuple(branches))
+
+
+@holder("cond", "branches branches_platforms", _evaluate_cond)
+def _cond(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
+    index, *arguments = operands
+    interpreter.use(index)
+    keys, by_branch = interpreter.keys, []
+    before, drawn = keys.drawn, dict(keys.drawn)
+    for branch in equation.params["branches"]:
+        keys.drawn = dict(before)  # Only one branch runs, so all may draw from the same key.
+        by_branch.append(interpreter.run(branch, arguments))
+        for name, draws in keys.drawn.items():
+            drawn[name] = list(dict.fromkeys([*drawn.get(name, []), *draws]))
+    keys.drawn = drawn
+    return list(map(interpreter.any_of, zip(*by_branch, strict=True)))

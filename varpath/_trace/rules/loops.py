@@ -1,0 +1,166 @@
+"""Scans and while loops."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from varpath._core.types import Array
+from varpath._trace.algebra import Dim
+from varpath._trace.evaluator import Evaluator, Seen, bind, with_shape
+from varpath._trace.interpreter import AnyJaxpr, Interpreter, opened
+from varpath._trace.operation import Joiner, shape_in_jaxpr
+from varpath._trace.primitives import holder
+from varpath._trace.reasons import ORDER_MATTERS
+from varpath._trace.recording import Step
+from varpath._trace.rules.calls import retraced
+from varpath._trace.values import Dims, Value
+
+
+def _carry(
+    interpreter: Interpreter, body: AnyJaxpr, first: int, initial: Sequence[Value]
+) -> list[Value]:
+    """Return a loop's carry, which is the body's arguments from `first` on."""
+    joiner, jaxpr = interpreter.joiner, opened(body)
+    carry = []
+    for value, before, after in zip(initial, jaxpr.invars[first:], jaxpr.outvars, strict=False):
+        if after is not before:  # The body changes it, so it may stop being constant on any axis.
+            dims = joiner.merge([interpreter.use(value), joiner.fresh(shape_in_jaxpr(before))])
+            value = Value(dims, None, joiner.site, has_input=True)
+        joiner.note(value.dims)
+        carry.append(value)
+    return carry
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """Return how many of a scan's operands are constants, and how many are its carry."""
+    if "ft_in" not in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
+def scanned(
+    evaluator: Evaluator,
+    step: Step,
+    params: Mapping[str, Any],
+    arrays: list[Array],
+    in_carry: Sequence[int],
+    in_stack: Sequence[int],
+) -> list[Array]:
+    """Evaluate a scan, given which of its operands are its carry and which are stacked."""
+    (body,) = step.bodies
+    carried = [body.inputs[i] for i in in_carry]
+    leading = [value.dims[0] for value in step.results[len(carried) :]]
+    leading += [step.operands[i].dims[0] for i in in_stack]
+    length = evaluator.widths.length(next(filter(None, leading), Dim(params["length"])))
+
+    def one(carry: list[Array], slices: list[Array]) -> tuple[list[Array], Any]:
+        operands = list(arrays)
+        for i, array in zip([*in_carry, *in_stack], [*carry, *slices], strict=True):
+            operands[i] = array
+        results, seen = evaluator.run_apart(body, operands)
+        carry = list(map(evaluator.fit, results, carried))
+        return carry, (results[len(carry) :], [each.array for each in seen])
+
+    initial = [evaluator.fit(arrays[i], body.inputs[i]) for i in in_carry]
+    stacked = [with_shape(arrays[i], (length, *arrays[i].shape[1:])) for i in in_stack]
+    options = {"reverse": params["reverse"], "unroll": params["unroll"]}
+    final, (outputs, watched) = jax.lax.scan(one, initial, stacked, length, **options)
+    evaluator.seen += map(Seen, evaluator.watches_in(body), watched)
+    return [*final, *outputs]
+
+
+def _evaluate_scan(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Array]:
+    start, count = scan_counts(step.equation.params)
+    in_carry, in_stack = range(start, start + count), range(start + count, len(arrays))
+    return scanned(evaluator, step, step.equation.params, arrays, in_carry, in_stack)
+
+
+@holder(
+    "scan",
+    "_split_transpose ft_in ft_out jaxpr length linear num_carry num_consts reverse unroll",
+    _evaluate_scan,
+)
+def _scan(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
+    joiner, body = interpreter.joiner, equation.params["jaxpr"]
+    start, count = scan_counts(equation.params)
+    constants, stacked = operands[:start], operands[start + count :]
+    for value in constants:
+        interpreter.keys.name(value)  # Before the loop, which cannot change them.
+    carry = _carry(interpreter, body, start, operands[start : start + count])
+    steps = step_axis(joiner, equation.params["length"], stacked)
+    if carry or body.effects:  # Otherwise the steps are independent, as in `lax.map`.
+        joiner.fix_all(steps, ORDER_MATTERS)
+    slices = [one_step(interpreter, value) for value in stacked]
+    results = run_steps(interpreter, body, steps, [*constants, *carry, *slices])
+    final = map(interpreter.any_of, zip(carry, results[:count], strict=True))
+    return [*final, *(all_steps(interpreter, steps, value) for value in results[count:])]
+
+
+def step_axis(joiner: Joiner, length: int, stacked: Sequence[Value]) -> Dims:
+    """Return the one axis that counts a scan's steps."""
+    leading = [value.dims[:1] for value in stacked]
+    return joiner.merge([joiner.fresh((length,)), *leading])
+
+
+def one_step(interpreter: Interpreter, stacked: Value) -> Value:
+    """Return what a scan's body sees of a stacked operand."""
+    step = stacked._replace(dims=stacked.dims[1:])
+    view = stacked.view
+    if view is None:
+        return step
+    # The leading axis is used. The leaf is read only if the body reads it.
+    unread = view._replace(leaves=(), absorbed=frozenset())
+    interpreter.uses.add(stacked._replace(view=unread), axes=[0])
+    return step._replace(view=view._replace(origins=view.origins[1:]))
+
+
+def all_steps(interpreter: Interpreter, steps: Dims, result: Value) -> Value:
+    """Return the stack of what each step gives."""
+    return result._replace(dims=(*steps, *interpreter.use(result)), view=None)
+
+
+def run_steps(
+    interpreter: Interpreter, body: AnyJaxpr, steps: Dims, arguments: list[Value]
+) -> list[Value]:
+    joiner = interpreter.joiner
+    outside = joiner.loops
+    joiner.loops = (*outside, *steps)
+    for value in arguments:
+        joiner.note(value.dims)
+    results = interpreter.run(body, arguments)
+    joiner.loops = outside
+    return results
+
+
+def _evaluate_while(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Array]:
+    middle = step.equation.params["cond_nconsts"]
+    end = middle + step.equation.params["body_nconsts"]
+    body, test = step.bodies
+    carried = body.inputs[end - middle :]
+    carry = list(map(evaluator.fit, arrays[end:], carried))
+    members = Value(carried[0].dims[: len(test.outputs[0].dims)])
+    return bind(
+        step.equation,
+        [*arrays[:end], *carry],
+        body_jaxpr=retraced(evaluator, body, [*arrays[middle:end], *carry], carried),
+        cond_jaxpr=retraced(evaluator, test, [*arrays[:middle], *carry], [members]),
+    )
+
+
+@holder("while", "body_jaxpr body_nconsts cond_jaxpr cond_nconsts", _evaluate_while)
+def _while(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
+    params = equation.params
+    middle = params["cond_nconsts"]
+    end = middle + params["body_nconsts"]
+    for_test, for_body = operands[:middle], operands[middle:end]
+    carry = _carry(interpreter, params["body_jaxpr"], len(for_body), operands[end:])
+    results = interpreter.run(params["body_jaxpr"], [*for_body, *carry])
+    (goes_on,) = interpreter.run(params["cond_jaxpr"], [*for_test, *carry])
+    # Under vmap each member has its own test, whose axes lead in all of the carry.
+    members = interpreter.use(goes_on)
+    for value in carry:
+        interpreter.joiner.merge([members, value.dims[: len(members)]])
+    return list(map(interpreter.any_of, zip(carry, results, strict=True)))
