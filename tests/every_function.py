@@ -38,6 +38,15 @@ def summed(tree):
     return vp.find_units(lambda tree: tree["w"].sum(), tree)
 
 
+def layers(tree, x):
+    return jnp.tanh(x * tree["b"]).reshape(4) @ tree["w"]
+
+
+def cut_and_run(tree):
+    units = vp.find_units(layers, tree, 2.0).find("b", 0)
+    return vp.take_fn(layers, tree, [3, 1], units)(vp.take(tree, [3, 1], units), 2.0)
+
+
 def through_a_view(tree):
     view = vp.FlatView(tree)
     return view.unflatten(view.flatten(tree))
@@ -68,6 +77,7 @@ COMPUTING = {
     "group_norms": lambda t: vp.group_norms(t, {"all": None, "rows": ROWS}),
     "group_stats": lambda t: vp.group_stats(t, {"all": None, "rows": ROWS}, STATS),
     "l2_norm": lambda t: (vp.l2_norm(t), vp.l2_norm(t, keep={"b|w": 0})),
+    "take_fn": cut_and_run,
     "unit_matrix": lambda t: vp.unit_matrix(t, {"b|w": 0}),
 }
 # These read no values, so a trace changes nothing for them.

@@ -29,6 +29,7 @@ from varpath._surgery.drawing import reinit
 from varpath._surgery.resetting import reset
 from varpath._surgery.stacking import stack, unstack
 from varpath._trace.find import find_units
+from varpath._trace.take_fn import take_fn
 from varpath._trees.maps import tree_map, tree_map_with_path
 from varpath._trees.masks import assign, labels, layer_numbers, mask, nnx_filter
 from varpath._trees.partitions import combine, partition, select
@@ -95,6 +96,7 @@ __all__ = [
     "stack",
     "summarize",
     "take",
+    "take_fn",
     "to_dict",
     "to_json",
     "transfer",

@@ -49,7 +49,7 @@ def with_custom_jvp(evaluator: Evaluator, step: Step, arrays: list[Array]) -> li
         return outputs[:count], list(map(_as_tangent, outputs[:count], outputs[count:]))
 
     call.defjvp(rule, symbolic_zeros=True)
-    return call(*map(evaluator.fit, arrays, step.operands))
+    return call(*arrays)
 
 
 def with_custom_vjp(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Array]:
@@ -91,7 +91,7 @@ def with_custom_vjp(evaluator: Evaluator, step: Step, arrays: list[Array]) -> li
         return tuple(map(dict(zip(varied, gradients, strict=True)).get, range(len(operands))))
 
     call.defvjp(forward, backward)
-    return call(*map(evaluator.fit, arrays, step.operands))
+    return call(*arrays)
 
 
 def _watch_beside(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Array]:

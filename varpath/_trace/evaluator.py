@@ -55,7 +55,7 @@ class Evaluator:
     def run(self, body: Body, arrays: Sequence[Array]) -> list[Array]:
         """Return a body's results."""
         jaxpr = opened(body.program)
-        values = dict(zip(jaxpr.invars, map(self.fit, arrays, body.inputs), strict=True))
+        values = dict(zip(jaxpr.invars, arrays, strict=True))
         values.update(zip(jaxpr.constvars, getattr(body.program, "consts", ()), strict=True))
 
         def read(atom: Any) -> Array:
@@ -118,7 +118,7 @@ class Evaluator:
             return bind(step.equation, arrays)
         known = PRIMITIVES[step.name]
         if isinstance(known, Holder):
-            return known.evaluate(self, step, arrays)
+            return known.evaluate(self, step, list(map(self.fit, arrays, step.operands)))
         assert step.op is not None  # Without a rule its axes are fixed, and a set was refused.
         for watch in self.watches.get(step, ()):
             self.seen.append(Seen(watch, arrays[watch.operand]))

@@ -51,7 +51,7 @@ def find_units(fn: Callable[..., Tree], tree: Tree, /, *args: Tree) -> UnitTable
     if not traced_positions(program.result):
         raise VarpathError("fn returns no array. It must return the model's outputs.")
     interpreter = Interpreter()
-    leaves, returned = follow_program(interpreter, program, indexed, inputs)
+    leaves, _, returned = follow_program(interpreter, program, indexed, inputs)
     for result in returned:
         interpreter.joiner.site = result.site
         interpreter.joiner.fix_all(interpreter.use(result), OUTPUT)

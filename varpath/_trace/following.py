@@ -1,15 +1,25 @@
 """Following a whole traced function: from its tree and inputs to its results and its state."""
 
+from typing import NamedTuple
+
 import varpath._trace.rules  # noqa: F401 (Importing the rules registers them.)
 from varpath._core.index import IndexedTree
 from varpath._core.types import Tree
 from varpath._roles.roles import model_state, weight_marks
-from varpath._trace.interpreter import Interpreter
-from varpath._trace.operation import Joiner
+from varpath._trace.interpreter import Interpreter, opened
+from varpath._trace.operation import Joiner, shape_in_jaxpr
 from varpath._trace.reasons import INPUT, NEW_SHAPE
 from varpath._trace.tracing import Program, traced_positions
 from varpath._trace.uses import NO_ORIGIN, Use, origin_dims
 from varpath._trace.values import Value, View
+
+
+class Followed(NamedTuple):
+    """The values at the two ends of a program."""
+
+    leaves: dict[int, Value]  # Of the tree, by position.
+    given: dict[int, Value]  # Of the inputs.
+    returned: list[Value]
 
 
 def follow_program(
@@ -17,8 +27,8 @@ def follow_program(
     program: Program,
     indexed: IndexedTree[Tree],
     inputs: IndexedTree[Tree],
-) -> tuple[dict[int, Value], list[Value]]:
-    """Return the values of the tree's arrays, by position, and those that are returned."""
+) -> Followed:
+    """Join and fix the dimensions of a program, but for those that it returns."""
     leaves = _leaf_values(interpreter.joiner, program, indexed)
     given = {}
     for i in traced_positions(inputs):
@@ -29,15 +39,15 @@ def follow_program(
     for (argument, position), new in zip(program.written, results[count:], strict=True):
         _join_written(interpreter, (leaves, given)[argument][position], new)
     interpreter.uses.settle_products_of_weights()
-    return leaves, results[:count]
+    return Followed(leaves, given, results[:count])
 
 
 def _leaf_values(joiner: Joiner, program: Program, indexed: IndexedTree[Tree]) -> dict[int, Value]:
     is_weight = weight_marks(indexed)
     statistics = model_state(indexed.index)
     leaves = {}
-    for i in traced_positions(indexed):
-        dims = joiner.fresh(indexed.leaves[i].shape)
+    for i, variable in zip(traced_positions(indexed), opened(program.jaxpr).invars, strict=False):
+        dims = joiner.fresh(shape_in_jaxpr(variable))
         joiner.note(dims)
         leaves[i] = Value(dims, View.of_leaf(i, len(dims), bool(is_weight[i])))
     for argument, i in program.written:

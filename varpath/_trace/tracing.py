@@ -1,13 +1,14 @@
 """Tracing a model's function to a jaxpr over the arrays of its tree and of its inputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import jax
 
 from varpath._core.index import IndexedTree, index_tree, without_arrays
 from varpath._core.leaves import check_measurable, is_array, kind_of, refuse_hidden, spec_of
-from varpath._core.types import Array, Leaf, T, Tree
+from varpath._core.types import Array, Leaf, Shape, T, Tree, flattened
 from varpath._trace.interpreter import AnyJaxpr
 
 
@@ -26,11 +27,13 @@ class Program(NamedTuple):
             are returned, and then those that are written.
         result: What the function returns, with abstract arrays.
         written: The variables that are written.
+        restructured: The paths of those that are added, or that hold no array and are changed.
     """
 
     jaxpr: AnyJaxpr
     result: IndexedTree[Tree]
     written: list[Written]
+    restructured: list[str]
 
 
 def traced_positions(indexed: IndexedTree[Tree]) -> list[int]:
@@ -46,13 +49,20 @@ def with_arrays(indexed: IndexedTree[T], arrays: Sequence[Leaf]) -> T:
 
 
 def trace(
-    fn: Callable[..., Tree], indexed: IndexedTree[Tree], inputs: IndexedTree[Tree]
+    fn: Callable[..., Tree],
+    indexed: IndexedTree[Tree],
+    inputs: IndexedTree[Tree],
+    shapes: Mapping[str, Shape] = MappingProxyType({}),
 ) -> Program:
-    """Trace `fn(tree, *args, **kwargs)`, where `inputs` is the pair `(args, kwargs)`."""
+    """Trace `fn(tree, *args, **kwargs)`, where `inputs` is the pair `(args, kwargs)`.
+
+    `shapes` gives some leaves of the tree other shapes than they have.
+    """
     check_measurable(indexed.by_path())
     refuse_hidden(inputs.by_path())
     results: list[IndexedTree[Tree]] = []
     written: dict[Written, Array] = {}
+    restructured: list[str] = []
 
     def on_arrays(weights: list[Array], data: list[Array]) -> list[Array]:
         tree, call = with_arrays(indexed, weights), with_arrays(inputs, data)
@@ -62,10 +72,14 @@ def trace(
         results.append(without_arrays(result))
         written.update(_writes(0, indexed, weights, tree))
         written.update(_writes(1, inputs, data, call))
+        restructured.extend(_restructured(indexed, tree) + _restructured(inputs, call))
         return [*result.at(traced_positions(result)), *written.values()]
 
-    arrays = [each.at(traced_positions(each)) for each in (indexed, inputs)]
-    return Program(jax.make_jaxpr(on_arrays)(*arrays), results[0], list(written))
+    weights = indexed.by_path(traced_positions(indexed))
+    for path in weights.keys() & shapes.keys():
+        weights[path] = jax.typeof(weights[path]).update(shape=shapes[path])
+    jaxpr = jax.make_jaxpr(on_arrays)(list(weights.values()), inputs.at(traced_positions(inputs)))
+    return Program(jaxpr, results[0], list(written), restructured)
 
 
 def _writes(
@@ -85,3 +99,14 @@ def _writes(
         if position in in_variables and leaf is not tracer and spec_of(leaf):
             writes[Written(argument, position)] = leaf
     return writes
+
+
+def _restructured(before: IndexedTree[Tree], tree: Tree) -> list[str]:
+    if not before.index.boxes:
+        return []
+    old, after = before.by_path(), index_tree(tree)
+    paths = []
+    for path, leaf in after.by_path(flattened(map(after.index.below, after.index.boxes))).items():
+        if path not in old or not (is_array(old[path]) or leaf is old[path]):
+            paths.append(path)
+    return sorted(paths)

@@ -75,32 +75,37 @@ def take(
         >>> jax.tree.map(jnp.shape, small)
         {'hidden': {'kernel': (7, 12)}, 'out': {'kernel': (12, 5)}}
     """
-    if any(map(is_traced, jax.tree.leaves(indices))):
-        raise VarpathError(
-            "the indices are traced, so they cannot be checked. Take outside jit, or keep the "
-            "shapes and change the units in place with along()."
-        )
+    refuse_traced(indices)
     check_batch_dims(batch_dims)
     indexed = index_tree(tree)
     states = find_states(indexed, optimizers)
     if isinstance(axes, UnitTable):
         pairs = chosen_sets(indices, axes, batch_dims)
-        choices = [_choose(indexed, states, choice, units, None) for choice, units in pairs]
+        choices = [choose_units(indexed, states, choice, units, None) for choice, units in pairs]
         sets = [units for _, units in pairs]
     elif isinstance(axes, Units):
-        choices = [_choose(indexed, states, indices, axes, batch_dims or None)]
+        choices = [choose_units(indexed, states, indices, axes, batch_dims or None)]
         sets = [axes]
     else:
-        choices = [_choose(indexed, states, indices, axes, batch_dims)]
+        choices = [choose_units(indexed, states, indices, axes, batch_dims)]
         sets = []
-    cuts = _cuts_by_leaf(choices)
+    cuts = cuts_by_leaf(choices)
     refuse_mirrors(indexed, sets, cuts.keys() | states.root_of.keys())
     refuse(_TITLE, _check_shards(indexed, cuts))
     leaves = cut_leaves(indexed.leaves, {i: cuts[i] for i in indexed.aliases.distinct(cuts)})
     return indexed.replace({indexed.index.paths[i]: leaf for i, leaf in leaves.items()})
 
 
-def _choose(
+def refuse_traced(indices: object) -> None:
+    """Raise unless the units to keep are known."""
+    if any(map(is_traced, jax.tree.leaves(indices))):
+        raise VarpathError(
+            "the indices are traced, so they cannot be checked. Take outside jit, or keep the "
+            "shapes and change the units in place with along()."
+        )
+
+
+def choose_units(
     indexed: IndexedTree[Tree],
     states: OptimizerStates,
     indices: Array,
@@ -123,7 +128,7 @@ def _choose(
     return unit_axes.spans, chosen.kept()
 
 
-def _cuts_by_leaf(choices: list[tuple[LeafSpans, np.ndarray]]) -> dict[int, Cuts]:
+def cuts_by_leaf(choices: list[tuple[LeafSpans, np.ndarray]]) -> dict[int, Cuts]:
     """Return the positions that each leaf keeps, by axis. Leaves that are cut alike share them."""
     named: dict[int, dict[int, list[tuple[Span, int]]]] = {}
     for number, (leaf_spans, _) in enumerate(choices):

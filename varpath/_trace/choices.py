@@ -1,0 +1,79 @@
+"""What `take_fn` keeps of its tree and its choice of units: shapes and counts, and no arrays."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from varpath._core.errors import MismatchError, VarpathError
+from varpath._core.faults import Fault, FaultKind, refuse
+from varpath._core.index import IndexedTree, index_tree
+from varpath._core.leaves import is_array, shape_of
+from varpath._core.types import Shape, Tree
+from varpath._roles.states import find_states
+from varpath._trace.locating import KnownSet
+from varpath._units.take import choose_units, cuts_by_leaf, refuse_traced
+from varpath._units.unit_table import UnitTable, chosen_sets
+from varpath._units.units import Units
+
+
+class Choice(NamedTuple):
+    """A choice of units in one tree."""
+
+    sets: list[KnownSet]
+    counts: list[int]  # How many units each set has afterwards.
+    batch_dims: list[int]  # Of each set's indices.
+    old_shapes: dict[str, Shape]
+    new_shapes: dict[str, Shape]
+    unowned: frozenset[str]  # Optimizer state of which only `take` was told whose it is.
+
+
+def check_choice(tree: Tree, indices: Any, axes: object) -> Choice:
+    """Check the arguments as `take` does, and work out the shapes that it gives."""
+    refuse_traced(indices)
+    if isinstance(axes, UnitTable):
+        pairs = chosen_sets(indices, axes, 0)
+    elif isinstance(axes, Units):
+        pairs = [(indices, axes)]
+    else:
+        raise VarpathError(
+            "take_fn needs a set or a table from find_units. Of axes that are named by hand, it "
+            "cannot know that fn treats them as one set."
+        )
+    indexed = index_tree(tree)
+    paths, states = indexed.index.paths, find_states(indexed)
+    unowned: frozenset[str] = frozenset()
+    try:
+        chosen = [choose_units(indexed, states, each, units, None) for each, units in pairs]
+    except MismatchError:
+        # The slots may have needed `optimizers=`. If something else is wrong, this raises again.
+        unowned = frozenset(paths[i] for i in states.root_of)
+        states = find_states(indexed, dict.fromkeys(states.roots))
+        chosen = [choose_units(indexed, states, each, units, None) for each, units in pairs]
+
+    old_shapes = {path: leaf.shape for path, leaf in indexed.by_path().items() if is_array(leaf)}
+    new_shapes = dict(old_shapes)
+    for i, cuts in cuts_by_leaf(chosen).items():
+        shape = list(old_shapes[paths[i]])
+        for axis, positions in cuts.items():
+            shape[axis] = positions.shape[-1]
+        new_shapes[paths[i]] = tuple(shape)
+    choice = Choice([], [], [], old_shapes, new_shapes, unowned)
+    for (_, units), (spans, kept) in zip(pairs, chosen, strict=True):
+        if not kept.shape[-1]:
+            raise MismatchError(
+                f"the set {units.name!r} would have no unit left. Keep at least one."
+            )
+        choice.sets.append(KnownSet(units, {paths[i]: spans[i] for i in spans}))
+        choice.counts.append(kept.shape[-1])
+        choice.batch_dims.append(kept.ndim - 1)
+    return choice
+
+
+def refuse_other_shapes(indexed: IndexedTree[Tree], expected: Mapping[str, Shape]) -> None:
+    """Raise if a leaf of the tree that the cut function is given has another shape."""
+    faults = []
+    for path, leaf in indexed.by_path().items():
+        if path in expected and shape_of(leaf) != expected[path]:
+            detail = f"expected {expected[path]}, found {shape_of(leaf)}"
+            faults.append(Fault(FaultKind.SHAPE, path, detail))
+    advice = "Pass the tree that take returns for the same indices."
+    refuse("the tree does not have the shapes of this cut", faults, {FaultKind.SHAPE: advice})

@@ -1,0 +1,168 @@
+"""`take_fn`: a model's function, for the tree that `take` has cut."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from varpath._core.errors import MismatchError, NoMatchError, VarpathError, brief, first_few
+from varpath._core.index import IndexedTree, index_tree
+from varpath._core.nodes import is_flax
+from varpath._core.types import Array, Tree
+from varpath._select.matchers import variables_of
+from varpath._trace.algebra import Dim
+from varpath._trace.choices import Choice, check_choice, refuse_other_shapes
+from varpath._trace.following import Followed, follow_program
+from varpath._trace.locating import batch_axes_of, locate, refuse_other_places
+from varpath._trace.recording import Recorder
+from varpath._trace.resizing import resizing_evaluator
+from varpath._trace.results import fit_results
+from varpath._trace.signatures import Signature
+from varpath._trace.tracing import trace
+from varpath._units.indices import IndicesLike
+from varpath._units.unit_table import UnitTable
+from varpath._units.units import Units
+
+
+def take_fn(
+    fn: Callable[..., Tree],
+    tree: Tree,
+    /,
+    indices: IndicesLike | Mapping[str, IndicesLike],
+    axes: Units | UnitTable,
+) -> Callable[..., Tree]:
+    """Return the function for the tree that `take(tree, indices, axes)` returns.
+
+    It is `fn` with every array that counts the units at its new width, so you need not rebuild the
+    model. A mean over the units counts those that are left. Any other number that Python computed
+    from a width, such as the scale of attention, keeps its value.
+
+    Args:
+        fn: A function of the tree and then of anything else: the model, a loss or a training step.
+            It need not be the one that `find_units` traced.
+        tree: The tree before the cut, concrete or abstract. Only its shapes are kept.
+        indices: As in `take`.
+        axes: A set, or a table, from `find_units`.
+
+    Raises:
+        VarpathError: If `axes` are named by hand. From the returned function, if `fn` takes a
+            gradient through a mean over the units.
+        MismatchError: As in `take`. From the returned function, if its tree has other shapes.
+        NoMatchError: From the returned function, if a set is no set in `fn`.
+
+    Examples:
+        >>> params = {"hidden": jnp.ones((4, 8)), "out": jnp.ones((8, 2))}
+        >>> def apply(params, x):
+        ...     return (x @ params["hidden"]).reshape(-1, 8) @ params["out"]
+        >>> hidden = vp.find_units(apply, params, jnp.ones(4)).find("hidden", -1)
+        >>> smaller = vp.take(params, [0, 3, 5], hidden)
+        >>> vp.take_fn(apply, params, [0, 3, 5], hidden)(smaller, jnp.ones(4))
+        Array([[12., 12.]], dtype=float32)
+    """
+    if not callable(fn):
+        raise VarpathError(f"take_fn(fn, tree, ...) takes the function first, not {brief(fn)}.")
+    choice = check_choice(tree, indices, axes)
+
+    @jax.jit  # So that a call with the same shapes is not traced again.
+    def on_arrays(
+        of_tree: Signature, weights: list[Array], of_inputs: Signature, data: list[Array]
+    ) -> _Outcome:
+        return _evaluate(fn, choice, of_tree.with_arrays(weights), of_inputs.with_arrays(data))
+
+    def cut_fn(tree: Tree, /, *args: Tree, **kwargs: Tree) -> Tree:
+        indexed = index_tree(tree)
+        inputs: IndexedTree[Tree] = index_tree((args, kwargs))
+        of_tree, of_inputs = Signature(indexed), Signature(inputs)
+        outcome = on_arrays(
+            of_tree, indexed.at(of_tree.positions), of_inputs, inputs.at(of_inputs.positions)
+        )
+        _write(indexed, outcome.written[0])
+        _write(inputs, outcome.written[1])
+        result = outcome.signature.with_arrays(outcome.returned)
+        return result.rebuild(result.leaves)
+
+    return cut_fn
+
+
+class _Outcome(NamedTuple):
+    signature: Signature  # Of the result.
+    returned: list[Array]
+    written: list[dict[int, Array]]  # To the tree and to the inputs, by position.
+
+
+def _evaluate(
+    fn: Callable[..., Tree], choice: Choice, indexed: IndexedTree[Tree], inputs: IndexedTree[Tree]
+) -> _Outcome:
+    known_shapes = {p: x for p, x in choice.new_shapes.items() if p not in choice.unowned}
+    refuse_other_shapes(indexed, known_shapes)
+    _refuse_another_tree(indexed, choice)
+    program = trace(fn, indexed, inputs, choice.old_shapes)
+    if program.restructured:
+        raise VarpathError(
+            f"fn adds variables to the model, or changes Python values in it: "
+            f"{first_few(program.restructured)}. Return such values, or keep them in arrays that "
+            "the model has from the start."
+        )
+    recorder = Recorder()
+    followed = follow_program(recorder, program, indexed, inputs)
+    evaluator = resizing_evaluator(recorder, _new_counts(recorder, choice, indexed, followed))
+    for i in recorder.uses.read:
+        path = indexed.index.paths[i]
+        if path in choice.unowned:  # The trace says what its shape must be.
+            known_shapes[path] = evaluator.widths.shape(
+                followed.leaves[i].dims, choice.old_shapes[path]
+            )
+    refuse_other_shapes(indexed, known_shapes)
+
+    arrays = [*indexed.at(list(followed.leaves)), *inputs.at(list(followed.given))]
+    results = evaluator.run(recorder.bodies[0], arrays)
+    count = len(followed.returned)
+    returned = fit_results(evaluator, choice, program.result, followed.returned, results[:count])
+    written: list[dict[int, Array]] = [{}, {}]
+    for (argument, position), array in zip(program.written, results[count:], strict=True):
+        variable = (followed.leaves, followed.given)[argument][position]
+        is_same_rank = np.ndim(array) == len(variable.dims)
+        written[argument][position] = evaluator.fit(array, variable) if is_same_rank else array
+    return _Outcome(Signature(program.result), returned, written)
+
+
+def _refuse_another_tree(indexed: IndexedTree[Tree], choice: Choice) -> None:
+    for known in choice.sets:
+        if indexed.index.position.keys().isdisjoint(known.spans):
+            raise MismatchError(
+                f"the tree has none of the leaves of the set {known.units.name!r}, such as "
+                f"{first_few(known.units.paths)}. Pass the tree that take returns."
+            )
+
+
+def _new_counts(
+    recorder: Recorder, choice: Choice, indexed: IndexedTree[Tree], followed: Followed
+) -> dict[Dim, int]:
+    """Find the chosen sets in the trace, check that they are sets there, and give their sizes."""
+    paths = indexed.index.paths
+    dims_of = {paths[i]: value.dims for i, value in followed.leaves.items()}
+    atoms = locate(recorder.joiner, dims_of, choice.sets)
+    owned = {path: dims for path, dims in dims_of.items() if path not in choice.unowned}
+    refuse_other_places(atoms, choice.sets, owned)
+    read = {paths[i] for i in recorder.uses.read}
+    for atom, known, batch_dims in zip(atoms, choice.sets, choice.batch_dims, strict=True):
+        if batch_dims and len(batch_axes_of(recorder, atom, known, dims_of, read)) < batch_dims:
+            raise NoMatchError(
+                f"in fn, the layers or members share the units of {known.units.name!r}. Choose "
+                "the same units for all of them."
+            )
+    return dict(zip(atoms, choice.counts, strict=True))
+
+
+def _write(indexed: IndexedTree[Tree], arrays: Mapping[int, Array]) -> None:
+    """Give the NNX variables of a tree their new values, in place."""
+    if not arrays:
+        return
+    for path, (_, variable) in variables_of(indexed).items():
+        positions = indexed.index.below(path)
+        if not arrays.keys().isdisjoint(positions) and is_flax(type(variable), "nnx", "Variable"):
+            leaves = [arrays.get(i, indexed.leaves[i]) for i in positions]
+            variable.update_from_state(jax.tree.unflatten(jax.tree.structure(variable), leaves))
