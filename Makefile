@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENVS := .venv/$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 
 # Compiling every module of every package would take longer than the rest of an install.
+# Those that are imported are compiled once, if Python may write them.
+unexport PYTHONDONTWRITEBYTECODE
 PIP := -m pip install --quiet --disable-pip-version-check --no-compile
 # The tests whose outcome depends on the version of JAX, Flax, NumPy, orjson or Python.
 BY_VERSION := tests/test_core tests/test_select tests/test_stored_data*.py tests/test_var_util.py \
