@@ -1,5 +1,6 @@
 """Models with the sets of units that an expert would list, and a check of the guarantee."""
 
+import contextlib
 import functools
 
 import equinox as eqx
@@ -29,6 +30,24 @@ def network(*sizes, batched=()):
         return build
 
     return register
+
+
+_WIDTHS = {}
+
+
+def w(size):
+    """The number of units of a set: `size`, unless the network is being rebuilt."""
+    return _WIDTHS.get(size, size)
+
+
+@contextlib.contextmanager
+def rebuilt_with(widths):
+    """Build and run the networks with other widths, given as `{usual: new}`."""
+    _WIDTHS.update(widths)
+    try:
+        yield
+    finally:
+        _WIDTHS.clear()
 
 
 def randomised(tree, seed=0):
@@ -123,24 +142,26 @@ def flat_head(x):
 
 @network(4, 4)
 def mlp_of_equal_widths():
-    return linen(lambda x: nn.Dense(4)(nn.gelu(nn.Dense(4)(nn.relu(nn.Dense(4)(x))))), ROWS)
+    return linen(lambda x: nn.Dense(4)(nn.gelu(nn.Dense(w(4))(nn.relu(nn.Dense(w(4))(x))))), ROWS)
 
 
 @network(4)
 def nnx_with_batch_norm_and_dropout():
-    return lambda net, x: net(x), randomised(zoo.Net()), inputs(6, 3)
+    return lambda net, x: net(x), randomised(zoo.Net(width=w(4))), inputs(6, 3)
 
 
 @network(5, 5)
 def equinox_mlp():
-    return lambda mlp, x: jax.vmap(mlp)(x), randomised(eqx.nn.MLP(4, 2, 5, 2, key=KEY)), ROWS
+    return lambda mlp, x: jax.vmap(mlp)(x), randomised(eqx.nn.MLP(4, 2, w(5), 2, key=KEY)), ROWS
 
 
 def resnet_body(x, norm=norm):
-    x = nn.max_pool(nn.relu(norm(conv(4, x))), (3, 3), (2, 2), "SAME")
-    x = nn.relu(x + norm(conv(4, nn.relu(norm(conv(5, x))))))
-    shortcut = norm(conv(6, x, 1, strides=2))
-    return pooled_head(nn.relu(shortcut + norm(conv(6, nn.relu(norm(conv(7, x, strides=2)))))))
+    x = nn.max_pool(nn.relu(norm(conv(w(4), x))), (3, 3), (2, 2), "SAME")
+    x = nn.relu(x + norm(conv(w(4), nn.relu(norm(conv(w(5), x))))))
+    shortcut = norm(conv(w(6), x, 1, strides=2))
+    return pooled_head(
+        nn.relu(shortcut + norm(conv(w(6), nn.relu(norm(conv(w(7), x, strides=2))))))
+    )
 
 
 @network(4, 5, 6, 7)
@@ -158,8 +179,8 @@ def resnet_in_training_mode():
 @network(4, 2)
 def shortcut_that_pads_channels():
     def body(x):
-        x = conv(4, x)
-        return pooled_head(jnp.pad(x, [(0, 0)] * 3 + [(0, 2)]) + conv(6, nn.relu(x)))
+        x = conv(w(4), x)
+        return pooled_head(jnp.pad(x, [(0, 0)] * 3 + [(0, w(2))]) + conv(w(4) + w(2), nn.relu(x)))
 
     return linen(body, IMAGES)
 
@@ -167,10 +188,10 @@ def shortcut_that_pads_channels():
 @network(4, 3, 3, 3, 5)
 def densenet():
     def body(x):
-        x = conv(4, x)
+        x = conv(w(4), x)
         for _ in range(3):
-            x = jnp.concatenate([x, conv(3, nn.relu(norm(x)))], -1)
-        return pooled_head(nn.avg_pool(conv(5, norm(x), 1), (2, 2), (2, 2)))
+            x = jnp.concatenate([x, conv(w(3), nn.relu(norm(x)))], -1)
+        return pooled_head(nn.avg_pool(conv(w(5), norm(x), 1), (2, 2), (2, 2)))
 
     return linen(body, IMAGES)
 
@@ -179,22 +200,27 @@ def densenet():
 def unet():
     def body(x):
         top = nn.relu(
-            conv(4, jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], "reflect"), padding="VALID")
+            conv(w(4), jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)], "reflect"), padding="VALID")
         )
         middle = nn.relu(
             conv(
-                5,
+                w(5),
                 jnp.pad(top, [(0, 0), (1, 0), (1, 0), (0, 0)], "edge"),
                 strides=2,
                 padding="VALID",
             )
         )
-        low = nn.relu(conv(6, nn.avg_pool(middle, (2, 2), (2, 2))))
-        up = nn.ConvTranspose(7, (2, 2), (2, 2))(low)
+        low = nn.relu(conv(w(6), nn.avg_pool(middle, (2, 2), (2, 2))))
+        up = nn.ConvTranspose(w(7), (2, 2), (2, 2))(low)
         up = conv(
-            8, jnp.concatenate([up, middle, jax.image.resize(low, (2, 4, 4, 6), "nearest")], -1)
+            w(8),
+            jnp.concatenate([up, middle, jax.image.resize(low, (2, 4, 4, w(6)), "nearest")], -1),
         )
-        both = [top, jax.image.resize(up, (2, 8, 8, 8), "bilinear"), up.repeat(2, 1).repeat(2, 2)]
+        both = [
+            top,
+            jax.image.resize(up, (2, 8, 8, w(8)), "bilinear"),
+            up.repeat(2, 1).repeat(2, 2),
+        ]
         return conv(2, jnp.concatenate(both, -1))
 
     return linen(body, IMAGES)
@@ -203,9 +229,9 @@ def unet():
 @network(6, 2, 4)
 def depthwise_with_squeeze_and_excite():
     def body(x):
-        x = nn.silu(conv(6, conv(6, x, 1), feature_group_count=6))
-        gate = nn.sigmoid(nn.Dense(6)(nn.relu(nn.Dense(2)(x.mean((1, 2))))))
-        return pooled_head(conv(4, x * gate[:, None, None], 1))
+        x = nn.silu(conv(w(6), conv(w(6), x, 1), feature_group_count=w(6)))
+        gate = nn.sigmoid(nn.Dense(w(6))(nn.relu(nn.Dense(w(2))(x.mean((1, 2))))))
+        return pooled_head(conv(w(4), x * gate[:, None, None], 1))
 
     return linen(body, IMAGES)
 
@@ -213,27 +239,45 @@ def depthwise_with_squeeze_and_excite():
 @network(2, 3, 5)
 def grouped_convolution():
     return linen(
-        lambda x: pooled_head(conv(10, nn.relu(conv(6, x)), feature_group_count=2)), IMAGES
+        lambda x: pooled_head(
+            conv(w(2) * w(5), nn.relu(conv(w(2) * w(3), x)), feature_group_count=w(2))
+        ),
+        IMAGES,
     )
 
 
 @network(2, 3)
 def group_norm():
-    return linen(lambda x: pooled_head(nn.relu(nn.GroupNorm(2)(conv(6, x)))), IMAGES)
+    return linen(lambda x: pooled_head(nn.relu(nn.GroupNorm(w(2))(conv(w(2) * w(3), x)))), IMAGES)
 
 
 @network(2, 3, 4)
 def group_norm_after_a_concatenation():
     def body(x):
-        return pooled_head(nn.relu(nn.GroupNorm(5)(jnp.concatenate([conv(8, x), conv(12, x)], -1))))
+        return pooled_head(
+            nn.relu(
+                nn.GroupNorm(w(2) + w(3))(
+                    jnp.concatenate([conv(w(2) * w(4), x), conv(w(3) * w(4), x)], -1)
+                )
+            )
+        )
 
     return linen(body, IMAGES)
 
 
 @network(2, 3)
 def equinox_convolutions():
-    layers = [eqx.nn.Conv2d(3, 6, 3, key=KEY), eqx.nn.GroupNorm(2, 6), eqx.nn.Lambda(jax.nn.relu)]
-    layers += [eqx.nn.MaxPool2d(2, 2), eqx.nn.Lambda(jnp.ravel), eqx.nn.Linear(54, 2, key=KEY)]
+    width = w(2) * w(3)
+    layers = [
+        eqx.nn.Conv2d(3, width, 3, key=KEY),
+        eqx.nn.GroupNorm(w(2), width),
+        eqx.nn.Lambda(jax.nn.relu),
+    ]
+    layers += [
+        eqx.nn.MaxPool2d(2, 2),
+        eqx.nn.Lambda(jnp.ravel),
+        eqx.nn.Linear(9 * width, 2, key=KEY),
+    ]
     return lambda model, x: model(x), randomised(eqx.nn.Sequential(layers)), inputs(3, 8, 8)
 
 
@@ -243,25 +287,26 @@ def channels_first(x):
 
 @network(4)
 def flatten_channels_last():
-    return linen(lambda x: flat_head(conv(4, x)), IMAGES)
+    return linen(lambda x: flat_head(conv(w(4), x)), IMAGES)
 
 
 @network(4, 5)
 def concatenate_then_flatten_channels_last():
-    return linen(lambda x: flat_head(jnp.concatenate([conv(4, x), conv(5, x)], -1)), IMAGES)
+    return linen(lambda x: flat_head(jnp.concatenate([conv(w(4), x), conv(w(5), x)], -1)), IMAGES)
 
 
 @network(4, 5)
 def concatenate_then_flatten_channels_first():
     return linen(
-        lambda x: flat_head(channels_first(jnp.concatenate([conv(4, x), conv(5, x)], -1))), IMAGES
+        lambda x: flat_head(channels_first(jnp.concatenate([conv(w(4), x), conv(w(5), x)], -1))),
+        IMAGES,
     )
 
 
 @network(4, 5)
 def flatten_both_ways_then_concatenate():
     def body(x):
-        maps = [conv(4, x), channels_first(conv(5, x, strides=2))]
+        maps = [conv(w(4), x), channels_first(conv(w(5), x, strides=2))]
         return nn.Dense(3)(jnp.concatenate([each.reshape(2, -1) for each in maps], -1))
 
     return linen(body, IMAGES)
@@ -270,14 +315,14 @@ def flatten_both_ways_then_concatenate():
 @network(5)
 def pixel_shuffle():
     def body(x):
-        x = conv(20, x).reshape(2, 8, 8, 5, 2, 2).transpose(0, 1, 4, 2, 5, 3)
-        return conv(2, x.reshape(2, 16, 16, 5))
+        x = conv(4 * w(5), x).reshape(2, 8, 8, w(5), 2, 2).transpose(0, 1, 4, 2, 5, 3)
+        return conv(2, x.reshape(2, 16, 16, w(5)))
 
     return linen(body, IMAGES)
 
 
 def recurrent(cell):
-    return linen(lambda x: nn.Dense(2)(nn.RNN(cell(6))(nn.RNN(cell(6))(x))), SEQUENCES)
+    return linen(lambda x: nn.Dense(2)(nn.RNN(cell(w(6)))(nn.RNN(cell(w(6)))(x))), SEQUENCES)
 
 
 @network(6, 6)
@@ -299,10 +344,10 @@ def equinox_cells_with_fused_gates():
             hidden = lstm(x, state[0])
             return (hidden, gru(hidden[0], state[1])), None
 
-        return head(lax.scan(step, ((jnp.zeros(5),) * 2, jnp.zeros(6)), xs)[0][1])
+        return head(lax.scan(step, ((jnp.zeros(w(5)),) * 2, jnp.zeros(w(6))), xs)[0][1])
 
-    cells = eqx.nn.LSTMCell(4, 5, key=KEY), eqx.nn.GRUCell(5, 6, key=KEY)
-    return fn, randomised((*cells, eqx.nn.Linear(6, 2, key=KEY))), SEQUENCES[0]
+    cells = eqx.nn.LSTMCell(4, w(5), key=KEY), eqx.nn.GRUCell(w(5), w(6), key=KEY)
+    return fn, randomised((*cells, eqx.nn.Linear(w(6), 2, key=KEY))), SEQUENCES[0]
 
 
 @network(6)
@@ -311,7 +356,10 @@ def nnx_lstm():
         return model[1](model[0](x))
 
     rngs = nnx.Rngs(0)
-    model = nnx.RNN(nnx.LSTMCell(4, 6, rngs=rngs), rngs=nnx.Rngs(1)), nnx.Linear(6, 2, rngs=rngs)
+    model = (
+        nnx.RNN(nnx.LSTMCell(4, w(6), rngs=rngs), rngs=nnx.Rngs(1)),
+        nnx.Linear(w(6), 2, rngs=rngs),
+    )
     return fn, randomised(model), SEQUENCES
 
 
@@ -319,15 +367,19 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x, _=None):
         mask = nn.make_causal_mask(x[..., 0])
-        x += nn.MultiHeadDotProductAttention(3, qkv_features=12)(nn.LayerNorm()(x), mask=mask)
-        gate, up = jnp.split(nn.Dense(14)(nn.RMSNorm()(x)), 2, -1)
-        return x + nn.Dense(8)(nn.silu(gate) * up), None
+        x += nn.MultiHeadDotProductAttention(w(3), qkv_features=4 * w(3))(
+            nn.LayerNorm()(x), mask=mask
+        )
+        gate, up = jnp.split(nn.Dense(2 * w(7))(nn.RMSNorm()(x)), 2, -1)
+        return x + nn.Dense(w(8))(nn.silu(gate) * up), None
 
 
 def language_model(blocks):
     def body(tokens):
-        embed = nn.Embed(11, 8)
-        return embed.attend(nn.LayerNorm()(blocks(embed(tokens) + nn.Embed(16, 8)(jnp.arange(5)))))
+        embed = nn.Embed(11, w(8))
+        return embed.attend(
+            nn.LayerNorm()(blocks(embed(tokens) + nn.Embed(16, w(8))(jnp.arange(5))))
+        )
 
     return linen(body, TOKENS)
 
@@ -361,10 +413,13 @@ def attend_by_hand(q, k, v, is_causal):
 
 
 def grouped_queries(attend, interleaved, layers=()):
+    queries, keys = w(2) * w(3) * 4, w(2) * 4
+
     def block(x, p):
-        q, k, v = (part.reshape(2, 5, -1, 4) for part in jnp.split(x @ p["qkv"], [24, 32], -1))
+        parts = jnp.split(x @ p["qkv"], [queries, queries + keys], -1)
+        q, k, v = (part.reshape(2, 5, -1, 4) for part in parts)
         mixed = attend(rotate(q, interleaved), rotate(k, interleaved), v, is_causal=True)
-        return x + mixed.reshape(2, 5, 24) @ p["out"], None
+        return x + mixed.reshape(2, 5, queries) @ p["out"], None
 
     def fn(p, tokens):
         x = p["embed"][tokens]
@@ -373,7 +428,10 @@ def grouped_queries(attend, interleaved, layers=()):
 
     return (
         fn,
-        weights(embed=(11, 7)) | {"blocks": weights(qkv=(*layers, 7, 40), out=(*layers, 24, 7))},
+        weights(embed=(11, w(7)))
+        | {
+            "blocks": weights(qkv=(*layers, w(7), queries + 2 * keys), out=(*layers, queries, w(7)))
+        },
         TOKENS,
     )
 
@@ -391,22 +449,22 @@ def grouped_queries_with_jax_attention():
 @network(3, 5)
 def heads_fused_one_by_one():
     def fn(p, x):
-        fused = (x @ p["qkv"]).reshape(2, 5, 3, 3, 5)
+        fused = (x @ p["qkv"]).reshape(2, 5, w(3), 3, 5)
         mixed = jax.nn.dot_product_attention(*(fused[:, :, :, i] for i in range(3)))
-        return mixed.reshape(2, 5, 15) @ p["out"]
+        return mixed.reshape(2, 5, 5 * w(3)) @ p["out"]
 
-    return fn, weights(qkv=(4, 45), out=(15, 4)), SEQUENCES
+    return fn, weights(qkv=(4, 15 * w(3)), out=(5 * w(3), 4)), SEQUENCES
 
 
 @network(2, 3, 5)
 def equinox_attention():
-    attention = eqx.nn.MultiheadAttention(2, 4, qk_size=3, vo_size=5, key=KEY)
+    attention = eqx.nn.MultiheadAttention(w(2), 4, qk_size=3, vo_size=w(5), key=KEY)
     return lambda model, x: model(x, x, x), randomised(attention), SEQUENCES[0]
 
 
 @network(2, 3, 3)
 def nnx_attention():
-    attention = nnx.MultiHeadAttention(2, 4, 6, decode=False, rngs=nnx.Rngs(0))
+    attention = nnx.MultiHeadAttention(w(2), 4, 3 * w(2), decode=False, rngs=nnx.Rngs(0))
     return lambda model, x: model(x), randomised(attention), SEQUENCES
 
 
@@ -415,7 +473,7 @@ def two_layers(p, x):
 
 
 def members(*batch):
-    return weights(up=(*batch, 4, 6), bias=(*batch, 6), down=(*batch, 6, 4))
+    return weights(up=(*batch, 4, w(6)), bias=(*batch, w(6)), down=(*batch, w(6), 4))
 
 
 @network(batched=[6])
@@ -425,12 +483,12 @@ def ensemble():
 
 @network(3, batched=[6])
 def ensemble_that_is_averaged():
-    return lambda p, x: jax.vmap(two_layers, (0, None))(p, x).mean(0), members(3), ROWS
+    return lambda p, x: jax.vmap(two_layers, (0, None))(p, x).mean(0), members(w(3)), ROWS
 
 
 @network(3, batched=[6])
 def ensemble_under_lax_map():
-    return lambda p, x: lax.map(lambda own: two_layers(own, x), p).min(0), members(3), ROWS
+    return lambda p, x: lax.map(lambda own: two_layers(own, x), p).min(0), members(w(3)), ROWS
 
 
 @network(batched=[(6, 2)])
@@ -444,7 +502,7 @@ def ensemble_of_scanned_layers():
 @network(batched=[4, 5, 6, 7])
 def ensemble_of_resnets():
     apply, tree, x = resnet()
-    stacked = jax.tree.map(lambda *w: jnp.stack(w), tree, randomised(tree, 1))
+    stacked = jax.tree.map(lambda *x: jnp.stack(x), tree, randomised(tree, 1))
     return jax.vmap(apply, (0, None)), stacked, x
 
 
@@ -455,8 +513,8 @@ def critics_on_a_shared_encoder():
         values = jax.vmap(lambda own: two_layers(own, features))(p["critics"])
         return jnp.minimum(values[0], values[1])
 
-    critics = weights(up=(2, 7, 6), bias=(2, 6), down=(2, 6, 1))
-    return fn, weights(encoder=(4, 5)) | {"critics": critics}, ROWS, inputs(2, 2)
+    critics = weights(up=(2, w(5) + 2, w(6)), bias=(2, w(6)), down=(2, w(6), 1))
+    return fn, weights(encoder=(4, w(5))) | {"critics": critics}, ROWS, inputs(2, 2)
 
 
 def mixed_members(mix):
@@ -473,7 +531,7 @@ for name, mix in {
     "roll": lambda h: h * jnp.roll(h, 1, 0),
     "cumsum": lambda h: h.cumsum(0),
     "attention": lambda h: jnp.einsum("ef,fbh->ebh", jnp.einsum("ebh,fbh->ef", h, h), h),
-    "reshape": lambda h: h + h.reshape(2, 3, 6).swapaxes(0, 1),
+    "reshape": lambda h: h + h.reshape(2, 3, w(6)).swapaxes(0, 1),
     "gather": lambda h: h[jnp.array([2, 0, 1])],
     "scan": lambda h: lax.scan(lambda i, own: (i - 1, own + h[i]), 2, h)[1],
 }.items():
@@ -486,7 +544,7 @@ def soft_mixture_of_experts():
         outputs = jax.vmap(two_layers, (0, None))(p["experts"], x)
         return jnp.einsum("be,ebo->bo", jax.nn.softmax(x @ p["router"]), outputs)
 
-    return fn, weights(router=(4, 3)) | {"experts": members(3)}, ROWS
+    return fn, weights(router=(4, w(3))) | {"experts": members(w(3))}, ROWS
 
 
 def routed(mix):
@@ -494,13 +552,13 @@ def routed(mix):
         gates, chosen = lax.top_k(jax.nn.softmax(x @ p["router"]), 2)
         return mix(p["experts"], x, gates, chosen)
 
-    return fn, weights(router=(4, 3)) | {"experts": members(3)}, inputs(5, 4)
+    return fn, weights(router=(4, w(3))) | {"experts": members(w(3))}, inputs(5, 4)
 
 
 @network(batched=[6])
 def top_k_experts_by_mask():
     def mix(experts, x, gates, chosen):
-        share = (jax.nn.one_hot(chosen, 3) * gates[..., None]).sum(1)
+        share = (jax.nn.one_hot(chosen, w(3)) * gates[..., None]).sum(1)
         return jnp.einsum("be,ebo->bo", share, jax.vmap(two_layers, (0, None))(experts, x))
 
     return routed(mix)
@@ -509,7 +567,7 @@ def top_k_experts_by_mask():
 @network(6)
 def top_k_experts_by_gather():
     def mix(experts, x, gates, chosen):
-        picked = jax.tree.map(lambda w: w[chosen], experts)
+        picked = jax.tree.map(lambda x: x[chosen], experts)
         return (jax.vmap(jax.vmap(two_layers, (0, None)))(picked, x) * gates[..., None]).sum(1)
 
     return routed(mix)
@@ -519,7 +577,8 @@ def top_k_experts_by_gather():
 def top_k_experts_by_sorting():
     def mix(experts, x, gates, chosen):
         order, counts = jnp.argsort(chosen.ravel()), jnp.bincount(chosen.ravel(), length=3)
-        hidden = jnp.tanh(lax.ragged_dot(x[order // 2], experts["up"], counts))
+        bias = experts["bias"][chosen.ravel()[order]]
+        hidden = jnp.tanh(lax.ragged_dot(x[order // 2], experts["up"], counts) + bias)
         outputs = lax.ragged_dot(hidden, experts["down"], counts) * gates.ravel()[order, None]
         return jnp.zeros_like(x).at[order // 2].add(outputs)
 
@@ -546,18 +605,29 @@ def through_every_wrapper():
         h = jax.vmap(lambda r: lax.while_loop(lambda r: abs(r).max() > 0.2, lambda r: r / 2, r))(h)
         return jax.custom_batching.sequential_vmap(jnp.sin)(h) @ p["down"]
 
-    return fn, weights(up=(4, 6), loop=(6, 6), down=(6, 2), **{"if": (6,), "else": (6,)}), ROWS
+    return (
+        fn,
+        weights(
+            up=(4, w(6)), loop=(w(6), w(6)), down=(w(6), 2), **{"if": (w(6),), "else": (w(6),)}
+        ),
+        ROWS,
+    )
 
 
-def between_two_layers(f):
-    return lambda p, x: f(jnp.tanh(x @ p["up"])) @ p["down"], weights(up=(4, 8), down=(8, 2)), ROWS
+def between_two_layers(f, sizes=()):
+    width = sum(map(w, sizes)) or 8
+    return (
+        lambda p, x: f(jnp.tanh(x @ p["up"])) @ p["down"],
+        weights(up=(4, width), down=(width, 2)),
+        ROWS,
+    )
 
 
 for name, (f, sizes) in {
     "cumsum": (lambda h: h.cumsum(-1), []),
     "flip": (lambda h: jnp.flip(h, -1), []),
     "sort": (jnp.sort, []),
-    "roll": (lambda h: jnp.roll(h, 3, -1), [3, 5]),
+    "roll": (lambda h: jnp.roll(h, w(3), -1), [3, 5]),
     "roll_and_add": (lambda h: h + jnp.roll(h, 1, -1), []),
     "difference": (lambda h: jnp.diff(h, prepend=0), []),
     "position": (lambda h: h * jnp.arange(8), []),
@@ -565,17 +635,38 @@ for name, (f, sizes) in {
     "regrouping": (lambda h: h.reshape(4, 4).T.reshape(2, 8) + h.reshape(8, 2).T, []),
     "softmax": (jax.nn.softmax, [8]),
     "outer_product": (
-        lambda h: (h[:, :, None] * h[:, None]).reshape(2, 64).max(-1)[:, None] * h,
+        lambda h: (h[:, :, None] * h[:, None]).reshape(2, w(8) ** 2).max(-1)[:, None] * h,
         [8],
     ),
 }.items():
-    NETWORKS[name] = functools.partial(between_two_layers, f), [(size, 0) for size in sizes]
+    NETWORKS[name] = functools.partial(between_two_layers, f, sizes), [(size, 0) for size in sizes]
 
 
 @network(3)
 def bilinear_pooling():
     def fn(p, x):
         h = x @ p["up"]
-        return (h[:, :, None] * h[:, None]).reshape(2, 9) @ p["down"]
+        return (h[:, :, None] * h[:, None]).reshape(2, w(3) ** 2) @ p["down"]
 
-    return fn, weights(up=(4, 3), down=(9, 2)), ROWS
+    return fn, weights(up=(4, w(3)), down=(w(3) ** 2, 2)), ROWS
+
+
+def haiku_style(is_training):
+    """Flat dicts whose keys have slashes, and state beside the parameters."""
+
+    def apply(tree, x):
+        params, state = tree
+        h = x @ params["net/~/linear"]["w"] + params["net/~/linear"]["b"]
+        mean = h.mean(0, keepdims=True) if is_training else state["net/~/norm/~/ema"]["average"]
+        h = jax.nn.standardize(h - 0.9 * mean - 0.1 * state["net/~/norm/~/ema"]["average"])
+        return jax.nn.gelu(h.reshape(2, w(5))) @ params["net/~/linear_1"]["w"]
+
+    params = {
+        "net/~/linear": weights(w=(4, w(5)), b=(w(5),)),
+        "net/~/linear_1": weights(w=(w(5), 2)),
+    }
+    return apply, (params, {"net/~/norm/~/ema": weights(average=(1, w(5)))}), ROWS
+
+
+NETWORKS["haiku_style"] = functools.partial(haiku_style, False), [(5, 0)]
+NETWORKS["haiku_style_in_training_mode"] = functools.partial(haiku_style, True), [(5, 0)]
