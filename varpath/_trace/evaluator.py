@@ -86,7 +86,7 @@ class Evaluator:
 
     def watches_in(self, body: Body) -> list[Watch]:
         """Return what `run` will see in a body, in order."""
-        watches = []
+        watches: list[Watch] = []
         for step in body.steps:
             watches += self.watches.get(step, ())
             watches += flattened(map(self.watches_in, step.bodies))

@@ -94,10 +94,11 @@ class _Finder:
             self._divide(step, 1)
 
     def _pass_on(self, step: Step) -> None:
-        known: dict[int, Any]
-        for known in (self.numbers, self.sums, self.counts):
-            if id(step.operands[0]) in known:
-                known.update(dict.fromkeys(map(id, step.results), known[id(step.operands[0])]))
+        tables: list[dict[int, Any]] = [self.numbers, self.sums, self.counts]
+        for table in tables:
+            if id(step.operands[0]) in table:
+                for result in step.results:
+                    table[id(result)] = table[id(step.operands[0])]
 
     def _sum(self, step: Step, op: Operation) -> None:
         axes = op.params["axes"]

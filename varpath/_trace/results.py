@@ -23,7 +23,7 @@ def fit_results(
     arrays: Sequence[Array],
 ) -> list[Array]:
     """Give such axes the length that they have in the leaf of the same name, or else raise."""
-    widths = set()
+    widths: set[int] = set()
     for path, old in choice.old_shapes.items():
         widths.update(old[axis] for axis in axes_that_differ(old, choice.new_shapes[path]))
     widths |= evaluator.widths.old_lengths()

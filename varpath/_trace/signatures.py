@@ -47,4 +47,5 @@ def _by_value(leaf: Leaf) -> Hashable:
         hash(leaf)
     except TypeError:
         return object()  # It may have changed since the last call.
-    return type(leaf), leaf
+    typed: tuple[object, ...] = type(leaf), leaf
+    return typed
