@@ -46,8 +46,10 @@ def _cut_together(leaves: list[jax.Array], cuts: list[Cuts]) -> list[jax.Array]:
     with contextlib.ExitStack() as context:
         context.enter_context(allow_non_finite())
         context.enter_context(jax.transfer_guard("allow"))  # Only the positions are sent.
-        if not isinstance(shardings[0], NamedSharding):
-            context.enter_context(jax.set_mesh(None))  # The caller's mesh has other devices.
+        if not (isinstance(shardings[0], NamedSharding) or jax.sharding.get_abstract_mesh().empty):
+            # The caller's mesh has other devices. Inside `jit` it cannot be changed, and need not.
+            with contextlib.suppress(ValueError):
+                context.enter_context(jax.set_mesh(jax.sharding.Mesh(np.empty((), object), ())))
         arrays = list(map(put, _cut_all(leaves, cuts, shardings), shardings))
     return list(jax.block_until_ready(arrays))
 
