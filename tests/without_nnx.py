@@ -21,7 +21,8 @@ class _Skipping(type):
 
 
 class _Name(metaclass=_Skipping):
-    pass
+    def __init_subclass__(cls, **options):
+        pass
 
 
 class _Module(types.ModuleType):
@@ -38,3 +39,9 @@ def nnx_or_stand_in():
             del sys.modules[name]
         flax.nnx = _Module("flax.nnx")
     return flax.nnx
+
+
+def skip_if_absent():
+    """Skip a test that only passes NNX's classes around, or lets varpath import it."""
+    if isinstance(flax.nnx, _Module):
+        pytest.skip("NNX cannot be imported.")

@@ -4,6 +4,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import pytest
+import without_nnx
 import zoo
 from flax import nnx
 
@@ -22,7 +23,7 @@ CALLS = {
     "group_cosines": lambda tree, where: vp.group_cosines(tree, tree, {"g": where}),
     "FlatView": vp.FlatView,
     "labels": lambda tree, where: vp.labels(tree, {"frozen": where}, default="train"),
-    "nnx_filter": vp.nnx_filter,
+    "nnx_filter": lambda *args: without_nnx.skip_if_absent() or vp.nnx_filter(*args),
     "keep": lambda tree, where: vp.l2_norm(tree, keep={"head/bias": 0, where: 0}),
 }
 EMPTY = {

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import without_nnx
 import zoo
 from flax import nnx
 from hypothesis import given
@@ -129,7 +130,7 @@ def test_a_typo_suggests_the_key():
         (["lroa", "bais"], r"(?s)2 selectors match nothing.*'lroa'.*'bais'"),
         (exact("/params/conv"), r"(?s)Did you mean /params/conv1.*optional\(exact\("),
         (exact("conv10"), "starts with '/'.*Did you mean /params/conv10"),
-        (nnx.Param, "class Param matches none.*containers are: dict"),
+        (zoo.Pair, "class Pair matches none.*containers are: dict"),
     ],
 )
 def test_what_matches_nothing_is_refused_with_a_hint(where, message):
@@ -192,6 +193,8 @@ def test_and_or_and_not_are_caught():
 
 
 def test_selectors_hash_by_value_and_print_as_typed():
+    without_nnx.skip_if_absent()
+
     def build():
         return ~(Selector("a") & ["b", nnx.Param]) | optional(exact("/c", "/d"))
 

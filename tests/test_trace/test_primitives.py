@@ -240,6 +240,8 @@ def resharded(h):
 
 @pytest.mark.parametrize("name", KEEPING)
 def test_the_units_pass_through(name):
+    if name == "references" and jax.__version_info__ < (0, 10):
+        pytest.skip("This JAX spells `[...]` as an index, and its scans use no references.")
     table = networks.check_guarantee(*around(KEEPING[name]))
     assert table.find("up", 1, size=6).paths == ("/up", "/down")
 
