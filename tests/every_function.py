@@ -39,7 +39,7 @@ def summed(tree):
 
 
 def layers(tree, x):
-    return jnp.tanh(x * tree["b"]).reshape(4) @ tree["w"]
+    return jnp.tanh(x * tree["b"]).reshape(4) @ jax.device_put(tree["w"], jax.memory.Space.Device)
 
 
 def cut_and_run(tree):
@@ -78,6 +78,9 @@ COMPUTING = {
     "group_stats": lambda t: vp.group_stats(t, {"all": None, "rows": ROWS}, STATS),
     "l2_norm": lambda t: (vp.l2_norm(t), vp.l2_norm(t, keep={"b|w": 0})),
     "take_fn": cut_and_run,
+    "unit_activations": lambda t: vp.unit_activations(
+        layers, t, vp.find_units(layers, t, 2.0), 2.0
+    ),
     "unit_matrix": lambda t: vp.unit_matrix(t, {"b|w": 0}),
 }
 # These read no values, so a trace changes nothing for them.

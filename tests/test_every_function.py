@@ -166,7 +166,7 @@ REFUSED = {
 def test_every_function_that_selects_is_in_the_table_of_parts():
     selecting = {"where", "wheres", "groups", "rules", "axes"}
     names = [name for name, f in functions() if selecting & {*inspect.signature(f).parameters}]
-    takes_only_sets = ["take_fn"]
+    takes_only_sets = ["take_fn", "unit_activations"]
     assert sorted([*HONOURED, *REFUSED, *takes_only_sets]) == sorted(names)
 
 

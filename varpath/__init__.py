@@ -28,6 +28,7 @@ from varpath._select.selectors import Selector, SelectorLike, exact, floating, o
 from varpath._surgery.drawing import reinit
 from varpath._surgery.resetting import reset
 from varpath._surgery.stacking import stack, unstack
+from varpath._trace.activations import unit_activations
 from varpath._trace.find import find_units
 from varpath._trace.take_fn import take_fn
 from varpath._trees.maps import tree_map, tree_map_with_path
@@ -102,6 +103,7 @@ __all__ = [
     "transfer",
     "tree_map",
     "tree_map_with_path",
+    "unit_activations",
     "unit_matrix",
     "unstack",
     "update",

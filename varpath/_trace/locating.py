@@ -1,10 +1,12 @@
 """Finding a set that is already known among the dimensions of another trace."""
 
 import collections
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from varpath._core.errors import NoMatchError, at
+from varpath._core.index import IndexedTree
+from varpath._core.types import Tree
 from varpath._trace.algebra import Dim, concatenation, product
 from varpath._trace.batch_axes import count_batch_dims
 from varpath._trace.operation import Joiner
@@ -47,20 +49,26 @@ def _around(atom: Dim, span: Span) -> Dim:
 
 def batch_axes_of(
     recorder: Recorder,
-    atom: Dim,
-    known: KnownSet,
+    atoms: Sequence[Dim],
+    sets: Sequence[KnownSet],
     dims_of: Mapping[str, Dims],
-    read: Container[str],
-) -> Dims:
-    """Return the leading axes along which this trace keeps a set's units apart."""
-    leading = []
-    for place in places_of(known.units):
-        if place.path in read and place.path in dims_of:
-            leading.append(dims_of[place.path][: place.span.axis])
-    if not leading:
-        return (None,) * known.units.batch_dims
-    count = count_batch_dims(recorder.joiner, {atom: leading})[atom]
-    return leading[0][:count]
+    indexed: IndexedTree[Tree],
+) -> list[Dims]:
+    """Return, for each set, the leading axes along which this trace keeps its units apart."""
+    read = {indexed.index.paths[i] for i in recorder.uses.read}
+    leading: dict[Dim, list[Dims]] = collections.defaultdict(list)
+    for atom, known in zip(atoms, sets, strict=True):
+        for place in places_of(known.units):
+            if known.units.batch_dims and place.path in read:
+                leading[atom].append(dims_of[place.path][: place.span.axis])
+    counts = count_batch_dims(recorder.joiner, leading)
+    axes = []
+    for atom, known in zip(atoms, sets, strict=True):
+        if atom in leading:
+            axes.append(leading[atom][0][: counts[atom]])
+        else:  # Nothing reads the set, so nothing mixes its members.
+            axes.append((None,) * known.units.batch_dims)
+    return axes
 
 
 def refuse_other_places(

@@ -18,7 +18,7 @@ from varpath._trace.recording import Recorder, Step
 from varpath._trace.values import Dims
 from varpath._trace.widths import Widths
 
-_CASTS = frozenset(["convert_element_type", "copy", "pvary", "sharding_constraint", "reshard"])
+CASTS = frozenset(["convert_element_type", "copy", "pvary", "sharding_constraint", "reshard"])
 
 
 class _Number(NamedTuple):
@@ -79,7 +79,7 @@ class _Finder:
             return
         known = PRIMITIVES[step.name]
         assert isinstance(known, Primitive)
-        if step.name in _CASTS or known.category is Category.MOVE:
+        if step.name in CASTS or known.category is Category.MOVE:
             self._pass_on(step)
         elif step.name == "reduce_sum" or step.name.startswith("psum"):
             self._sum(step, step.op)

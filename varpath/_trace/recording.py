@@ -22,11 +22,13 @@ class Step:
             which say how long the operation needs them to be.
         bodies: For a holder, the jaxprs that were followed, in that order.
         loops: The axes of the scans around it.
+        parent: The holder that it lies in.
     """
 
     site: Site
     operands: list[Value]
     loops: Dims
+    parent: "Step | None"
     results: list[Value] = dataclasses.field(default_factory=list)
     op: Operation | None = None
     bodies: list["Body"] = dataclasses.field(default_factory=list)
@@ -80,7 +82,7 @@ class Recorder(Interpreter):
         if isinstance(known, Holder) and known.has_derivative:
             # A derivative is not constant where its argument is, so each axis needs a dimension.
             operands = list(map(self._with_all_dims, operands, equation.invars))
-        step, outer = Step(self.joiner.site, operands, self.joiner.loops), self._step
+        step, outer = Step(self.joiner.site, operands, self.joiner.loops, self._step), self._step
         self._body.steps.append(step)
         self.steps.append(step)
         self._step = step

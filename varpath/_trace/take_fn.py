@@ -147,9 +147,9 @@ def _new_counts(
     atoms = locate(recorder.joiner, dims_of, choice.sets)
     owned = {path: dims for path, dims in dims_of.items() if path not in choice.unowned}
     refuse_other_places(atoms, choice.sets, owned)
-    read = {paths[i] for i in recorder.uses.read}
-    for atom, known, batch_dims in zip(atoms, choice.sets, choice.batch_dims, strict=True):
-        if batch_dims and len(batch_axes_of(recorder, atom, known, dims_of, read)) < batch_dims:
+    batch_axes = batch_axes_of(recorder, atoms, choice.sets, dims_of, indexed)
+    for batch, known, batch_dims in zip(batch_axes, choice.sets, choice.batch_dims, strict=True):
+        if len(batch) < batch_dims:
             raise NoMatchError(
                 f"in fn, the layers or members share the units of {known.units.name!r}. Choose "
                 "the same units for all of them."
