@@ -555,7 +555,7 @@ def routed(mix):
     return fn, weights(router=(4, w(3))) | {"experts": members(w(3))}, inputs(5, 4)
 
 
-@network(batched=[6])
+@network(3, batched=[6])
 def top_k_experts_by_mask():
     def mix(experts, x, gates, chosen):
         share = (jax.nn.one_hot(chosen, w(3)) * gates[..., None]).sum(1)
@@ -564,13 +564,43 @@ def top_k_experts_by_mask():
     return routed(mix)
 
 
-@network(6)
+@network(3, batched=[6])
 def top_k_experts_by_gather():
     def mix(experts, x, gates, chosen):
         picked = jax.tree.map(lambda x: x[chosen], experts)
         return (jax.vmap(jax.vmap(two_layers, (0, None)))(picked, x) * gates[..., None]).sum(1)
 
     return routed(mix)
+
+
+@network(3, batched=[6])
+def top_k_experts_by_take_along_axis():
+    def mix(experts, x, gates, chosen):
+        outputs = jax.vmap(two_layers, (0, None), 1)(experts, x)
+        return (jnp.take_along_axis(outputs, chosen[..., None], 1) * gates[..., None]).sum(1)
+
+    return routed(mix)
+
+
+@network(3, batched=[6])
+def top_k_experts_by_scatter():
+    def mix(experts, x, gates, chosen):
+        share = jnp.zeros((5, w(3))).at[jnp.arange(5)[:, None], chosen].set(gates)
+        return jnp.einsum("be,ebo->bo", share, jax.vmap(two_layers, (0, None))(experts, x))
+
+    return routed(mix)
+
+
+@network(batched=[3, (6, 2)])
+def best_expert_in_scanned_layers():
+    def token(p, x):
+        best = (x @ p["router"]).argmax()
+        return x + two_layers(jax.tree.map(lambda leaf: leaf[best], p["experts"]), x)
+
+    def fn(p, x):
+        return lax.scan(lambda x, own: (jax.vmap(token, (None, 0))(own, x), None), x, p)[0]
+
+    return fn, weights(router=(2, 4, w(3))) | {"experts": members(2, w(3))}, inputs(5, 4)
 
 
 @network(6)

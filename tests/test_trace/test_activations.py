@@ -122,7 +122,11 @@ def test_a_table_of_concatenated_and_flattened_convolutions(members):
 
 
 # Their units are read in a while loop, or by weights that are gathered for each token.
-REFUSED = {"through_every_wrapper": "while loop", "top_k_experts_by_gather": "gathered"}
+REFUSED = {
+    "best_expert_in_scanned_layers": "gathered",
+    "through_every_wrapper": "while loop",
+    "top_k_experts_by_gather": "gathered",
+}
 
 
 @pytest.mark.parametrize("name", [name for name, (_, sets) in networks.NETWORKS.items() if sets])

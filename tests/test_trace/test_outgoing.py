@@ -81,6 +81,8 @@ NOT_ONLY_WEIGHTS = {
     "equinox_convolutions": [3],
     "group_norm": [3],
     "group_norm_after_a_concatenation": [4],
+    "haiku_style": [5],
+    "haiku_style_in_training_mode": [5],
     "heads_fused_one_by_one": [5],
     "members_mixed_by_attention": [6],
     "outer_product": [8],

@@ -175,6 +175,16 @@ KEEPING = {
         jax.grad(lambda h: (window(h, -np.inf, lax.max) ** 2).sum())(h),
         jax.jvp(lambda h: window(h, -np.inf, lax.max), (h,), (h,))[1],
     ],
+    "picking": lambda h: [
+        h * jax.nn.one_hot(h.argmax(1), 6),
+        h * (jnp.arange(6) != h.argmin(1)[:, None]),
+        h * jnp.take_along_axis(h, lax.top_k(h, 2)[1], 1).sum(1, keepdims=True),
+        h * lax.top_k(h, 2)[0][:, 1:],
+        h * h[0, h[1].argmax()],
+        h * jnp.take(h[0], lax.top_k(h, 3)[1][:, 2:]),
+        lax.dynamic_update_slice(h, h.max(1, keepdims=True), (0, h[0].argmin())),
+        jax.vmap(lambda row: row.at[row.argmax()].mul(2))(h),
+    ],
     "noise": noise,
     "logging": logged,
     "references": through_a_reference,
@@ -196,7 +206,8 @@ FIXING = {
         f.__name__: lambda h, f=f: f(h, 1)
         for f in in_lax("cumsum cumprod cummax cummin cumlogsumexp sort")
     },
-    "top_k": lambda h: lax.top_k(h, 6)[0],
+    "top_k": lambda h: lax.top_k(h, 6)[1],
+    "argmax of bools": lambda h: h * jax.nn.one_hot((h > 0).argmax(1), 6),
     "argmin": lambda h: h * h.argmin(1)[:, None],
     "reduce": lambda h: h * lax.reduce(h, 0.0, lambda a, b: a / 2 + b, (1,))[:, None],
     "rev": lambda h: h[:, ::-1],

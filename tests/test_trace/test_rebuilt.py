@@ -65,7 +65,10 @@ def test_each_network_of_the_zoo(name):
     build, sets = networks.NETWORKS[name]
     sizes = sorted({size for size, _ in sets} - {HEAD_SIZES.get(name)})
     # The largest set shrinks, the next grows, and so on.
-    compare(build, {size: size + (1 if i % 2 else -1) for i, size in enumerate(sizes[::-1])})
+    widths = {size: size + (1 if i % 2 else -1) for i, size in enumerate(sizes[::-1])}
+    if "expert" in name:
+        widths[3] = 2  # A repeated expert would tie with itself.
+    compare(build, widths if name != "top_k_experts_by_sorting" else {6: 5})
 
 
 def linen_in_training():

@@ -3,16 +3,19 @@
 The units of a set may have another order at each index of an axis, if no value that has those
 units ever leaves its index. That holds when every array and operation that has the units also has
 that axis exactly once. `h.mean(0)` has it no longer, and a product that mixes members has it twice.
+
+The weights that are gathered for each token have lost their axis of experts. But each token, and
+each of its choices, stays with one expert. So the axes of the chosen positions stand in for it.
 """
 
 import collections
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from varpath._core.types import flattened
 from varpath._trace.algebra import Dim, Form
-from varpath._trace.operation import Joiner
+from varpath._trace.operation import Joiner, Pick
 from varpath._trace.values import Dims
 
 _Contents: TypeAlias = tuple[set[Dim], collections.Counter[Dim]]
@@ -25,6 +28,8 @@ def count_batch_dims(joiner: Joiner, leading: Mapping[Dim, Sequence[Dims]]) -> d
     watched = set(flattened(candidates.values()))
     if not watched:
         return dict.fromkeys(candidates, 0)
+    stand_ins = _stand_ins(joiner.picks, scrambled)
+    watched.update(flattened(stand_ins.values()))
 
     @functools.cache
     def contents(dim: Dim) -> _Contents:
@@ -33,14 +38,48 @@ def count_batch_dims(joiner: Joiner, leading: Mapping[Dim, Sequence[Dims]]) -> d
         atoms = set(filter(candidates.get, counts))
         return atoms, collections.Counter({axis: counts[axis] for axis in watched & counts.keys()})
 
-    for space in joiner.spaces:
-        by_axis = [contents(dim.root()) for dim in space if dim]
-        for atom in set(flattened(atoms for atoms, _ in by_axis)):
+    def check(space: Dims, only: Dim | None = None) -> None:
+        """Drop the candidates that a space lacks, for all its atoms or for those of one axis."""
+        atoms: set[Dim] = set()
+        counts: collections.Counter[Dim] = collections.Counter()
+        for dim in filter(None, space):
+            axis_atoms, axis_counts = contents(dim.root())
+            atoms |= axis_atoms
+            counts.update(axis_counts)
+        if only:
+            atoms = contents(only.root())[0]
+        for atom in atoms:
             for number, axis in enumerate(candidates[atom]):
-                if sum(counts[axis] for _, counts in by_axis) != 1:
+                count, index_axes = counts[axis], stand_ins.get((atom, axis))
+                if index_axes and all(counts[each] == 1 for each in index_axes):
+                    count += 1
+                if count != 1:
                     candidates[atom] = candidates[atom][:number]
                     break
+
+    for space in joiner.spaces:
+        check(space)
+    for pick in joiner.picks:
+        check(pick.space, only=pick.chosen.dim)
     return {atom: len(axes) for atom, axes in candidates.items()}
+
+
+def _stand_ins(picks: Iterable[Pick], scrambled: set[Dim]) -> dict[tuple[Dim, Dim], frozenset[Dim]]:
+    """Return the axes that stand for an axis of experts, by an atom of their weights and that axis.
+
+    All the weights with that atom must be picked by the same positions, in the same layout.
+    """
+    ways: dict[tuple[Dim, Dim], set[tuple[object, frozenset[Dim]]]] = collections.defaultdict(set)
+    for pick in picks:
+        factors = flattened(dim.flattened(Form.PRODUCT) for dim in pick.index_axes if dim)
+        way = pick.chosen.source, frozenset(factors)
+        for atom in flattened(dim.walk() for dim in pick.window if dim):
+            ways[atom, pick.chosen.dim.root()].add(way)
+    stand_ins = {}
+    for key, ((_, axes), *others) in ways.items():
+        if not others and scrambled.isdisjoint(axes):
+            stand_ins[key] = axes
+    return stand_ins
 
 
 def _occurrences(dim: Dim) -> collections.Counter[Dim]:

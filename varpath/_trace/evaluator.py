@@ -127,6 +127,10 @@ class Evaluator:
             arrays[mean.operand] = jax.lax.full_like(arrays[mean.operand], number)
         new = self._resized(step, step.op)
         arrays = list(map(with_shape, arrays, new.operands))
+        for number, axis in step.op.counters.items():
+            arrays[number] = jax.lax.broadcasted_iota(
+                arrays[number].dtype, new.operands[number], axis
+            )
         return bind(step.equation, arrays, **known.resize(new))
 
     def _resized(self, step: Step, op: Operation) -> Resized:

@@ -8,6 +8,7 @@ from varpath._core.types import Tree
 from varpath._roles.roles import model_state, weight_marks
 from varpath._trace.interpreter import Interpreter, opened
 from varpath._trace.operation import Joiner, shape_in_jaxpr
+from varpath._trace.positions import fix_positions
 from varpath._trace.reasons import INPUT, NEW_SHAPE
 from varpath._trace.tracing import Program, traced_positions
 from varpath._trace.uses import NO_ORIGIN, Use, origin_dims
@@ -64,6 +65,7 @@ def _join_written(interpreter: Interpreter, old: Value, new: Value) -> None:
         return
     joiner = interpreter.joiner
     joiner.site = new.site
+    fix_positions(joiner, new.meaning)
     interpreter.uses.add(old, Use.IN_WEIGHTS)
     interpreter.uses.add(new, Use.IN_WEIGHTS)
     if len(old.dims) != len(new.dims):

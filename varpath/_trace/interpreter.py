@@ -13,10 +13,11 @@ from jax.extend.core import JaxprEqn, Literal
 
 from varpath._trace.keys import Keys
 from varpath._trace.operation import Joiner, Operation, UnknownFormError, shape_in_jaxpr
+from varpath._trace.positions import fix_positions
 from varpath._trace.primitives import PRIMITIVES, Category, Holder, Primitive, look_up
 from varpath._trace.reasons import CLOSED_OVER, NO_RULE, RANDOM_FEATURES, Reason, Site
 from varpath._trace.uses import Uses
-from varpath._trace.values import Dims, Value, View
+from varpath._trace.values import Chosen, Dims, Meaning, Value, View
 
 AnyJaxpr: TypeAlias = Any  # Open or closed. The newest JAX has one class for both.
 
@@ -77,7 +78,9 @@ class Interpreter:
             for operand in operands:
                 if operand.is_draw:
                     self.joiner.fix_all(operand.dims, RANDOM_FEATURES)
-        op = Operation(self.joiner, equation, [operand.dims for operand in operands], {})
+        op = Operation(
+            self.joiner, equation, [operand.dims for operand in operands], operands, {}, {}
+        )
         result_dims = self._call_rule(known, op)
         views: Sequence[View | None] = op.for_each_result(None)
         if any(operand.view for operand in operands):
@@ -91,8 +94,11 @@ class Interpreter:
         else:
             has_input = any(operand.has_input for operand in operands)
             is_draw = _are_only_draws(operands)
-        pairs = zip(result_dims, views, strict=True)
-        results = [Value(dims, view, self.joiner.site, has_input, is_draw) for dims, view in pairs]
+        results = []
+        for dims, view, meaning in zip(result_dims, views, self._meanings(known, op), strict=True):
+            results.append(Value(dims, view, self.joiner.site, has_input, is_draw, meaning))
+            if isinstance(meaning, Chosen):  # It depends on that axis's order, though it lacks it.
+                self.joiner.note((*dims, meaning.dim))
         if known.category is Category.DRAW:
             self.keys.draw(equation, operands[0], result_dims[0])
         elif known.category is not Category.STATE:
@@ -101,6 +107,11 @@ class Interpreter:
 
     def _call_rule(self, known: Primitive, op: Operation) -> list[Dims]:
         return known.rule(op)
+
+    def _meanings(self, known: Primitive, op: Operation) -> Sequence[Meaning | None]:
+        if known.category is Category.RANK or any(value.meaning for value in op.values):
+            return known.positions(op)
+        return op.for_each_result(None)
 
     def _without_rule(self, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
         for operand in operands:
@@ -113,6 +124,7 @@ class Interpreter:
     def use(self, value: Value) -> Dims:
         """Note a use other than a product's, and return the value's dimensions."""
         self.uses.add(value)
+        fix_positions(self.joiner, value.meaning)
         return value.dims
 
     def any_of(self, values: Sequence[Value]) -> Value:

@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 from varpath._core.types import Shape, T
 from varpath._trace.algebra import Algebra, Dim, fix
 from varpath._trace.reasons import ORDER_MATTERS, Reason
-from varpath._trace.values import Dims
+from varpath._trace.values import Chosen, Dims, Value
 
 Labels: TypeAlias = Sequence[Hashable]
 
@@ -26,12 +26,23 @@ class UnknownFormError(Exception):
     """A primitive is used in a way that its rule does not cover."""
 
 
+class Pick(NamedTuple):
+    """A read of an array at chosen positions, such as of the chosen experts' weights."""
+
+    chosen: Chosen
+    window: Dims  # The array's other axes.
+    index_axes: Dims  # Those of the positions, with the scans around them.
+    space: Dims  # All the axes of the operation.
+
+
 class Joiner(Algebra):
     """Joins dimensions, and notes which ones occur together."""
 
     def __init__(self) -> None:
         super().__init__()
         self.loops: Dims = ()  # The axes of the scans around the current operation.
+        self.picks: list[Pick] = []
+        self.is_in_while = False
         self.spaces: set[Dims] = set()  # Each has dimensions that are indexed independently.
 
     def note(self, dims: Dims) -> None:
@@ -41,11 +52,12 @@ class Joiner(Algebra):
     @contextlib.contextmanager
     def without_notes(self) -> Iterator[None]:
         """Forget what is noted meanwhile."""
-        spaces, self.spaces = self.spaces, set()
+        spaces, picks = self.spaces, self.picks
+        self.spaces, self.picks = set(), []
         try:
             yield
         finally:
-            self.spaces = spaces
+            self.spaces, self.picks = spaces, picks
 
     def fresh(self, shape: Shape, reason: Reason | None = None) -> Dims:
         """Make new dimensions for an array."""
@@ -113,7 +125,9 @@ class Operation(NamedTuple):
     joiner: Joiner
     equation: JaxprEqn
     inputs: list[Dims]
+    values: Sequence[Value]
     pieces: dict[int, Dims]  # By axis, what the rule has cut it into, for the primitive's `Resize`.
+    counters: dict[int, int]  # The operands that count 0, 1, 2, ... along a set, with that axis.
 
     @property
     def params(self) -> Mapping[str, Any]:
@@ -164,3 +178,10 @@ def without_axes(items: Sequence[T], axes: Container[int]) -> tuple[T, ...]:
 def axes_that_differ(a: Shape, b: Shape) -> list[int]:
     """Return the axes on which two shapes of one rank have other lengths."""
     return [axis for axis in range(len(a)) if a[axis] != b[axis]]
+
+
+def with_axis(dims: Dims, axis: int, dim: Dim | None) -> Dims:
+    """Put another dimension on one axis."""
+    if dim and dim.size == 1:
+        dim = None
+    return (*dims[:axis], dim, *dims[axis + 1 :])

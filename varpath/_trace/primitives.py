@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn
 
 from varpath._core.types import Array
 from varpath._trace.operation import Operation
+from varpath._trace.positions import PositionRule, used
 from varpath._trace.values import Dims, Value
 from varpath._trace.views import SummedAxes, ViewRule, any_function
 from varpath._trace.widths import Resize, same_parameters
@@ -33,6 +34,7 @@ class Category(enum.Enum):
     MOVE = enum.auto()  # It only rearranges, so it can be skipped if nothing reads its results.
     PRODUCT = enum.auto()
     DRAW = enum.auto()  # Its first operand is a key.
+    RANK = enum.auto()  # Its results are positions.
     STATE = enum.auto()  # It reads or writes a mutable reference.
     OTHER = enum.auto()
 
@@ -44,6 +46,7 @@ class Primitive(NamedTuple):
     rule: DimsRule
     views: ViewRule
     category: Category
+    positions: PositionRule
     resize: Resize
     summed: SummedAxes | None  # For a product.
 
@@ -66,6 +69,7 @@ def primitive(
     *,
     views: ViewRule = any_function,
     category: Category = Category.OTHER,
+    positions: PositionRule = used,
     resize: Resize = same_parameters,
     summed: SummedAxes | None = None,
 ) -> Callable[[DimsRule], DimsRule]:
@@ -76,6 +80,7 @@ def primitive(
         parameters: Those that the rule is known to be right for.
         views: What becomes of operands that are weights.
         category: Whether it moves, multiplies or draws.
+        positions: What becomes of operands that hold chosen positions.
         resize: How its parameters change with the widths.
         summed: The axes that a product sums over.
     """
@@ -83,7 +88,7 @@ def primitive(
     def register(rule: DimsRule) -> DimsRule:
         for name in names.split():
             PRIMITIVES[name] = Primitive(
-                _with_harmless(parameters), rule, views, category, resize, summed
+                _with_harmless(parameters), rule, views, category, positions, resize, summed
             )
         return rule
 

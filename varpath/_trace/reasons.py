@@ -41,6 +41,7 @@ COUNTED = "it meets the positions that {} counts"
 NEW_SHAPE = "{} gives a variable another shape than it had"
 RANDOM_FEATURES = "it meets random numbers that {} uses as weights"
 KEY_REUSED = "it meets random numbers from a key that {} draws from a second time"
+POSITIONS_USED = "the positions that were chosen along it are used by {}, and not only to pick"
 OUTPUT = "it reaches an output of fn, through {}"
 INPUT = Reason("it meets an input of fn, in {}")
 CLOSED_OVER = Reason(

@@ -112,7 +112,7 @@ class Recorder(Interpreter):
         results = known.rule(op)
         inputs = list(map(self._all_dims, op.inputs, op.equation.invars))
         if inputs != op.inputs:
-            op = op._replace(inputs=inputs, pieces={})
+            op = op._replace(inputs=inputs, pieces={}, counters={})
             with self.joiner.without_notes():
                 for dims, again in zip(results, known.rule(op), strict=True):
                     self.joiner.merge([dims, again])

@@ -37,6 +37,43 @@ class View(NamedTuple):
         return cls((position,), origins, is_trained=is_trained)
 
 
+class Chosen(NamedTuple):
+    """Positions along a dimension, which `top_k` or `argmax` has chosen.
+
+    `source` is the same for two arrays if one is the other, reshaped, transposed or broadcast.
+    """
+
+    dim: Dim
+    source: object
+
+
+class Wrapped(NamedTuple):
+    """Chosen positions plus the axis's length, as indexing computes in case they are negative."""
+
+    dim: Dim
+
+
+class IndexVectors(NamedTuple):
+    """Indices into several axes, side by side on the last axis. Some are chosen positions."""
+
+    components: tuple[Chosen | None, ...]
+
+
+class Counting(NamedTuple):
+    """The numbers 0, 1, 2, ... along a dimension."""
+
+    dim: Dim
+
+
+class AllFalse(NamedTuple):
+    """The answer to whether chosen positions are negative."""
+
+    is_known: bool = True
+
+
+Meaning: TypeAlias = Chosen | Wrapped | IndexVectors | Counting | AllFalse
+
+
 class Value(NamedTuple):
     """An array in a jaxpr."""
 
@@ -45,3 +82,4 @@ class Value(NamedTuple):
     site: Site | None = None  # Where it was computed.
     has_input: bool = False  # Whether it depends on the inputs of the function.
     is_draw: bool = False  # Whether it is random numbers, not yet combined with other arrays.
+    meaning: Meaning | None = None  # Of its elements, if they are positions.

@@ -1,32 +1,45 @@
 """The primitives that treat each element by itself."""
 
-from varpath._trace.algebra import Dim
+from collections.abc import Sequence
+
 from varpath._trace.operation import (
     Label,
     Operation,
     UnknownFormError,
     labels_except,
     shape_in_jaxpr,
+    with_axis,
 )
-from varpath._trace.primitives import primitive
+from varpath._trace.positions import (
+    cast,
+    compared,
+    counted_axis,
+    same_elements,
+    selected,
+    tested_for_sign,
+    wrapped,
+)
+from varpath._trace.primitives import Category, primitive
 from varpath._trace.reasons import COUNTED, Reason
-from varpath._trace.values import Dims
+from varpath._trace.values import Counting, Dims, Meaning
 from varpath._trace.views import added, keeps_zero, masked, same_axes, same_views, scaled
 
 _FUNCTIONS = """
     acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
-    cbrt ceil clamp clz complex cos cosh cospi digamma eq erf erf_inv erfc exp exp2 exp2m1 expm1
-    floor fma fmuladd ge gt igamma igamma_grad_a igammac imag is_finite le lgamma log log1p log2
-    log2p1 logistic lt max min mulhi ne nextafter not one_minus_square or polygamma population_count
-    pow random_clone random_fold_in real regularized_incomplete_beta rem rsqrt shift_left
+    cbrt ceil clamp clz complex cos cosh cospi digamma erf erf_inv erfc exp exp2 exp2m1 expm1 floor
+    fma fmuladd ge gt igamma igamma_grad_a igammac imag is_finite le lgamma log log1p log2 log2p1
+    logistic max min mulhi nextafter not one_minus_square or polygamma population_count pow
+    random_clone random_fold_in real regularized_incomplete_beta rem rsqrt shift_left
     shift_right_arithmetic shift_right_logical sin sinh sinpi sqrt square tan tanh tanpi xor zeta
 """
 
 
 @primitive(_FUNCTIONS)
-@primitive("add add_any sub", views=added)
+@primitive("add", views=added, positions=wrapped)
+@primitive("add_any sub", views=added)
+@primitive("lt", positions=tested_for_sign)
 @primitive("mul", views=scaled)
-@primitive("select_n", views=masked)
+@primitive("select_n", views=masked, positions=selected)
 @primitive("abs div neg sign", views=keeps_zero)
 @primitive("conj", "input_dtype")
 @primitive("integer_pow", "y")
@@ -34,18 +47,38 @@ _FUNCTIONS = """
 @primitive("random_seed", "impl")
 @primitive("reduce_precision", "exponent_bits mantissa_bits", views=keeps_zero)
 @primitive("round", "rounding_method", views=keeps_zero)
-@primitive("copy stop_gradient", views=same_axes)
-@primitive("convert_element_type", "new_dtype weak_type", views=same_axes)
+@primitive("copy stop_gradient", views=same_axes, positions=same_elements)
+@primitive("convert_element_type", "new_dtype weak_type", views=same_axes, positions=cast)
 @primitive("layout_constraint", "layout", views=same_axes)
-@primitive("name", "name", views=same_axes)
-@primitive("reshard", "concrete_mesh dst_sharding reduction_order", views=same_axes)
-@primitive("sharding_constraint", "context_mesh layout unconstrained_dims", views=same_axes)
+@primitive("name", "name", views=same_axes, positions=same_elements)
+@primitive(
+    "reshard",
+    "concrete_mesh dst_sharding reduction_order",
+    views=same_axes,
+    positions=same_elements,
+)
+@primitive(
+    "sharding_constraint",
+    "context_mesh layout unconstrained_dims",
+    views=same_axes,
+    positions=same_elements,
+)
 def _elementwise(op: Operation) -> list[Dims]:
     """Join the operands axis by axis."""
     dims = op.joiner.merge(op.inputs)
     if len(dims) != len(op.result_shape()):
         raise UnknownFormError
     return [dims]
+
+
+@primitive("eq ne", positions=compared)
+def _equality(op: Operation) -> list[Dims]:
+    """In `one_hot` of chosen positions, give the axis that is counted along to their set."""
+    if counted := counted_axis(op):
+        number, axis, ranked = counted
+        op.inputs[number] = with_axis(op.inputs[number], axis, ranked)
+        op.counters[number] = axis
+    return _elementwise(op)
 
 
 @primitive("device_put", "copy_semantics devices srcs", views=same_views)
@@ -77,13 +110,17 @@ def _callback(op: Operation) -> list[Dims]:
     return _constant(op)
 
 
-@primitive("iota", "dimension dtype shape")
+def _counting(op: Operation) -> Sequence[Meaning | None]:
+    (dim,) = op.pieces[op.params["dimension"]]
+    return [Counting(dim) if dim else None]
+
+
+@primitive("iota", "dimension dtype shape", category=Category.RANK, positions=_counting)
 def _iota(op: Operation) -> list[Dims]:
     """Fix the axis that is counted along."""
     shape, axis = op.result_shape(), op.params["dimension"]
-    dims: list[Dim | None] = [None] * len(shape)
-    (dims[axis],) = op.joiner.fresh((shape[axis],), Reason(COUNTED, op.joiner.site))
-    return [tuple(dims)]
+    op.pieces[axis] = op.joiner.fresh((shape[axis],), Reason(COUNTED, op.joiner.site))
+    return [with_axis((None,) * len(shape), axis, *op.pieces[axis])]
 
 
 @primitive("bitcast_convert_type", "new_dtype")

@@ -11,11 +11,12 @@ from varpath._trace.algebra import Dim
 from varpath._trace.evaluator import Evaluator, Seen, bind, with_shape
 from varpath._trace.interpreter import AnyJaxpr, Interpreter, opened
 from varpath._trace.operation import Joiner, shape_in_jaxpr
+from varpath._trace.positions import fix_positions
 from varpath._trace.primitives import holder
 from varpath._trace.reasons import ORDER_MATTERS
 from varpath._trace.recording import Step
 from varpath._trace.rules.calls import retraced
-from varpath._trace.values import Dims, Value
+from varpath._trace.values import Chosen, Dims, Value
 
 
 def _carry(
@@ -108,6 +109,9 @@ def step_axis(joiner: Joiner, length: int, stacked: Sequence[Value]) -> Dims:
 def one_step(interpreter: Interpreter, stacked: Value) -> Value:
     """Return what a scan's body sees of a stacked operand."""
     step = stacked._replace(dims=stacked.dims[1:])
+    if not isinstance(stacked.meaning, Chosen | None):
+        fix_positions(interpreter.joiner, stacked.meaning)
+        step = step._replace(meaning=None)
     view = stacked.view
     if view is None:
         return step
@@ -119,7 +123,7 @@ def one_step(interpreter: Interpreter, stacked: Value) -> Value:
 
 def all_steps(interpreter: Interpreter, steps: Dims, result: Value) -> Value:
     """Return the stack of what each step gives."""
-    return result._replace(dims=(*steps, *interpreter.use(result)), view=None)
+    return result._replace(dims=(*steps, *interpreter.use(result)), view=None, meaning=None)
 
 
 def run_steps(
@@ -157,10 +161,13 @@ def _while(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) 
     end = middle + params["body_nconsts"]
     for_test, for_body = operands[:middle], operands[middle:end]
     carry = _carry(interpreter, params["body_jaxpr"], len(for_body), operands[end:])
+    joiner = interpreter.joiner
+    was_in_while, joiner.is_in_while = joiner.is_in_while, True
     results = interpreter.run(params["body_jaxpr"], [*for_body, *carry])
     (goes_on,) = interpreter.run(params["cond_jaxpr"], [*for_test, *carry])
+    joiner.is_in_while = was_in_while
     # Under vmap each member has its own test, whose axes lead in all of the carry.
     members = interpreter.use(goes_on)
     for value in carry:
-        interpreter.joiner.merge([members, value.dims[: len(members)]])
+        joiner.merge([members, value.dims[: len(members)]])
     return list(map(interpreter.any_of, zip(carry, results, strict=True)))

@@ -3,9 +3,11 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from varpath._trace.algebra import Dim, product
+from varpath._trace.algebra import Dim, fix, product
 from varpath._trace.operation import Label, Labels, Operation, UnknownFormError, without_axes
+from varpath._trace.positions import BY_HAND
 from varpath._trace.primitives import Category, primitive
+from varpath._trace.reasons import ORDER_MATTERS, Reason
 from varpath._trace.uses import NO_ORIGIN
 from varpath._trace.values import Dims, LeafAxis, Origins, Value
 from varpath._trace.views import product_views
@@ -84,6 +86,8 @@ def _ragged_dot(op: Operation) -> list[Dims]:
             result.append(Label.FIXED)
         elif label != (1, groups):
             result.append(label)
+    if experts := op.inputs[1][groups]:
+        fix(experts, Reason(ORDER_MATTERS, op.joiner.site, BY_HAND))
     left[rows] = right[groups] = Label.FIXED
     return [op.join([left, right, [Label.FIXED]], result)]
 

@@ -1,10 +1,18 @@
 """The primitives that work along some axes: reductions, cumulative ones, sorts and windows."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import numpy as np
 
+from varpath._core.errors import MismatchError
+from varpath._core.leaves import dtype_kind
 from varpath._trace.operation import Label, Operation, UnknownFormError, labels_except, without_axes
-from varpath._trace.primitives import primitive
-from varpath._trace.values import Dims
+from varpath._trace.positions import used
+from varpath._trace.primitives import Category, primitive
+from varpath._trace.reasons import Reason, Site
+from varpath._trace.values import Chosen, Dims, Meaning
+from varpath._trace.widths import Resized
 
 _WINDOW = "base_dilation padding window_dilation window_dimensions window_strides"
 
@@ -26,11 +34,10 @@ def _reduce_all(op: Operation) -> list[Dims]:
     return [()]
 
 
-@primitive("argmax argmin", "axes index_dtype")
 @primitive("reduce", "computation dimensions jaxpr")
 def _ordered_reduction(op: Operation) -> list[Dims]:
-    """Fix the reduced axes, as `argmax` must, or a reduction with the user's own function."""
-    axes = op.params.get("axes", op.params.get("dimensions"))
+    """Fix the reduced axes, since the function is the user's own."""
+    axes = op.params["dimensions"]
     labels = labels_except(len(op.shape()), axes, Label.FIXED)
     dims = op.join(op.for_each_result(labels), without_axes(labels, axes))
     return op.for_each_result(dims)
@@ -38,11 +45,57 @@ def _ordered_reduction(op: Operation) -> list[Dims]:
 
 @primitive("cumlogsumexp cummax cummin cumprod cumsum", "axis reverse")
 @primitive("sort", "dimension is_stable num_keys")
-@primitive("top_k", "axis is_stable k")
 def _ordered(op: Operation) -> list[Dims]:
     """Fix the axis along which an operation such as `cumsum` or `sort` runs."""
-    axis = op.params.get("axis", op.params.get("dimension", -1))  # The oldest `top_k` names none.
-    return op.for_each_result(op.join_except([axis % len(op.shape())], Label.FIXED))
+    axis = op.params.get("axis", op.params.get("dimension"))
+    return op.for_each_result(op.join_except([axis], Label.FIXED))
+
+
+def _ranked_axis(op: Operation) -> int:
+    (axis,) = op.params.get("axes", [op.params.get("axis", -1)])  # The oldest `top_k` names none.
+    return int(axis) % len(op.shape())
+
+
+def _ranked_label(op: Operation) -> Label:
+    """Ties are broken by position, and only floats can be taken to have none."""
+    dtype = op.equation.invars[0].aval.dtype  # type: ignore[attr-defined]
+    return Label.APART if dtype_kind(dtype) == "float" else Label.FIXED
+
+
+def _chosen(op: Operation) -> Sequence[Meaning | None]:
+    """Return the meanings of the results, of which the last holds the positions."""
+    meanings = list(used(op))
+    if ranked := op.inputs[0][_ranked_axis(op)]:
+        meanings[-1] = Chosen(ranked, object())
+    return meanings
+
+
+@primitive("argmax argmin", "axes index_dtype", category=Category.RANK, positions=_chosen)
+def _best_position(op: Operation) -> list[Dims]:
+    """Drop the ranked axis. It stays free until the position is used."""
+    axes = [_ranked_axis(op)]
+    labels = labels_except(len(op.shape()), axes, _ranked_label(op))
+    return [op.join([labels], without_axes(labels, axes))]
+
+
+def _resize_top_k(new: Resized) -> Mapping[str, Any]:
+    count, k = new.operands[0][_ranked_axis(new.op)], new.op.params["k"]
+    if count < k:
+        reason = Reason(
+            f"only {count} units are left, but {{}} chooses {k}", Site(new.op.equation, None)
+        )
+        raise MismatchError(f"{reason} Keep at least {k}.")
+    return {}
+
+
+@primitive(
+    "top_k", "axis is_stable k", category=Category.RANK, positions=_chosen, resize=_resize_top_k
+)
+def _top_k(op: Operation) -> list[Dims]:
+    """Put a fixed axis of ranks in place of the ranked one, which stays free as for `argmax`."""
+    axis = _ranked_axis(op)
+    labels = labels_except(len(op.shape()), [axis], _ranked_label(op))
+    return op.for_each_result(op.join([labels], labels_except(len(labels), [axis], Label.FIXED)))
 
 
 @primitive("fft", "fft_lengths fft_type")

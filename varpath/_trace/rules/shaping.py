@@ -6,7 +6,15 @@ from typing import Any
 
 from varpath._core.types import T
 from varpath._trace.algebra import Dim, concatenation, product
-from varpath._trace.operation import Label, Labels, Operation, axes_that_differ, without_axes
+from varpath._trace.operation import (
+    Label,
+    Labels,
+    Operation,
+    axes_that_differ,
+    with_axis,
+    without_axes,
+)
+from varpath._trace.positions import same_elements, side_by_side, some_elements
 from varpath._trace.primitives import Category, primitive
 from varpath._trace.reasons import ORDER_MATTERS, Reason
 from varpath._trace.uses import NO_ORIGIN
@@ -19,7 +27,13 @@ def _transposed(op: Operation, items: Sequence[T]) -> tuple[T, ...]:
     return tuple(items[axis] for axis in op.params["permutation"])
 
 
-@primitive("transpose", "permutation", views=moved(_transposed), category=Category.MOVE)
+@primitive(
+    "transpose",
+    "permutation",
+    views=moved(_transposed),
+    category=Category.MOVE,
+    positions=same_elements,
+)
 def _transpose(op: Operation) -> list[Dims]:
     """Reorder the axes."""
     return [_transposed(op, op.inputs[0])]
@@ -29,7 +43,9 @@ def _squeezed(op: Operation, items: Sequence[T]) -> tuple[T, ...]:
     return without_axes(items, op.params["dimensions"])
 
 
-@primitive("squeeze", "dimensions", views=moved(_squeezed), category=Category.MOVE)
+@primitive(
+    "squeeze", "dimensions", views=moved(_squeezed), category=Category.MOVE, positions=same_elements
+)
 def _squeeze(op: Operation) -> list[Dims]:
     """Drop axes of length 1."""
     return [_squeezed(op, op.inputs[0])]
@@ -47,6 +63,7 @@ def _with_new_axes(op: Operation, items: Sequence[T], filler: T) -> tuple[T, ...
     "broadcast_dimensions shape",
     views=moved(lambda op, origins: _with_new_axes(op, origins, NO_ORIGIN)),
     category=Category.MOVE,
+    positions=same_elements,
     resize=result_shape_in("shape"),
 )
 def _broadcast(op: Operation) -> list[Dims]:
@@ -91,6 +108,7 @@ def _reshaped_origins(op: Operation, origins: Origins) -> Origins:
     "dimensions new_sizes",
     views=moved(_reshaped_origins),
     category=Category.MOVE,
+    positions=same_elements,
     resize=result_shape_in("new_sizes"),
 )
 def _reshape(op: Operation) -> list[Dims]:
@@ -128,12 +146,6 @@ def _reverse(op: Operation) -> list[Dims]:
     return [op.join_except(op.params["dimensions"], Label.FIXED)]
 
 
-def _with_axis(dims: Dims, axis: int, dim: Dim | None) -> Dims:
-    if dim and dim.size == 1:
-        dim = None
-    return (*dims[:axis], dim, *dims[axis + 1 :])
-
-
 def _side_by_side(op: Operation, pieces: Iterable[tuple[Dim | None, int]]) -> Dim | None:
     terms = [op.joiner.explicit(dim, size) for dim, size in pieces if size]
     return concatenation(terms) if terms else None
@@ -152,13 +164,15 @@ def _fixed_instead(op: Operation, dim: Dim | None, size: int) -> Dim:
     return Dim(size, Reason(ORDER_MATTERS, op.joiner.site))
 
 
-@primitive("concatenate", "dimension", views=joined(lambda op, origins: origins))
+@primitive(
+    "concatenate", "dimension", views=joined(lambda op, origins: origins), positions=side_by_side
+)
 def _concatenate(op: Operation) -> list[Dims]:
     """Lay one axis of the operands side by side, and join the others."""
     axis = op.params["dimension"]
     pieces = [(dims[axis], op.shape(i)[axis]) for i, dims in enumerate(op.inputs)]
     others = op.join_except([axis], Label.APART)
-    return [_with_axis(others, axis, _side_by_side(op, pieces))]
+    return [with_axis(others, axis, _side_by_side(op, pieces))]
 
 
 def _resize_pad(new: Resized) -> Mapping[str, Any]:
@@ -183,7 +197,7 @@ def _pad(op: Operation) -> list[Dims]:
             left, right = (op.joiner.atom(size) if size else None for size in (before, after))
             op.pieces[axis] = left, right
             dim = _side_by_side(op, [(left, before), (dim, op.shape()[axis]), (right, after)])
-        dims = _with_axis(dims, axis, dim)
+        dims = with_axis(dims, axis, dim)
     return [dims]
 
 
@@ -191,13 +205,20 @@ def _resize_split(new: Resized) -> Mapping[str, Any]:
     return {"sizes": tuple(shape[new.op.params["axis"]] for shape in new.results)}
 
 
-@primitive("split", "axis sizes", views=same_axes, category=Category.MOVE, resize=_resize_split)
+@primitive(
+    "split",
+    "axis sizes",
+    views=same_axes,
+    category=Category.MOVE,
+    positions=some_elements,
+    resize=_resize_split,
+)
 def _split(op: Operation) -> list[Dims]:
     """Cut one axis into consecutive pieces."""
     axis = op.params["axis"]
     others = op.join_except([axis], Label.APART)
     pieces = _pieces(op, op.inputs[0][axis], op.params["sizes"])
-    return [_with_axis(others, axis, piece) for piece in pieces]
+    return [with_axis(others, axis, piece) for piece in pieces]
 
 
 def _resize_slice(new: Resized) -> Mapping[str, Any]:
@@ -226,6 +247,7 @@ def _resize_slice(new: Resized) -> Mapping[str, Any]:
     "limit_indices start_indices strides",
     views=same_axes,
     category=Category.MOVE,
+    positions=some_elements,
     resize=_resize_slice,
 )
 def _slice(op: Operation) -> list[Dims]:
@@ -235,7 +257,7 @@ def _slice(op: Operation) -> list[Dims]:
     for axis in sliced:
         dim = op.inputs[0][axis]
         if dim and op.result_shape()[axis]:
-            dims = _with_axis(dims, axis, _slice_of(op, dim, axis))
+            dims = with_axis(dims, axis, _slice_of(op, dim, axis))
     return [dims]
 
 
@@ -270,6 +292,7 @@ def _stack(op: Operation) -> list[Dims]:
     "axis",
     views=moved(lambda op, origins: without_axes(origins, [op.params["axis"]])),
     category=Category.MOVE,
+    positions=some_elements,
 )
 def _unstack(op: Operation) -> list[Dims]:
     """Fix one axis, and drop it."""
