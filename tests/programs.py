@@ -120,12 +120,68 @@ class Program:
         return outputs if self.rng.random() < 0.5 else outputs.sum(0)
 
 
-def generated(seed):
+class Routed(Program):
+    """A program that also ranks axes, and uses the positions in ways that may or may not fix."""
+
+    def route(self, h, other):
+        scores = self.dense(h, 4) + 1e-3 * (h @ self.weight(h.shape[-1], 4))
+        _, chosen = lax.top_k(scores, self.pick([1, 2]))
+        misuses = [lambda c: (c + 1) % 4, jnp.sort, lambda c: jnp.minimum(c, 2), lambda c: c[::-1]]
+        if self.rng.random() < 0.3:
+            chosen = self.pick(misuses)(chosen)
+        return self.pick([self.gather, self.mask, self.take, self.scatter])(h, scores, chosen)
+
+    def gather(self, h, scores, chosen):
+        up, down = self.weight(4, h.shape[-1], 6), self.weight(4, 6, 2)
+        pick = jax.vmap(lambda experts, chosen: experts[chosen])
+        hidden = jnp.tanh(jnp.einsum("ebi,ebkih->ebkh", h, pick(up, chosen)))
+        hidden = self.pick(
+            [jnp.sin, jnp.sin, lambda h: h - h.mean(self.pick([0, 1, 2]), keepdims=True)]
+        )(hidden)
+        return jnp.einsum("ebkh,ebkho->ebo", hidden, pick(down, chosen))
+
+    def mask(self, h, scores, chosen):
+        return jax.nn.one_hot(chosen, 4).sum(2) * self.dense(h, 4)
+
+    def take(self, h, scores, chosen):
+        return jnp.take_along_axis(self.dense(h, 4), chosen, -1)
+
+    def scatter(self, h, scores, chosen):
+        return jnp.put_along_axis(scores, chosen, 0.5, -1, inplace=False)
+
+    def step(self, h, other):
+        return self.route(h, other) if self.rng.random() < 0.4 else self.dense(h)
+
+
+class Sharded(Program):
+    """A program with steps that run on each shard of one axis."""
+
+    def __init__(self, mesh, *args):
+        super().__init__(*args)
+        self.mesh = mesh
+
+    def step(self, h, other):
+        if self.rng.random() < 0.5:
+            return super().step(h, other)
+        h, spec = self.dense(h, 8), jax.P(*[None] * self.pick([0, 1, 2, 2]), "model")
+        local = self.pick(
+            [
+                jax.nn.softmax,
+                lambda h: h * lax.pmax(h, "model"),
+                lambda h: h + lax.ppermute(h, "model", [(0, 1), (1, 0)]),
+                lambda h: h * (1 + lax.axis_index("model")),
+                lambda h: h.cumsum(-1),
+            ]
+        )
+        return jax.shard_map(local, mesh=self.mesh, in_specs=spec, out_specs=spec)(h)
+
+
+def generated(seed, kind=Program):
     members, x = MEMBERS[seed % 2], networks.inputs(2, 3)
-    dry = Program(seed, None, members)
+    dry = kind(seed, None, members)
     jax.eval_shape(dry.run, x)
     return (
-        lambda params, x: Program(seed, params, members).run(x),
+        lambda params, x: kind(seed, params, members).run(x),
         networks.weights(**dry.shapes),
         x,
     )

@@ -9,9 +9,9 @@ SCRIPTS = zoo.ROOT / "tests/processes"
 
 @pytest.mark.parametrize("chosen", ["automatic", "not automatic"])
 def test_on_four_devices(chosen):
-    checks = zoo.ROOT / "tests/four_devices/check_shardings.py"
+    checks = sorted(zoo.ROOT.glob("tests/four_devices/check_*.py"))
     devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-    assert " passed" in zoo.python("-m", "pytest", "-q", checks, "-k", chosen, **devices)
+    assert " passed" in zoo.python("-m", "pytest", "-q", *checks, "-k", chosen, **devices)
 
 
 def test_two_processes_share_a_tree(tmp_path):

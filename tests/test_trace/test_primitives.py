@@ -68,6 +68,16 @@ def logged(h):
     return [h]
 
 
+def on_each_device(h):
+    def local(h):
+        gathered = lax.all_gather(h, "d", tiled=True) + lax.all_gather(h, "d")[0]
+        moved = lax.ppermute(gathered, "d", [(0, 0)]) * (1 + lax.axis_index("d"))
+        return lax.psum_scatter(moved, "d", tiled=True), lax.psum(h, "d") * h
+
+    specs = {"in_specs": jax.P("d"), "out_specs": jax.P("d")}
+    return jax.shard_map(local, mesh=MESHES[AxisType.Auto], **specs)(h)
+
+
 def through_a_reference(h):
     reference = jax.new_ref(jnp.zeros(h.shape))
     reference[...] = h
@@ -185,6 +195,7 @@ KEEPING = {
         lax.dynamic_update_slice(h, h.max(1, keepdims=True), (0, h[0].argmin())),
         jax.vmap(lambda row: row.at[row.argmax()].mul(2))(h),
     ],
+    "shard_map": on_each_device,
     "noise": noise,
     "logging": logged,
     "references": through_a_reference,

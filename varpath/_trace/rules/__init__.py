@@ -11,4 +11,5 @@ from varpath._trace.rules import (  # noqa: F401
     reductions,
     references,
     shaping,
+    sharded,
 )

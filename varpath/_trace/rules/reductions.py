@@ -3,11 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from varpath._core.errors import MismatchError
 from varpath._core.leaves import dtype_kind
-from varpath._trace.operation import Label, Operation, UnknownFormError, labels_except, without_axes
+from varpath._trace.operation import Label, Operation, labels_except, without_axes
 from varpath._trace.positions import used
 from varpath._trace.primitives import Category, primitive
 from varpath._trace.reasons import Reason, Site
@@ -18,14 +16,10 @@ _WINDOW = "base_dilation padding window_dilation window_dimensions window_stride
 
 
 @primitive("reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor", "axes")
-@primitive("pmax pmin psum", "axes axis_index_groups")
+@primitive("pmax pmin psum psum_invariant", "axes axis_index_groups")
 def _reduction(op: Operation) -> list[Dims]:
-    """Drop axes whose order does not matter."""
-    axes = op.params["axes"]
-    is_collective = not all(isinstance(axis, int | np.integer) for axis in axes)
-    if is_collective or op.params.get("axis_index_groups"):
-        raise UnknownFormError
-    return [without_axes(dims, axes) for dims in op.inputs]
+    """Drop axes whose order does not matter. A named axis counts devices, and is no array's."""
+    return [without_axes(dims, op.params["axes"]) for dims in op.inputs]
 
 
 @primitive("unvmap_all unvmap_any unvmap_max")
