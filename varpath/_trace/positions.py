@@ -58,7 +58,8 @@ def same_elements(op: Operation) -> Sequence[Meaning | None]:
 def _keeps_last_axis(op: Operation) -> bool:
     if op.shape() == op.result_shape() and "permutation" not in op.params:
         return True
-    return op.params.get("broadcast_dimensions", ())[-1:] == (len(op.result_shape()) - 1,)
+    dimensions: tuple[int, ...] = op.params.get("broadcast_dimensions", ())
+    return dimensions[-1:] == (len(op.result_shape()) - 1,)
 
 
 def some_elements(op: Operation) -> Sequence[Meaning | None]:
