@@ -1,4 +1,4 @@
-"""Prune a residual network: find its units, score them, cut with Adam's moments, and train on."""
+"""Prune each layer of a residual network to its own width, and train on with the same code."""
 
 import statistics
 import timeit
@@ -15,19 +15,17 @@ from tqdm import trange
 
 import varpath as vp
 
-WIDE, NARROW, STEPS = 48, 12, 150
+WIDTH, NEW_WIDTHS, STEPS = 48, (16, 12, 8), 150
 data = load_digits()
 images = jnp.asarray(data.images[..., None] / 16)
 x, x_test, y, y_test = map(jnp.asarray, train_test_split(images, data.target, random_state=0))
 
 
 class ResNet(nn.Module):
-    width: int
-
     @nn.compact
     def __call__(self, x, training=False):
         def layer(x, strides=1):
-            x = nn.Conv(self.width, (3, 3), strides, use_bias=False)(x)
+            x = nn.Conv(WIDTH, (3, 3), strides, use_bias=False)(x)
             return nn.BatchNorm(not training, momentum=0.9)(x)
 
         x = nn.relu(layer(x, strides=2))
@@ -62,9 +60,9 @@ def accuracy(state):
     return jnp.mean(predict(state, x_test).argmax(-1) == y_test)
 
 
-def train(state):
+def train(step, state):
     for _ in trange(STEPS, desc="training"):
-        state = jax.block_until_ready(train_step(state))
+        state = jax.block_until_ready(step(state))
     return state
 
 
@@ -74,22 +72,27 @@ def milliseconds(function, state):
     return 1000 * statistics.median(times)
 
 
-model = ResNet(WIDE)
+model = ResNet()
 variables = jax.jit(model.init)(jax.random.key(0), x[:1])
-large = train(TrainState.create(apply_fn=model.apply, tx=optax.adam(3e-3), **variables))
+large = train(train_step, TrainState.create(apply_fn=model.apply, tx=optax.adam(3e-3), **variables))
 
 # There are three sets: the residual stream, and the inner channels of each block.
 table = vp.find_units(predict, large, x[:1])
 print(table)
 keep = {}
-for name, units in table.items():
+for (name, units), width in zip(table.items(), NEW_WIDTHS, strict=True):
     scores = vp.l2_norm(large, keep=units.outgoing)  # How much the next layers read each channel.
-    keep[name] = jnp.argsort(scores, descending=True)[:NARROW]
+    keep[name] = jnp.argsort(scores, descending=True)[:width]
 cut = vp.take(large, keep, table)  # The batch statistics and Adam's moments too.
-cut = cut.replace(apply_fn=ResNet(NARROW).apply)  # The module must be told its new width.
-small = train(cut)
+small_step = jax.jit(vp.take_fn(train_step, large, keep, table))
+small_accuracy = jax.jit(vp.take_fn(accuracy, large, keep, table))
+small = train(small_step, cut)
 
 print(f"\n{'network':18}{'weights':>8}{'accuracy':>10}{'train step':>13}{'inference':>13}")
-for name, state in {"large": large, "small, just cut": cut, "small, trained on": small}.items():
-    times = (f"{milliseconds(function, state):10.2f} ms" for function in (train_step, accuracy))
-    print(f"{name:18}{vp.size(state.params):8,}{accuracy(state):10.1%}", *times, sep="")
+for name, state, step, evaluate in [
+    ("large", large, train_step, accuracy),
+    ("small, just cut", cut, small_step, small_accuracy),
+    ("small, trained on", small, small_step, small_accuracy),
+]:
+    times = (f"{milliseconds(function, state):10.2f} ms" for function in (step, evaluate))
+    print(f"{name:18}{vp.size(state.params):8,}{evaluate(state):10.1%}", *times, sep="")

@@ -208,7 +208,9 @@ def test_remove_units(run, capsys):
     norms = (np.float64(it.large.params["Conv_2"]["kernel"]) ** 2).sum((0, 1, 3))
     assert set(inner.tolist()) == set(np.argsort(norms)[-12:].tolist())
     assert it.small.step == 300
-    assert it.accuracy(it.small) > 0.95
+    assert it.small_accuracy(it.small) > 0.95
+    shapes = [it.small.params[f"Conv_{i}"]["kernel"].shape[2:] for i in range(5)]
+    assert shapes == [(1, 16), (16, 12), (12, 16), (16, 8), (8, 16)]
     assert capsys.readouterr().out.count(" ms") == 6
 
 
