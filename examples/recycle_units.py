@@ -26,9 +26,9 @@ class Net(nnx.Module):
         self.head = nnx.Linear(WIDTH, 10, rngs=rngs)
 
     def __call__(self, x):
-        first = nnx.relu(self.first(x))
-        second = nnx.relu(self.second(first))
-        return self.head(second), (first, second)
+        x = nnx.relu(self.first(x))
+        x = nnx.relu(self.second(x))
+        return self.head(x)
 
 
 tx = optax.adam(0.01)
@@ -38,15 +38,20 @@ def new_state(model):
     return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
 
 
-def dormant_units(model, x):
-    """Mark, in each hidden layer, the units with under a tenth of the layer's mean activity."""
-    activities = [layer.mean(0) for layer in model(x)[1]]
-    return [activity <= 0.1 * activity.mean() for activity in activities]
+def predict(state, x):
+    model, _ = state
+    return model(x)
 
 
-# Only the logits are outputs here. Returning the activations too would fix their order.
-table = vp.find_units(lambda state, x: state[0](x)[0], new_state(Net(nnx.Rngs(0))), x)
+table = vp.find_units(predict, new_state(Net(nnx.Rngs(0))), x)
 first, second = table.find("first", -1), table.find("second", -1)
+
+
+def dormant_units(state, x):
+    """Mark, in each hidden layer, the units with under a tenth of the layer's mean activity."""
+    activations = vp.unit_activations(predict, state, table, x)
+    activities = [activations[units.name].mean(-1) for units in (first, second)]
+    return [activity <= 0.1 * activity.mean() for activity in activities]
 
 
 def recycle(state, dormant, key):
@@ -67,7 +72,7 @@ def learn_task(state, key, recycles):
 
     def step(state, batch):
         def loss(model):
-            logits, _ = model(x[batch][:, order])
+            logits = model(x[batch][:, order])
             return optax.softmax_cross_entropy_with_integer_labels(logits, y[batch]).mean()
 
         model, optimizer = state
@@ -75,8 +80,8 @@ def learn_task(state, key, recycles):
         return state, None
 
     state, _ = jax.lax.scan(step, state, jax.random.randint(batch_key, (STEPS, 32), 0, len(x)))
-    dormant = dormant_units(state[0], x[:, order])
-    accuracy = jnp.mean(state[0](x_test[:, order])[0].argmax(-1) == y_test)
+    dormant = dormant_units(state, x[:, order])
+    accuracy = jnp.mean(predict(state, x_test[:, order]).argmax(-1) == y_test)
     state = recycle(state, [units & recycles for units in dormant], fresh_key)
     return state, jnp.stack([jnp.stack(dormant).mean(), accuracy])
 
