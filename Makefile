@@ -13,6 +13,7 @@ BY_VERSION := tests/test_core tests/test_select tests/test_stored_data*.py tests
 	tests/test_trace/test_units.py tests/test_measure/test_range.py tests/test_roles/test_weights.py \
 	tests/test_json/test_reading.py tests/test_json/test_writing.py tests/test_convert/test_transfer.py \
 	tests/test_units/test_take.py tests/test_vector/test_kernels.py
+DOWNLOADING := %/load_pretrained.py %/lora.py %/prune_language_model.py
 OPTIMISED := JAX_DISABLE_MOST_OPTIMIZATIONS=0
 
 .PHONY: demo test test-floors test-newest lint examples test-pretrained bench docs clean
@@ -35,9 +36,9 @@ lint: $(VENVS)/dev/ready
 	$(<D)/bin/mypy
 	$(<D)/bin/lint-imports
 
-# All but the two that download a model.
+# All but those that download a model.
 examples: $(VENVS)/examples/ready
-	for script in $(filter-out %/load_pretrained.py %/lora.py,$(wildcard examples/*.py)); do \
+	for script in $(filter-out $(DOWNLOADING),$(wildcard examples/*.py)); do \
 		$(<D)/bin/python $$script || exit; \
 	done
 

@@ -50,7 +50,7 @@ def test_empty_axes_are_no_picture(run):
 def test_every_example_has_a_test():
     files, index = [*zoo.ROOT.glob("examples/*.py")], (zoo.ROOT / "examples/README.md").read_text()
     assert all(f"test_{file.stem}" in globals() and file.name in index for file in files)
-    assert len(files) <= 11
+    assert len(files) <= 12
 
 
 def test_quickstart(run, capsys):
@@ -110,7 +110,8 @@ def check_lora(it, layers):
     zoo.assert_same(it.conversion.export(it.model, dtype=jnp.bfloat16), original)
 
 
-def test_lora(run, tmp_path):
+@pytest.fixture
+def tiny_llama(tmp_path):
     config = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 3, "vocab_size": 16}
     config |= {"num_attention_heads": 2, "num_key_value_heads": 1, "eos_token_id": 0}
     config |= {"rms_norm_eps": 1e-5, "rope_theta": 1e4}
@@ -134,7 +135,30 @@ def test_lora(run, tmp_path):
         for seed, (name, shape) in enumerate(shapes.items())
     }
     save_file(tensors, tmp_path / "model.safetensors")
-    check_lora(run("lora", tmp_path), layers=3)
+    return tmp_path
+
+
+def test_lora(run, tiny_llama):
+    check_lora(run("lora", tiny_llama), layers=3)
+
+
+def check_pruned_checkpoint(it):
+    """The saved folder has the chosen neurons, and a config that counts them."""
+    original = load_file(it.folder / "model.safetensors")
+    saved = load_file(it.pruned / "model.safetensors")
+    name, kept = "model.layers.2.mlp.down_proj.weight", np.asarray(it.choices["by activation"][2])
+    assert saved.keys() == original.keys()
+    zoo.assert_same(saved[name], original[name][:, kept])
+    config = json.loads((it.pruned / "config.json").read_text())
+    assert config["intermediate_size"] == len(kept) == it.HIDDEN * 3 // 4
+
+
+def test_prune_language_model(run, tiny_llama):
+    it = run("prune_language_model", tiny_llama)
+    check_pruned_checkpoint(it)
+    rebuilt = run("prune_language_model", it.pruned.rename("first"))
+    expected = pytest.approx(it.perplexities["by activation"], rel=1e-5)
+    assert rebuilt.perplexities["whole model"] == expected != it.perplexities["whole model"]
 
 
 def test_hypernetwork(run):
@@ -239,3 +263,13 @@ def test_lora_on_real_weights(run):
     assert it.before.startswith("The capital of France is Paris.")
     assert it.after == "Paris, of course, my friend!"
     check_lora(it, layers=30)
+
+
+@pytest.mark.download
+@pytest.mark.filterwarnings("default")
+def test_prune_language_model_on_real_weights(run):
+    it = run("prune_language_model")
+    whole, by_activation, by_weight_norm, at_random = it.perplexities.values()
+    assert whole < by_activation < 1.3 * whole
+    assert min(by_weight_norm, at_random) > 2 * by_activation
+    check_pruned_checkpoint(it)
