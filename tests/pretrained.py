@@ -180,3 +180,45 @@ class GptClassifier(Gpt):
 
     def __call__(self, ids):
         return self.head(self.drop(self.features(ids)[-1]))
+
+
+class Resnet(nn.Module):
+    """ResNet-18 as a module, which checks each array against the widths that it is built with."""
+
+    widths: dict  # Of each convolution's output, by its path.
+
+    @nn.compact
+    def __call__(self, x):
+        def conv(path, x, size, stride=1):
+            name = path.replace("/", ".")
+            options = {"padding": size // 2, "use_bias": False, "name": name}
+            x = nn.Conv(self.widths[path], (size, size), stride, **options)(x)
+            return nn.BatchNorm(use_running_average=True, name=f"{name}.norm")(x)
+
+        x = nn.max_pool(nn.relu(conv("conv1", x, 7, 2)), (3, 3), (2, 2), [(1, 1)] * 2)
+        for stage, number in itertools.product("1234", "01"):
+            block = f"layer{stage}/{number}"
+            stride = 2 if f"{block}/downsample/0" in self.widths else 1
+            inner = nn.relu(conv(f"{block}/conv1", x, 3, stride))
+            if stride == 2:
+                x = conv(f"{block}/downsample/0", x, 1, stride)
+            x = nn.relu(x + conv(f"{block}/conv2", inner, 3))
+        return nn.Dense(1000, name="fc")(x.mean((1, 2)))
+
+
+def resnet_variables(model):
+    """Return the variables for `Resnet`, from a tree like `resnet_template()`."""
+    named = flax.traverse_util.flatten_dict(model, sep="/")
+    params, statistics = {"fc": model["fc"]}, {}
+    for conv in resnet_widths(model):
+        norm = conv.replace("conv", "bn").replace("downsample/0", "downsample/1")
+        name = conv.replace("/", ".")
+        params[name] = {"kernel": named[f"{conv}/kernel"]}
+        params[f"{name}.norm"] = {key: named[f"{norm}/{key}"] for key in ("scale", "bias")}
+        statistics[f"{name}.norm"] = {key: named[f"{norm}/{key}"] for key in ("mean", "var")}
+    return {"params": params, "batch_stats": statistics}
+
+
+def resnet_widths(model):
+    named = flax.traverse_util.flatten_dict(model, sep="/")
+    return {path.removesuffix("/kernel"): x.shape[-1] for path, x in named.items() if x.ndim == 4}

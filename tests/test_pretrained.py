@@ -87,6 +87,46 @@ def test_units_of_a_real_model(load, sizes, inner):
         assert_same_logits("cut beside masked", run(cut, x), run(masked, x))
 
 
+def strongest(model, units, count):
+    scores = vp.l2_norm(model, keep=units, batch_dims=units.batch_dims)
+    return jnp.argsort(-scores)[..., :count]
+
+
+def test_a_pruned_resnet_is_the_rebuilt_one():
+    fn, model, x = load_resnet()
+    module = pretrained.Resnet(pretrained.resnet_widths(model))
+    variables = pretrained.resnet_variables(model)
+    assert_same_logits("as a module", jax.jit(module.apply)(variables, x), jax.jit(fn)(model, x))
+    table = vp.find_units(module.apply, variables, x)
+    keep = {
+        name: strongest(variables, units, units.size * 7 // 8 - i)
+        for i, (name, units) in enumerate(table.items())
+    }
+    cut = vp.take(variables, keep, table)
+    widths = {
+        path: cut["params"][path.replace("/", ".")]["kernel"].shape[-1] for path in module.widths
+    }
+    assert len(set(widths.values())) == 12
+    actual = jax.jit(vp.take_fn(module.apply, variables, keep, table))(cut, x)
+    assert_same_logits("beside rebuilt", actual, jax.jit(pretrained.Resnet(widths).apply)(cut, x))
+
+
+def test_a_pruned_smollm_is_the_rebuilt_one():
+    """Its function reads the widths from its arrays, so it is rebuilt for any that it is given."""
+    fn, model, ids = load_smollm()
+    table = vp.find_units(fn, model, ids)
+    counts = {576: 512, 1536: 1152, 3: 2}  # The residual stream, the neurons, and the heads.
+    keep = {
+        name: strongest(model, units, counts[units.size])
+        for name, units in table.items()
+        if units.size in counts
+    }
+    cut = vp.take(model, keep, table)
+    assert cut["blocks"]["q"].shape == (30, 512, 2 * 2 * 64)
+    actual = jax.jit(vp.take_fn(fn, model, keep, table))(cut, ids)
+    assert_same_logits("beside rebuilt", actual, jax.jit(fn)(cut, ids))
+
+
 def test_each_layer_of_smollm_drops_its_own_units_and_the_result_loads_again(tmp_path):
     fn, model, ids = load_smollm()
     hidden = vp.find_units(fn, model, ids).find("down", 1)
