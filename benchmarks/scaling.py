@@ -14,7 +14,7 @@ import numpy as np
 import optax
 
 import varpath as vp
-from benchmarks import fast_paths, files, report, trees, units
+from benchmarks import fast_paths, files, pruning, report, trees, units
 from benchmarks.timing import FRESH_ROUNDS, in_fresh_process, timed
 
 
@@ -87,6 +87,7 @@ GROWTH = {
     "`take` with a table and Adam's state, 30 to 300 blocks": (_take_with_a_table, 30, 300),
     "`find_units`, 30 to 300 layers": (_find_in_transformer, 30, 300),
     "`find_units`, a DenseNet of 2,550 to 25,440 runs": (_find_in_densenet, 50, 159),
+    "tracing `take_fn`, 6 to 60 layers": (pruning.trace, 6, 60),
 }
 
 
@@ -174,6 +175,8 @@ def main(wanted):
     ]:
         peak, result = in_fresh_process(_peak, job, source)
         _ratio(work, result, peak, _megabytes)
+    for work, theirs, ours in pruning.working_memory():
+        _ratio(work, theirs, ours, _megabytes)
     _ratio(
         "held after 10,000 structures, beside 1,000",
         *in_fresh_process(_many_structures),

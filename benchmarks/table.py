@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from benchmarks import contests as c
 from benchmarks import files as f
-from benchmarks import units
+from benchmarks import pruning, units
 from benchmarks.timing import first, imports, warm
 
 
@@ -22,6 +22,7 @@ def row(work, tree, how, job, peer):
 
 RAVEL, UNRAVEL, NORM = "`jit(ravel_pytree)`", "`jit(unravel)`", "`jit(optax.tree.norm)`"
 BOBBIN, ORJSON = "the standard `json`", "bare orjson"
+REBUILT, FORWARD = "the rebuilt module", "a forward pass"
 LOG = "200,000 records"
 
 # The rows that a user would act on. These are charted, and shown in the manual.
@@ -33,6 +34,9 @@ HEADLINES = [
     row("a step that resets units", "MLP", warm, c.step_with_resets, "`jnp.where` by hand"),
     row("`find_units`", "unrolled SmolLM2", warm, units.find, "`jax.make_jaxpr` alone"),
     row("`take` to new shapes", "ResNet-18", warm, c.take_new_shapes, "NumPy by hand"),
+    row("`take_fn` in `jit`", "6 layers", first, pruning.forward, REBUILT),
+    row("`take_fn` in `jit`", "6 layers", warm, pruning.forward, REBUILT),
+    row("mean `unit_activations`", "6 layers", warm, pruning.mean_activations, FORWARD),
     row("`Conversion.load`", "SmolLM2", warm, f.load_checkpoint, "`load_file`, `np.stack`"),
     row("`unflatten`", "1,024 leaves", first, c.unflatten_jit, UNRAVEL),
     row("`flatten`", "1,024 leaves", warm, c.flatten_jit, RAVEL),
@@ -84,6 +88,9 @@ OTHERS = [
     row("`flatten`", "9.5M floats", warm, c.flatten_jit, RAVEL),
     row("`flatten`", "9.5M floats", warm, c.flatten_copy, "a plain copy"),
     row("a step through `unflatten`", "9.5M floats", warm, c.step_through_unflatten, "`unravel`"),
+    row("`jit(grad)` of `take_fn`", "6 layers", first, pruning.gradient, REBUILT),
+    row("`jit(grad)` of `take_fn`", "6 layers", warm, pruning.gradient, REBUILT),
+    row("`take_fn` outside `jit`", "6 layers", warm, pruning.outside_jit, f"{REBUILT}, jitted"),
     row("hypernetwork step", "64 nets", warm, c.hypernetwork, "slicing by hand"),
     row("`read_jsonl`", LOG, warm, f.read_log, "a loop of `json.loads`"),
     row("`read_jsonl`", LOG, warm, f.read_log_floor, ORJSON),

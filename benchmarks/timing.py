@@ -9,10 +9,11 @@ import time
 import jax
 import numpy as np
 
-from benchmarks import files, trees, units
+from benchmarks import files, pruning, trees, units
 
 INPUTS = trees.TREES | {"SmolLM2": files.checkpoint, "200,000 records": files.log}
 INPUTS["unrolled SmolLM2"] = units.transformer
+INPUTS["6 layers"] = pruning.Pruning
 FRESH_ROUNDS = 3
 
 
