@@ -13,10 +13,13 @@ nav:
       - Weights and other roles: roles.md
       - Training recipes: recipes.md
       - Resets: resets.md
-      - Finding and removing units: units.md
-      - Inside a leaf: inside-a-leaf.md
       - The flat view: flat-view.md
       - Sharded models: sharding.md
+  - Units:
+      - Pruning: units.md
+      - Scoring units: scores.md
+      - How sets are found: sets.md
+      - Inside a leaf: inside-a-leaf.md
   - Results:
       - Measuring: measuring.md
       - Logging: logging.md

@@ -78,7 +78,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_guides_run_on_four_devices():
-    pages = "recipes or resets or units or inside or measuring or logging or sharding"
+    pages = "recipes or sets or units or scores or inside or measuring or logging or sharding"
     arguments = ["-m", "pytest", "-q", f"{__file__}::test_page", "-k", pages]
     devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-    assert "7 passed" in zoo.python(*arguments, cwd=zoo.ROOT, **devices)
+    assert "9 passed" in zoo.python(*arguments, cwd=zoo.ROOT, **devices)
