@@ -164,3 +164,19 @@ def test_the_steps_for_checkpoints(tmp_path):
     conversion.save(tree, tmp_path / "new" / "model.safetensors", where="b", like=original)
     assert os.listdir(tmp_path / "new") == ["model.safetensors"]
     zoo.assert_same(conversion.load(tree, tmp_path / "new"), {"a": W + 1, "b": -W})
+
+
+def test_the_steps_for_text_large_floats_and_long_names(tmp_path):
+    assert json.loads(vp.to_json(np.array(["a", "b"]).tolist())) == ["a", "b"]
+    assert vp.from_json("1e17", 0.0) == 1e17
+    record = {"k" * 1001: 1}
+    vp.append_jsonl(tmp_path / "log.jsonl", record)
+    assert vp.read_jsonl(tmp_path / "log.jsonl") == [record]
+
+
+def test_the_steps_for_units():
+    params = {"up": W, "down": W.T}
+    hidden = vp.find_units(lambda p, x: x @ p["up"] @ (2 * p["down"]), params, W).find("up", 1)
+    assert hidden.outgoing.paths == ("/down",)
+    assert vp.size(params, where=vp.along([0], hidden)) == 8
+    zoo.assert_same(vp.take(params, [3, 0], {"up": 1})["up"], W[:, np.array([3, 0])])
