@@ -4,6 +4,7 @@ import abc
 import ast
 import inspect
 import pickle
+import pydoc
 import re
 import tomllib
 import typing
@@ -66,10 +67,17 @@ def test_every_public_name_is_documented():
     for name, thing in public():
         if name in vp.__all__:
             assert re.search(rf"^::: varpath\.{name}$|`varpath\.{name}`", reference, re.M), name
-        if name not in ("__version__", "SelectorLike", "floating", "weights"):
+        if name not in ("__version__", "SelectorLike"):
             assert thing.__doc__, name
         if inspect.isfunction(thing) and not name.endswith("__call__"):
             assert ">>> " in thing.__doc__, name
+
+
+def test_help_describes_the_package_and_its_selectors():
+    assert "functions to learn first" in pydoc.render_doc(vp)[:1000]
+    assert set(re.findall(r"(?:   +|, )([a-z]+_\w+)", vp.__doc__)) <= set(vp.__all__)
+    assert "Select the floating and complex leaves" in pydoc.render_doc(vp.floating)[:200]
+    assert "Select the leaves that can be trained" in pydoc.render_doc(vp.weights)[:200]
 
 
 def test_the_manual_names_every_folder():

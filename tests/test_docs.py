@@ -21,11 +21,11 @@ BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 # Read from the source, since doctest's finder skips a name whose `__module__` is the public one.
 DOCSTRINGS = [
     doctest.DocTestParser().get_doctest(
-        text, {}, f"{file.stem}.{node.name}", str(file), node.lineno
+        text, {}, f"{file.stem}.{getattr(node, 'name', '')}", str(file), getattr(node, "lineno", 0)
     )
     for file in sorted(zoo.ROOT.glob("varpath/**/*.py"))
     for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
-    if isinstance(node, ast.FunctionDef | ast.ClassDef)
+    if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Module)
     and ">>> " in (text := ast.get_docstring(node) or "")
 ]
 

@@ -1,4 +1,26 @@
-"""Parts of JAX and Flax variable trees, by path: select, measure, replace, convert and store."""
+"""Work with part of a JAX or Flax model, by its path.
+
+Each leaf of a tree has a path, such as `/head/kernel`. Most functions take a selector, `where`,
+which says which leaves you mean. The simplest is a regex that matches whole keys of a path.
+
+    >>> params = {"body": {"kernel": 1.0}, "head": {"kernel": 2.0}}
+    >>> vp.flatten_with_paths(params)
+    [('/body/kernel', 1.0), ('/head/kernel', 2.0)]
+    >>> vp.tree_map(lambda leaf: 10 * leaf, params, where="head")
+    {'body': {'kernel': 1.0}, 'head': {'kernel': 20.0}}
+
+These are the functions to learn first. `help` on any of them shows an example.
+
+    Select     flatten_with_paths, select, tree_map, mask
+    Measure    summarize, l2_norm, group_norms, diff
+    Replace    reset, reinit, transfer, update
+    Prune      find_units, unit_activations, take, take_fn
+    Store      write_json, read_json, append_jsonl, Conversion
+    Flatten    destructure, FlatView
+
+No function changes a tree in place. A call that cannot be right raises a `VarpathError`, which
+names the path and the fix.
+"""
 
 from varpath import _compat, var_util
 from varpath._convert.conversion import Conversion

@@ -1,7 +1,6 @@
 """Each leaf's role: optimizer state, model state, a setting or a weight."""
 
 import dataclasses
-import pkgutil
 import re
 from collections.abc import Iterator
 
@@ -14,7 +13,7 @@ from varpath._core.spelling import parent_of
 from varpath._core.types import Tree
 from varpath._roles.states import optimizer_leaves
 from varpath._select.matchers import Floating
-from varpath._select.selectors import build
+from varpath._select.selectors import constant
 
 _COLLECTIONS = frozenset({"batch_stats", "cache", "intermediates"})
 _SCALAR_TYPES = frozenset({"bool", "float", "int", "None"})
@@ -114,4 +113,12 @@ class _Weights(Floating):
         return weight_marks(indexed)
 
 
-weights = build(_Weights().select, pkgutil.resolve_name, "varpath:weights")
+weights = constant(
+    "weights",
+    _Weights().select,
+    """Select the leaves that can be trained, as in `size(state, where=weights & "head")`.
+
+    They are the floating and complex leaves that are no running statistic, optimizer state or
+    setting, such as a dropout rate. Gradients and updates count as weights too.
+    """,
+)

@@ -249,7 +249,25 @@ def _frozen(value: object) -> object:
     return value
 
 
-floating = build(Floating().select, pkgutil.resolve_name, "varpath:floating")
+class _Constant(Selector):
+    """A selector that `varpath` exports. Each has a docstring of its own, which `help` shows."""
+
+
+def constant(name: str, how: Evaluate, doc: str) -> Selector:
+    """Make the selector `varpath.<name>`, which prints and pickles by that name."""
+    selector = _Constant(build(how, pkgutil.resolve_name, f"varpath:{name}"))
+    selector.__doc__ = doc
+    return selector
+
+
+floating = constant(
+    "floating",
+    Floating().select,
+    """Select the floating and complex leaves, as in `l2_norm(state, where=floating)`.
+
+    That includes running statistics and an optimizer's moments. To leave those out, use `weights`.
+    """,
+)
 
 
 def exact(*paths: str) -> Selector:
