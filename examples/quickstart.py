@@ -15,11 +15,9 @@ x, x_test, y, y_test = train_test_split(pixels / 16, digits, random_state=0)
 
 
 class Classifier(nn.Module):
-    width: int = 64
-
     @nn.compact
     def __call__(self, x):
-        x = nn.relu(nn.Dense(self.width, name="body_0")(x))
+        x = nn.relu(nn.Dense(64, name="body_0")(x))
         x = nn.relu(nn.Dense(32, name="body_1")(x))
         return nn.Dense(10, name="head")(x)
 
@@ -33,20 +31,24 @@ def new_state(seed):
     return TrainState.create(apply_fn=model.apply, params=params, tx=tx)
 
 
+def predict(params, x):
+    return model.apply({"params": params}, x)
+
+
 def loss(params):
-    logits = model.apply({"params": params}, x)
+    logits = predict(params, x)
     return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
 
 
 def report(step, norms):
     if step % 100 == 0:
-        print(f"step {step:3d}, gradient norms:", *(f"{k} {v:.4f}" for k, v in norms.items()))
+        print(f"step {step:3d}, gradient norms:", *(f"{k} {v:.3f}" for k, v in norms.items()))
 
 
 @jax.jit
 def train_step(state):
     grads = jax.grad(loss)(state.params)
-    jax.debug.callback(report, state.step, vp.group_norms(grads, 1))  # One norm for each layer.
+    jax.debug.callback(report, state.step, vp.group_norms(grads, 1))
     return state.apply_gradients(grads=grads)
 
 
@@ -57,34 +59,61 @@ def train(state, steps):
     return state
 
 
-def evaluate(params, model=model):
-    hits = model.apply({"params": params}, x_test).argmax(-1) == y_test
+def evaluate(params, predict=predict):
+    hits = predict(params, x_test).argmax(-1) == y_test
     return {"accuracy": hits.mean(), "misses": jnp.bincount(y_test[~hits], length=10)}
 
 
+def show(caption, *calls):
+    print(f"\n# {caption}", *(f">>> {call}" for call in calls), sep="\n")
+
+
 state = new_state(0)
-print(vp.summarize(state.params), end="\n\n")
+show("Every array of the model has a path.", "vp.summarize(state.params)")
+print(vp.summarize(state.params))
+
+show("Inside the training step, we measure each layer.", "vp.group_norms(grads, 1)")
 trained = train(state, 300)
 
-# A pattern matches anywhere in a path, so this takes the head's Adam moments too.
+show(
+    "A reset changes the head and its Adam moments, and nothing else.",
+    'reset = vp.reset(trained, "head", new_state(1))',
+    "vp.diff(trained, reset).value",
+)
 reset = vp.reset(trained, "head", new_state(1))
-print("\nThe reset changed:", *vp.diff(trained, reset).value, sep="\n  ")
-print("The body is unchanged:", not vp.diff(trained, reset, where=r"body_\d"), end="\n\n")
+print(*vp.diff(trained, reset).value, sep="\n")
+
+show("Training then goes on.", "vp.group_norms(grads, 1)")
 recovered = train(reset, 200)
 accuracies = [evaluate(each.params)["accuracy"] for each in (trained, reset, recovered)]
-print("\nAccuracy: {:.1%} trained, {:.1%} after the reset, {:.1%} retrained".format(*accuracies))
+print("Accuracy: {:.1%} trained, {:.1%} after the reset, {:.1%} retrained".format(*accuracies))
 
-# find_units reads from the model's function which arrays count the neurons of a layer.
-table = vp.find_units(lambda params: model.apply({"params": params}, x), recovered.params)
-print(f"\n{table}")
+whole = recovered.params
+show("These sets of neurons can be pruned.", "vp.find_units(predict, whole, x)")
+table = vp.find_units(predict, whole, x)
+print(table)
+
+show(
+    "We keep the 48 most active neurons of the first layer, and run the same code.",
+    "scores = vp.unit_activations(predict, whole, neurons, x).mean(-1)",
+    "params = vp.take(whole, keep, neurons)",
+    "small_predict = vp.take_fn(predict, whole, keep, neurons)",
+)
 neurons = table.find("body_0/kernel", -1)
-scores = vp.l2_norm(recovered.params, keep=neurons)
-params = vp.take(recovered.params, jnp.argsort(-scores)[:48], neurons)
-print(f"\nKeeping 48 of 64 neurons leaves {vp.size(params):,} weights.")
+scores = vp.unit_activations(predict, whole, neurons, x).mean(-1)
+keep = jnp.argsort(-scores)[:48]
+params = vp.take(whole, keep, neurons)
+small_predict = vp.take_fn(predict, whole, keep, neurons)
+metrics = evaluate(params, small_predict)
+print(f"{vp.size(params):,} of {vp.size(whole):,} weights are left.")
 
-metrics = evaluate(params, Classifier(width=48))
+show(
+    "The pruned model's metrics come back from JSON with their dtypes.",
+    'vp.write_json("output/metrics.json", metrics, indent=True)',
+    'vp.read_json("output/metrics.json", metrics)',
+)
 vp.write_json("output/metrics.json", metrics, indent=True)
 restored = vp.read_json("output/metrics.json", metrics)
-print("\nThe pruned model's metrics, read back from output/metrics.json:")
-for path, leaf in vp.flatten_with_paths(restored):
-    print(f"  {path}: {leaf.dtype} {leaf}")
+with jnp.printoptions(precision=3):
+    for path, leaf in vp.flatten_with_paths(restored):
+        print(f"{path}: {leaf!r}")
