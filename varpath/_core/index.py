@@ -125,8 +125,9 @@ class IndexedTree(Generic[T]):
             return dict(zip(self.index.paths, self.leaves, strict=True))
         return {self.index.paths[i]: self.leaves[i] for i in positions}
 
+    @functools.cached_property
     def hidden(self) -> list[int]:
-        """Return the positions of the leaves that hide arrays."""
+        """The positions of the leaves that hide arrays."""
         unusual = non_jax_types(self.leaves) - {bool, int, float, str}
         if not unusual:
             return []

@@ -113,7 +113,7 @@ def _select(selectors: list[Selector], scope: Scope) -> list[Selection]:
     """Evaluate selectors, unless an answer would change if JAX could see into some leaf."""
     indexed = scope.indexed
     selections = [evaluate(selector, scope) for selector in selectors]
-    hidden = indexed.hidden()
+    hidden = indexed.hidden
     if hidden:
         seeing = Scope(indexed, look_inside=tuple(hidden))
         for selector, selection in zip(selectors, selections, strict=True):
