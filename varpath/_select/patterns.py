@@ -14,6 +14,7 @@ _END = r"(?:(?!\A)(?=/)|\Z)"  # Not at the start: an empty match must not select
 _STAR_AFTER_NAME = re.compile(r"(?<!\\)(\w)\*(?=[/|)]|\Z)")  # Not after a class such as \d.
 _INLINE_FLAGS = re.compile(r"\A(?:\(\?[a-zA-Z]+\))+")
 
+_LITERAL = re.compile(r"[\w/-]+")
 _WORD = r"(?:[\w-]|\\[.-])+"
 _WORDS = re.compile(rf"(?<!\\)\((?:\?:)?{_WORD}(?:\|{_WORD})*\)")
 
@@ -45,7 +46,8 @@ def whole_segments(pattern: Pattern) -> re.Pattern[str]:
 @functools.lru_cache(maxsize=2**14)  # It keeps no compiled regex, so it can be large.
 def check_pattern(pattern: Pattern) -> None:
     """Raise if a pattern is no valid regex."""
-    whole_segments(pattern)
+    if not _LITERAL.fullmatch(text_of(pattern)):
+        whole_segments(pattern)
 
 
 def matches(regex: re.Pattern[str], path: str) -> bool:
