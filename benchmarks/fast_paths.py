@@ -73,7 +73,7 @@ _PATHS = [
     (
         "patterns look up keys",
         "1,024 leaves",
-        warm,
+        first,
         along_by_name,
         "_select.matchers._LOOK_UP_AFTER",
         math.inf,
