@@ -74,8 +74,8 @@ train(until=75)
 log.write_bytes(log.read_bytes()[:-40])  # The job is killed, in the middle of a record.
 train(until=STEPS)  # This repeats steps 50 to 74.
 
-# One row for each step. This warns of the torn line, and skips it.
-run = vp.read_columns(log, by="step")
+# One row for each step. `rewind` says that a step which comes again is from a resumed run.
+run = vp.read_columns(log, by="step", rewind=True)
 print(vp.summarize(run))
 print(f"Final accuracy: {run['accuracy'][-1]:.1%}")
 

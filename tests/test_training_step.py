@@ -59,7 +59,7 @@ def test_the_three_jobs_in_one_step(tmp_path):
     resumed, metrics = step(states[2], new_state(2))
     with pytest.warns(vp.VarpathWarning, match='"step":6'):  # About the crash, and nothing else.
         vp.append_jsonl(log, metrics)
-    columns = vp.read_columns(log, by="step")
+    columns = vp.read_columns(log, by="step", rewind=True)
     assert columns["step"].tolist() == [1, 2, 3]
     for layer in ("body", "norm", "head"):
         expected = [zoo.norm64(state.params[layer]) for state in (*states[1:3], resumed)]

@@ -104,7 +104,7 @@ def test_a_run_that_crashed_and_resumed(log):
         )
         stream.write(b'{"step": 4, "loss": 1.0, "eval": null}\r\n{"step": 5, "loss": 0.5}')
     with pytest.warns(vp.VarpathWarning) as caught:
-        columns = vp.read_columns(file, by="step")
+        columns = vp.read_columns(file, by="step", rewind=True)
     check(columns, {"step": range(6), "loss": [9, 8, 7, NAN, 1, 0.5]})  # The old eval is dropped.
     assert "line 9: skipped a record" in str(caught[0].message)
     assert "skipped 1 of 10 records, which lack 'step'" in str(caught[1].message)
@@ -119,7 +119,7 @@ def test_by_several_columns_sorts_by_each_in_turn(log):
         )
     )
     check(
-        vp.read_columns(file, by=("run", "step")),
+        vp.read_columns(file, by=("run", "step"), rewind=False),
         {"run": objects("a", "a", "b"), "step": [2, 10, 1], "x": [2, 1, 3]},
     )
 

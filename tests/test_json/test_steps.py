@@ -1,8 +1,8 @@
 """One row for each step, in logs that were resumed, and columns whose dtype shows late."""
 
-import collections
 import json
 import os
+import re
 import threading
 
 import numpy as np
@@ -31,8 +31,21 @@ def losses(*pairs, **more):
 RESUMED = losses((0, 9), (1, 8), (2, 70), (3, 80), (1, 7))
 
 
-def test_an_abandoned_run_is_dropped_unless_it_is_asked_for(read):
-    assert read(RESUMED, by="step")["loss"] == [9, 7]
+def follow_the_advice(read, records, keyword, **options):
+    """Read a log as its error suggests with this keyword. Return the suggestion too."""
+    with pytest.raises(vp.MismatchError) as caught:
+        read(records, **options)
+    suggestion = re.search(rf"pass {keyword}=(.*)\.$", str(caught.value), re.M)[1]
+    value = eval(suggestion, vars(vp).copy())
+    return value, read(records, **options | {keyword: value})
+
+
+def test_a_record_that_goes_back_is_an_error_until_the_caller_says_what_it_means(read):
+    message = "line 5 goes back to step 1, after line 4 has logged 'loss' for step 3"
+    for where in (None, "step"):
+        with pytest.raises(vp.MismatchError, match=f"(?s){message}.*=True.*=False") as caught:
+            read(RESUMED, by="step", where=where)
+        assert "where=" not in str(caught.value)
     assert read(RESUMED, by="step", rewind=True) == {"step": [0, 1], "loss": [9, 7]}
     assert read(RESUMED, by="step", rewind=False)["loss"] == [9, 7, 70, 80]
     assert read(RESUMED, by="step", rewind=True, where="step") == {"step": [0, 1]}
@@ -40,59 +53,141 @@ def test_an_abandoned_run_is_dropped_unless_it_is_asked_for(read):
         read(RESUMED, rewind=True)
 
 
-def test_a_run_that_caught_up_and_a_late_evaluation_are_quiet(read):
-    records = [*RESUMED, *losses((2, 6), (3, 5)), {"step": 0, "accuracy": 1}]
-    assert read(records, by="step")["loss"] == [9, 7, 6, 5]
-
-
-@pytest.mark.parametrize("start", [[], [{"epoch": 0, "iter": 250, "loss": 1}]])
-def test_evaluations_that_share_a_step_suggest_a_tuple(read, start):
-    records = list(start)
-    for epoch in range(1, 11):
-        records += [
-            {"epoch": epoch, "iter": 1000 * epoch},
-            {"epoch": epoch, "iter": 250, "iou": epoch},
-        ]
-    with pytest.raises(vp.MismatchError, match=r"is 250 again.*by=\('epoch', 'iter'\)"):
-        read(records, by="iter")
-    assert read(records, by=("epoch", "iter"))["iou"][len(start) :: 2] == list(range(1, 11))
-
-
-@given(
-    st.lists(
-        st.tuples(st.integers(0, 1), st.integers(0, 4), st.sets(st.sampled_from("ab"))),
-        min_size=1,
-        max_size=14,
-    )
+@pytest.mark.parametrize("where", [None, "loss", vp.floating])
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(
+    ("name", "runs"),
+    [("seed", [0, 1, 2]), ("rank", [-1, -2]), ("algorithm", ["ppo", "sac"]), ("epoch", range(12))],
 )
-def test_rewinding_agrees_with_a_record_by_record_replay(tmp_path_factory, entries):
-    file, table, first = tmp_path_factory.mktemp("log") / "log", {}, {}
-    with file.open("w") as stream:
-        for number, (run, step, names) in enumerate(entries):
-            record = {"run": run, "step": step} | dict.fromkeys(sorted(names), number)
-            stream.write(json.dumps(record) + "\n")
-            if (run, step) not in table:
-                first[run, step] = names
-            elif first[run, step] and names >= first[run, step]:
-                table = {key: row for key, row in table.items() if key[0] != run or key[1] <= step}
-            table.setdefault((run, step), {}).update(record)
-    try:
-        columns = vp.read_columns(file, by=("run", "step"))
-    except vp.MismatchError:
-        assert max(collections.Counter(entry[:2] for entry in entries).values()) >= 3
+def test_several_runs_suggest_the_column_that_tells_them_apart(
+    read, name, runs, interleaved, where
+):
+    records = [
+        {"tick": 3 * number + step, "job": "a", name: run, "step": step, "loss": number + step / 4}
+        for number, run in enumerate(runs)
+        for step in range(3)
+    ]
+    if interleaved:
+        records.sort(key=lambda record: record["step"])
+    by, columns = follow_the_advice(read, records, "by", by="step", where=where)
+    assert by == (name, "step")
+    assert sorted(columns["loss"]) == sorted(record["loss"] for record in records)
+
+
+def test_a_seed_that_was_stored_with_its_dtype_is_suggested(tmp_path):
+    for seed in range(2):
+        record = {"seed": np.int32(seed), "step": np.int32(0), "loss": np.float32(seed)}
+        vp.append_jsonl(tmp_path / "log", record, tag_scalars=True)
+    with pytest.raises(vp.MismatchError, match=r"by=\('seed', 'step'\)"):
+        vp.read_columns(tmp_path / "log", by="step", where="loss")
+
+
+def evaluations(*steps):
+    return [{"step": step, "accuracy": number / 16} for number, step in enumerate(steps)]
+
+
+@pytest.mark.parametrize(
+    ("records", "rows"),
+    [
+        (evaluations(100, 200, 300, 400, 100), 4),
+        ([*losses(*[(i, 0.5) for i in range(1, 5)]), *evaluations(0, 0)], 5),
+        ([*losses(*[(i, 0.5) for i in range(10)]), {"step": 3, "loss": 0.2, "accuracy": 0.9}], 10),
+        (losses((0, 0.5), (2, 0.5), (1, 0.5), (3, 0.5)), 4),
+    ],
+)
+def test_records_out_of_order_are_sorted_on_request(read, records, rows):
+    with pytest.raises(vp.MismatchError):
+        read(records, by="step")
+    assert len(read(records, by="step", rewind=False)["step"]) == rows
+
+
+@pytest.mark.parametrize("more", [{}, {"rate": 0.1}])
+def test_a_resume_need_not_repeat_a_step(read, more):
+    records = [
+        *losses(*[(i, 0.5) for i in (10, 20, 30, 40)]),
+        *losses((25, 0.1), (35, 0.1), **more),
+    ]
+    with pytest.raises(vp.MismatchError, match="goes back to step 25"):
+        read(records, by="step")
+    assert read(records, by="step", rewind=True)["step"] == [10, 20, 25, 35]
+
+
+def test_evaluations_that_share_a_step_get_advice_that_works(read):
+    records = evaluations(*[500] * 10)
+    message = "lines 1 and 10 give 'accuracy' two values for step 500"
+    with pytest.raises(vp.MismatchError, match=f"(?s){message}.*leave out by=") as caught:
+        read(records, by="step")
+    assert not re.search("pass (by|where)=", str(caught.value))
+    assert len(read(records)["accuracy"]) == 10
+
+    same_epoch = [record | {"epoch": 1, "fold": i} for i, record in enumerate(records)]
+    by, columns = follow_the_advice(read, same_epoch, "by", by=("epoch", "step"))
+    assert (by, len(columns["accuracy"])) == (("fold", "epoch", "step"), 10)
+
+
+@pytest.mark.parametrize("where", [None, vp.floating])
+def test_only_the_columns_that_are_kept_can_have_two_values(read, where):
+    records = [{"step": 0, "time": 0.1, "loss": 2.5}, {"step": 0, "time": 0.2, "accuracy": 0.5}]
+    _, columns = follow_the_advice(read, records, "where", by="step", where=where)
+    assert columns == {"step": [0], "loss": [2.5], "accuracy": [0.5]}
+
+
+@pytest.mark.parametrize("value", [1, np.nan, "a", [1, np.nan], np.array([np.nan, 2]), 2**70])
+def test_an_equal_value_may_be_written_twice(read, value):
+    other = [{"step": 1, "x": "text"}]
+    assert read([{"step": 0, "x": value}] * 2, by="step")["step"] == [0]
+    assert read([{"step": 0, "x": value}] * 2 + other, by="step")["step"] == [0, 1]
+
+
+def replayed(entries, rewind):
+    """Apply the manual's rules record by record. Return the rows, or `None` for an error."""
+    standing = []
+    for run, step, values in entries:
+        later = [old for old in standing if old[0] == run and old[1] > step]
+        pairs = [(values.keys(), old[2].keys()) for old in later if values and old[2]]
+        if any(new <= old or old <= new for new, old in pairs) and rewind is not False:
+            if rewind is None:
+                return None
+            standing = [old for old in standing if old not in later]
+        standing.append((run, step, values))
+    rows = {}
+    for run, step, values in standing:
+        row = rows.setdefault((run, step), {"run": run, "step": step})
+        if rewind is None and any(row.get(name, x) != x for name, x in values.items()):
+            return None
+        row.update(values)
+    return [rows[key] for key in sorted(rows)]
+
+
+VALUES = st.dictionaries(st.sampled_from("abc"), st.integers(0, 1))
+
+
+@pytest.mark.parametrize("rewind", [None, True, False])
+@given(st.lists(st.tuples(st.integers(0, 1), st.integers(0, 4), VALUES), min_size=1, max_size=9))
+def test_the_result_is_that_of_a_record_by_record_replay(tmp_path_factory, rewind, entries):
+    file = tmp_path_factory.mktemp("log") / "log"
+    records = [{"run": run, "step": step, "null": None} | values for run, step, values in entries]
+    file.write_text("".join(json.dumps(record) + "\n" for record in records))
+    rows = replayed(entries, rewind)
+    if rows is None:
+        with pytest.raises(vp.MismatchError):
+            vp.read_columns(file, by=("run", "step"), rewind=rewind)
         return
-    assert columns.keys() == {name for row in table.values() for name in row}
+    columns = vp.read_columns(file, by=("run", "step"), rewind=rewind)
+    assert columns.keys() == {name for row in rows for name in row}
     for name, column in columns.items():
-        np.testing.assert_array_equal(
-            column, [table[key].get(name, np.nan) for key in sorted(table)]
-        )
+        np.testing.assert_array_equal(column, [row.get(name, np.nan) for row in rows])
 
 
 @pytest.mark.parametrize("make", [list, np.array])
 def test_a_later_list_replaces_the_whole_of_an_earlier_one(read, make):
     records = [{"step": 1, "ids": make([3, 5, 7])}, {"step": 1, "ids": make([2])}]
-    assert read(records, by="step", expand=True) == {"step": [1], "ids/0": [2]}
-    assert read([*records, {"step": 1, "ids": make([])}], by="step", expand=True) == {"step": [1]}
+    options = {"by": "step", "expand": True, "rewind": False}
+    assert read(records, **options) == {"step": [1], "ids/0": [2]}
+    assert read([*records, {"step": 1, "ids": make([])}], **options) == {"step": [1]}
+    for shorter in ([3, 5], []):
+        with pytest.raises(vp.MismatchError, match="two values"):
+            read([records[0], {"step": 1, "ids": make(shorter)}], by="step", expand=True)
 
 
 @pytest.mark.parametrize("zeros", [1, 1000])
@@ -144,32 +239,17 @@ EVALUATION = {"step": 1, "epoch": 0, "accuracy": 0.5}
     "records",
     [
         [*TRAINING, EVALUATION],
-        [*TRAINING[:3], EVALUATION, TRAINING[3], EVALUATION | {"accuracy": 0.6}],
-        [TRAINING[i] for i in (0, 2, 1, 3)],
-        [*TRAINING, *TRAINING[1:], *TRAINING[1:3], *TRAINING[1:]],
-        [
-            *losses((0, 1), (1, 1), (2, 1), (3, 1), (4, 1), epoch=0, run="a"),
-            *(x | {"run": "b"} for x in TRAINING),
-        ],
-        [
-            y
-            for x in TRAINING
-            for y in (x | {"phase": "fit"}, EVALUATION | {"step": x["step"], "phase": "test"})
-        ],
+        [*TRAINING[:3], EVALUATION, TRAINING[3], EVALUATION],
+        [*TRAINING, EVALUATION | {"loss": None}],
         [{"step": 0}, *TRAINING, {"step": 0}],
     ],
-    ids=["late", "twice", "out of order", "three resumes", "run twice", "phases", "bare"],
+    ids=["late", "twice", "null", "bare"],
 )
-def test_ordinary_logs_keep_all_their_rows(read, records):
-    assert read(records, by="step")["loss"] == [9, 8, 7, 6]
+@pytest.mark.parametrize("rewind", [None, True, False])
+def test_ordinary_logs_keep_all_their_rows(read, records, rewind):
+    assert read(records, by="step", rewind=rewind)["loss"] == [9, 8, 7, 6]
 
 
-@pytest.mark.parametrize("where", [None, "loss"])
-def test_records_that_a_text_tells_apart_suggest_a_tuple(read, where):
-    records = []
-    for step in range(2):
-        records += [*losses((step, 9), split="train"), *losses((step, 5), split="val")]
-    with pytest.raises(vp.MismatchError, match=r"by=\('split', 'step'\).*rewind=False"):
-        read(records, by="step", where=where)
-    assert read(records, by=("split", "step"), where=where)["loss"] == [9, 9, 5, 5]
-    assert read(records, by="step", where=where, rewind=False)["loss"] == [5, 5]
+def test_a_run_may_be_resumed_many_times(read):
+    records = [*TRAINING, *TRAINING[1:], *TRAINING[1:3], *TRAINING[1:], EVALUATION]
+    assert read(records, by="step", rewind=True)["loss"] == [9, 8, 7, 6]

@@ -132,6 +132,20 @@ def subset(cells: Cells, kept: np.ndarray) -> Cells:
     return Cells(cells.rows[kept], values)
 
 
+def same_cells(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Mark the rows in which two columns have equal values. NaN equals NaN."""
+    if a.dtype == object:
+        return np.fromiter(map(_same_cell, a, b), bool, len(a))
+    is_equal = (a == b) | ((a != a) & (b != b))
+    return np.asarray(is_equal.all(tuple(range(1, a.ndim))))
+
+
+def _same_cell(a: Json, b: Json) -> bool:
+    if np.shape(a) != np.shape(b):
+        return False
+    return bool(np.all((a == b) | ((a != a) & (b != b))))
+
+
 def in_dtype_of(sample: Leaf, column: np.ndarray) -> Leaf:
     """Return a value that shows a column's dtype to a selector, given the column's first."""
     if column.dtype == object:

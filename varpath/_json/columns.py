@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from varpath._core.errors import FormatError, NoMatchError, VarpathError, brief, nearest
+from varpath._core.errors import FormatError, NoMatchError, VarpathError, brief, nearest, warn
 from varpath._core.host import to_host
 from varpath._core.index import Index, IndexedTree, Node
-from varpath._core.leaves import shape_of
+from varpath._core.leaves import FLOATING, kind_of, shape_of
 from varpath._core.limits import MAX_AXES
 from varpath._core.spelling import join_path, prefix
 from varpath._core.types import ArrayIndex, Leaf
@@ -23,6 +24,7 @@ from varpath._json.cells import (
     merge,
     with_gaps,
 )
+from varpath._json.clashes import ReadMore, refuse_clashes
 from varpath._json.decode import AsStored
 from varpath._json.documents import errors_naming
 from varpath._json.format import MAX_BYTES, NON_FINITE, TAG, Json, marked_text
@@ -58,55 +60,91 @@ def read_columns(
     Args:
         file: A path, or a URL that fsspec can open.
         where: The columns to keep; all by default. The column `a/b` has the path `/a/b`.
-        by: A column's name, or several. There is then one row for each of its values, sorted,
-            and in each column the last value written wins. Records without it are skipped,
-            with a warning.
+        by: The column that counts steps, for one row for each step, in order. With several
+            names, the last is the step, and the others tell runs apart. Records that lack one are
+            skipped, with a warning.
         expand: Give a column for each element of an array, instead of adding its axes, so that
             `pandas.DataFrame` takes the result.
         max_bytes: The longest file to accept; 1 GiB by default.
         storage_options: Options for the URL's file system, such as credentials.
-        rewind: With `by`, a resumed run drops what was written before for later steps. `False`
-            keeps it, and merges any records that share a step. With several names in `by`, the
-            last is the step, and the others tell runs apart.
+        rewind: What it means if a record goes back to an earlier step. `True` says that the run
+            was resumed, and drops what was written before for later steps. `False` sorts the
+            record into its place. With either, the last value for a step wins.
 
     Raises:
         NoMatchError: If no record has a column that `by` names, or part of `where` matches none.
-        MismatchError: If records share a step for another reason than a resume or an evaluation.
+        MismatchError: Without `rewind`, if a record goes back, or a step has two different values
+            in one column.
         FormatError: If a line is not JSON, or rows times columns would pass 2**27.
 
     Examples:
         >>> for step, loss in [(0, 9.0), (1, 5.0), (1, 4.0)]:
         ...     vp.append_jsonl("run.jsonl", {"step": step, "train": {"loss": loss}})
-        >>> vp.read_columns("run.jsonl", by="step")
+        >>> vp.read_columns("run.jsonl", by="step", rewind=True)
         {'step': array([0, 1]), 'train/loss': array([9., 4.])}
     """
     keys = _names_of(by)
     if rewind and not keys:
         raise VarpathError("rewind=True needs the column that counts steps, as in by='step'.")
 
-    def collect(choice: _Choice, warn_of_torn_lines: bool) -> _Collector:
-        collector = _Collector(file, choice, bool(expand))
-        for batch in read_batches(file, storage_options, max_bytes, warn_of_torn_lines):
-            collector.add(batch)
-        return collector
-
     choice = _Choice(where, keys, can_read_again=not is_stream(file))
-    collector = collect(choice, warn_of_torn_lines=True)
+    collect = functools.partial(_collect, file, storage_options, max_bytes, bool(expand))
+    log = collect(choice, is_first_pass=True)
     if choice.came_too_late:
-        collector = collect(choice, warn_of_torn_lines=False)
-    with errors_naming(file):
-        columns, count = collector.finish(), collector.count
-        steps = Steps(keys, columns, count, collector.writes, file) if keys else None
-    if steps:
-        rewind = rewind is None or bool(rewind)
-        if rewind:
-            steps.refuse_mixed_records(columns)
-        columns = {name: steps.latest(name, cells, rewind) for name, cells in columns.items()}
-        columns = {name: cells for name, cells in columns.items() if len(cells.rows)}
-    columns = choice.finish(columns, collector.array_of)
-    if steps:
-        columns, count = steps.arrange(columns)
+        log = collect(choice)
+
+    def read_more(names: list[str]) -> dict[str, Cells]:
+        if choice.keeps_all:
+            return log.columns
+        wanted = [name for name in names if not choice.holds_floats(name)]
+        return collect(_Choice([], tuple(wanted), can_read_again=True)).columns if wanted else {}
+
+    if keys:
+        columns, count = _by_step(log, rewind, read_more)
+    else:
+        columns, count = choice.finish(log.columns, log.array_of), log.count
+    log.columns.clear()  # So that each column is freed once its gaps are filled.
     return {name: with_gaps(columns.pop(name), count) for name in list(columns)}
+
+
+def _by_step(
+    log: _Collector, rewind: bool | None, read_more: ReadMore
+) -> tuple[dict[str, Cells], int]:
+    """Move a log's cells to one row for each step. Return them, and the number of rows."""
+    choice = log.choice
+    with errors_naming(log.file):
+        steps = Steps(choice.keys, log.columns, log.count, log.writes)
+    if skipped := log.count - steps.has_key.sum():
+        warn(
+            f"{log.file}: skipped {skipped:,} of {log.count:,} records, which lack "
+            f"{' and '.join(map(repr, choice.keys))}. To see them, leave out by=."
+        )
+    if rewind:
+        steps.drop_abandoned()
+    latest = {name: steps.latest(name, cells) for name, cells in log.columns.items()}
+    latest = choice.finish(latest, log.array_of)
+    if rewind is None:
+        kept = {name: log.columns[name] for name in latest}
+        with errors_naming(log.file):
+            refuse_clashes(steps, kept, choice.where, read_more, log.array_of)
+    return steps.arrange({name: cells for name, cells in latest.items() if len(cells.rows)})
+
+
+def _collect(
+    file: File,
+    options: StorageOptions,
+    max_bytes: int,
+    expand: bool,
+    choice: _Choice,
+    *,
+    is_first_pass: bool = False,
+) -> _Collector:
+    collector = _Collector(file, choice, expand)
+    for batch in read_batches(file, options, max_bytes, warn_of_torn_lines=is_first_pass):
+        collector.add(batch)
+    with errors_naming(file):
+        collector.finish()
+    return collector
 
 
 def _names_of(by: object) -> tuple[str, ...]:
@@ -153,16 +191,20 @@ class _Choice:
             self.came_too_late |= name in chosen and self.is_kept.get(name) is False
             self.is_kept[name] = name in chosen or self.is_kept.get(name, False)
 
+    def holds_floats(self, name: str) -> bool:
+        """Tell whether a column has had a plain float, or an array of floats."""
+        return any(kind_of(AsStored().visit(x)) in FLOATING for x in self.samples[name].values())
+
     def finish(self, columns: dict[str, Cells], array_of: dict[str, str]) -> dict[str, Cells]:
         """Drop the columns that `where` does not select, or raise if part of it matches none."""
         if self.where is None:
-            return columns
+            return dict(columns)
         samples = {}
         for name, kinds in self.samples.items():
             samples[name] = AsStored().visit(next(iter(kinds.values())))
         for column, cells in columns.items():
             name = array_of.get(column, column)
-            if len(self.samples[name]) > 1:
+            if len(self.samples[name]) > 1 and len(cells.rows):
                 samples[name] = in_dtype_of(samples[name], cells.values)
         chosen = {*self.keys, *_selected(self.where, samples)}
         return {c: cells for c, cells in columns.items() if {c, array_of.get(c)} & chosen}
@@ -196,8 +238,9 @@ class _Collector:
         self.choice = choice
         self.expand = expand
         self.cells: dict[str, list[Cells]] = {}
+        self.columns: dict[str, Cells] = {}  # The cells, once `finish` has joined them.
         self.array_of: dict[str, str] = {}  # The array that each expanded column comes from.
-        self.writes = Writes({}, set(), {})
+        self.writes = Writes({}, {}, [])
         self.widths: dict[str, int] = {}  # The most elements in one cell, by name.
         self.width = 0
         self.count = 0
@@ -213,18 +256,17 @@ class _Collector:
             if self.choice.is_kept[name]:
                 self._store(name, column_rows, values)
         if self.choice.keys:
-            self._note_writes(leaves + lists)
+            self._note_writes(leaves, lists)
         self.count += len(rows)
         self._check_size(self.count)
 
-    def _note_writes(self, written: list[NamedValues]) -> None:
-        for name, rows, values in written:
-            self.writes.rows.setdefault(name, []).append(rows)
+    def _note_writes(self, leaves: list[NamedValues], lists: list[NamedValues]) -> None:
+        self.writes.lines.append(np.array(self.lines, int))
+        for name, rows, _ in leaves:
+            self.writes.leaves.setdefault(name, []).append(rows)
+        for name, rows, values in leaves + lists:
             if type(values[0]) in (list, dict):
-                self.writes.sequences.add(name)
-            elif type(values[0]) is str and values[0] not in NON_FINITE:
-                hashes = np.fromiter(map(hash, values), np.int64, len(values))
-                self.writes.texts.setdefault(name, []).append(Cells(rows, hashes))
+                self.writes.sequences.setdefault(name, []).append(rows)
 
     def _store(self, name: str, rows: np.ndarray, values: Sequence[Json]) -> None:
         if type(values[0]) is not dict:
@@ -275,7 +317,7 @@ class _Collector:
                 f"{MAX_CELLS:,} cells. Keep fewer columns with where=..., or use read_jsonl()."
             )
 
-    def finish(self) -> dict[str, Cells]:
+    def finish(self) -> None:
         for key in self.choice.keys:
             if key not in self.cells:
                 close = nearest(key, self.choice.is_kept, 3, floor=0)
@@ -283,7 +325,7 @@ class _Collector:
                 if close:
                     hint = f"The nearest are {', '.join(map(repr, close))}."
                 raise NoMatchError(f"no record of {self.file} has the column {key!r}. {hint}")
-        return {name: merge(name, self.cells.pop(name)) for name in list(self.cells)}
+        self.columns = {name: merge(name, self.cells.pop(name)) for name in list(self.cells)}
 
 
 def _leaves_by_name(

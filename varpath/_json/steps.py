@@ -1,80 +1,139 @@
-"""Giving a log one row for each step, and finding what a resumed run has abandoned."""
+"""Giving a log one row for each step, and finding the records that this would lose or reorder."""
 
+import bisect
 import collections
-import functools
 import itertools
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from varpath._core.errors import MismatchError, warn
+from varpath._core.errors import MismatchError
 from varpath._core.spelling import is_under
-from varpath._core.types import Leaf
-from varpath._json.cells import Cells, subset
-from varpath._json.resumes import AmbiguousStepError, Record, Replay
-from varpath._json.storage import File
+from varpath._json.cells import Cells, same_cells, subset
 
 
 class Writes(NamedTuple):
     """Which records write each leaf and each list, also in the columns that are not kept."""
 
-    rows: dict[str, list[np.ndarray]]
-    sequences: set[str]  # The names of the lists and arrays.
-    texts: dict[str, list[Cells]]  # The hash of each text.
+    leaves: dict[str, list[np.ndarray]]
+    sequences: dict[str, list[np.ndarray]]  # The lists and the arrays.
+    lines: list[np.ndarray]  # The line of each record.
 
 
-class _History(NamedTuple):
-    """Two marks for each record."""
+class Clash(NamedTuple):
+    """Two records that cannot both keep their place in one column."""
 
-    is_abandoned: np.ndarray
-    is_resume: np.ndarray
+    later: int
+    earlier: int
+    column: str
 
 
 class Steps:
-    """The row of the result that each record belongs to, by its values in the key columns."""
+    """The row of the result that each record belongs to, by its values in the key columns.
+
+    The last key is the step. The others tell the runs apart.
+    """
 
     def __init__(
-        self,
-        keys: tuple[str, ...],
-        columns: dict[str, Cells],
-        count: int,
-        writes: Writes,
-        file: File,
+        self, keys: tuple[str, ...], columns: Mapping[str, Cells], count: int, writes: Writes
     ) -> None:
-        self.keys, self.writes, self.file = keys, writes, file
-        self.step_cells = columns[keys[-1]]
-        has_key = np.ones(count, bool)
+        self.keys, self.writes = keys, writes
+        self.has_key = np.ones(count, bool)  # By record.
         for key in keys:
-            has_key &= np.isin(np.arange(count), _keyed_records(key, columns[key]))
-        ranks = np.array([_ranks(key, columns[key], has_key) for key in keys])
-        if not has_key.all():
-            names = " and ".join(map(repr, keys))
-            warn(
-                f"{file}: skipped {count - has_key.sum():,} of {count:,} records, which lack "
-                f"{names}. To see them, leave out by=."
-            )
+            self.has_key &= np.isin(np.arange(count), _keyed_records(key, columns[key]))
+        ranks = np.array([_ranks(key, columns[key], self.has_key) for key in keys])
         distinct, inverse = np.unique(ranks, axis=1, return_inverse=True)
         self.row_of = np.full(count, -1)  # By record. The rows of a run are in order of step.
-        self.row_of[has_key] = inverse.ravel()
+        self.row_of[self.has_key] = inverse.ravel()
         starts_a_run = (np.diff(distinct[:-1], prepend=-1) != 0).any(0)
         self.run_of = np.cumsum(starts_a_run)  # By row.
 
-    def latest(self, name: str, cells: Cells, rewind: bool) -> Cells:
+    def first_return(self) -> Clash | None:
+        """Find a record that goes back, and a record of a later step that was written before it."""
+        return next((clash for clash, _ in self._returns()), None)
+
+    def drop_abandoned(self) -> None:
+        """Take each record that goes back for a resume, and give what it abandons no row."""
+        for _, abandoned in list(self._returns()):
+            self.row_of[abandoned] = -1
+
+    def _returns(self) -> Iterator[tuple[Clash, list[int]]]:
+        """Yield each record that goes back, with the records for later steps that it abandons."""
+        records = np.flatnonzero(self.row_of >= 0)
+        records = records[np.argsort(self.run_of[self.row_of[records]], kind="stable")]
+        rows = self.row_of[records]
+        if (np.diff(rows) >= 0).all():
+            return
+        columns_of = self._columns_by_record()
+        # For each run, and each set of columns, the rows and records that stand, in order.
+        standing: dict[int, dict[frozenset[str], list[tuple[int, int]]]]
+        standing = collections.defaultdict(dict)
+        last_row = -1
+        for record, row in zip(records.tolist(), rows.tolist(), strict=True):
+            columns, run = columns_of[record], standing[self.run_of[row]]
+            if row < last_row and (clash := _clash_with(run, record, row, columns)):
+                abandoned = []
+                for written in run.values():
+                    while written and written[-1][0] > row:
+                        abandoned.append(written.pop()[1])
+                last_row = row
+                yield clash, abandoned
+            bisect.insort(run.setdefault(columns, []), (row, record))
+            last_row = max(last_row, row)
+
+    def _columns_by_record(self) -> list[frozenset[str]]:
+        """Return the columns that each record writes, apart from the keys. A list counts as one."""
+        column_sets = [frozenset[str]()]
+        set_of = np.zeros(len(self.row_of), int)
+        for name, pieces in self.writes.leaves.items():
+            if any(is_under(key, name) for key in self.keys):
+                continue
+            column = next(iter(self._sequences_around(name)), name)
+            records = np.concatenate(pieces)
+            old_sets, inverse = np.unique(set_of[records], return_inverse=True)
+            set_of[records] = len(column_sets) + inverse
+            column_sets += [column_sets[old] | {column} for old in old_sets]
+        return [column_sets[number] for number in set_of.tolist()]
+
+    def _sequences_around(self, name: str) -> list[str]:
+        """Return the lists and arrays that a column is, or lies in, from the outermost."""
+        outer_names = itertools.accumulate(name.split("/"), "{}/{}".format)
+        return [outer for outer in outer_names if outer in self.writes.sequences]
+
+    def _last_writers(self, name: str, cells: Cells) -> np.ndarray:
+        """Return, for each cell, the last record that writes its column in its row.
+
+        A list or an array replaces the whole of an earlier one, even of a longer one.
+        """
+        writers = [cells.rows]
+        for outer in self._sequences_around(name):
+            writers += self.writes.sequences[outer]
+        records = np.concatenate(writers)
+        last = np.full(len(self.run_of) + 1, -1)  # The spare place is for records with no row.
+        np.maximum.at(last, self.row_of[records], records)
+        return np.asarray(last[self.row_of[cells.rows]])
+
+    def latest(self, name: str, cells: Cells) -> Cells:
         """Keep the last cell that was written for each row."""
-        rows = self.row_of[cells.rows]
-        last = self._last_writers(cells.rows)
-        # A list or an array replaces the whole of an earlier one, even of a longer one.
-        for outer in _outer_names(name):
-            if outer in self.writes.sequences:
-                last = np.maximum(last, self._last_writers(np.concatenate(self.writes.rows[outer])))
-        kept = (rows >= 0) & (cells.rows == last[rows])
-        if rewind:
-            kept &= ~self._history.is_abandoned[cells.rows]
-        return subset(cells, kept)
+        has_row = self.row_of[cells.rows] >= 0
+        return subset(cells, has_row & (cells.rows == self._last_writers(name, cells)))
+
+    def first_overwrite(self, name: str, cells: Cells) -> Clash | None:
+        """Find a cell whose value `latest` would lose."""
+        writers = self._last_writers(name, cells)
+        replaced = np.flatnonzero((self.row_of[cells.rows] >= 0) & (cells.rows != writers))
+        writers = writers[replaced]
+        winners = np.searchsorted(cells.rows, writers).clip(max=len(cells.rows) - 1)
+        is_repeated = same_cells(cells.values[replaced], cells.values[winners])
+        lost = np.flatnonzero(~is_repeated | (cells.rows[winners] != writers))
+        if not lost.size:
+            return None
+        return Clash(int(writers[lost[0]]), int(cells.rows[replaced[lost[0]]]), name)
 
     def arrange(self, columns: dict[str, Cells]) -> tuple[dict[str, Cells], int]:
         """Move the latest cells to their rows. Return them, and the number of rows."""
-        used = np.unique([self.row_of[columns[key].rows] for key in self.keys if key in columns])
+        used = np.unique(self.row_of[self.row_of >= 0])
         moved = {}
         for name, (records, values) in columns.items():
             rows = np.searchsorted(used, self.row_of[records])
@@ -82,90 +141,19 @@ class Steps:
             moved[name] = Cells(rows[order], values[order])
         return moved, len(used)
 
-    def _last_writers(self, records: np.ndarray) -> np.ndarray:
-        """Return the last of some records for each row, with a spare place for those with none."""
-        last = np.full(len(self.run_of) + 1, -1)
-        np.maximum.at(last, self.row_of[records], records)
-        return last
 
-    @functools.cached_property
-    def _history(self) -> _History:
-        """Replay the runs that ever go back to an earlier step."""
-        history = _History(*np.zeros((2, len(self.row_of)), bool))
-        records = np.flatnonzero(self.row_of >= 0)
-        records = records[np.argsort(self.run_of[self.row_of[records]], kind="stable")]
-        if (np.diff(self.row_of[records]) >= 0).all():
-            return history
-        replays: dict[int, Replay] = collections.defaultdict(Replay)
-        rows, columns = self.row_of[records], self._columns_by_record()
-        try:
-            for number, row, run in zip(
-                records.tolist(), rows.tolist(), self.run_of[rows].tolist(), strict=True
-            ):
-                replays[run].add(Record(number, row, columns[number]))
-        except AmbiguousStepError as error:
-            (step,) = self.step_cells.values[self.step_cells.rows == error.record].tolist()
-            problem = f"{self.keys[-1]!r} is {step!r} again and again, with later steps in between"
-            raise self._ambiguous(problem, "epoch") from None
-        for replay in replays.values():
-            history.is_abandoned[replay.abandoned] = True
-            history.is_resume[replay.resumes] = True
-        return history
-
-    def _columns_by_record(self) -> list[int]:
-        """Return, for each record, a bit for each column that it writes. A list is one column."""
-        forms = [0]  # Records are sorted into forms, which have the same columns.
-        form_of = np.zeros(len(self.row_of), int)
-        for bit, (name, pieces) in enumerate(self.writes.rows.items()):
-            is_in_a_list = not self.writes.sequences.isdisjoint(_outer_names(name)[:-1])
-            if is_in_a_list or any(is_under(key, name) for key in self.keys):
-                continue
-            records = np.concatenate(pieces)
-            old_forms, inverse = np.unique(form_of[records], return_inverse=True)
-            form_of[records] = len(forms) + inverse
-            forms += [forms[old] | 1 << bit for old in old_forms]
-        return [forms[form] for form in form_of.tolist()]
-
-    def refuse_mixed_records(self, columns: dict[str, Cells]) -> None:
-        """Raise if a text column tells apart records that overwrite each other at several steps."""
-        for name, pieces in self.writes.texts.items():
-            if name in self.keys:
-                continue
-            changes = self._changes(Cells(*map(np.concatenate, zip(*pieces, strict=True))))
-            if len(changes) < 2:
-                continue
-            overwritten = set().union(*(self._changes(x) for n, x in columns.items() if n != name))
-            rows: dict[object, set[int]] = {}  # By the old text and the new.
-            for pair in changes.keys() & overwritten:
-                rows.setdefault(changes[pair], set()).add(self.row_of[pair[0]])
-            if any(len(same) > 1 for same in rows.values()):
-                problem = f"several steps have records that differ in {name!r}"
-                raise self._ambiguous(problem, name)
-
-    def _changes(self, cells: Cells) -> dict[tuple[int, int], tuple[Leaf, Leaf]]:
-        """Map each record and the next for its row to their values, if a value is lost there."""
-        is_live = (self.row_of[cells.rows] >= 0) & ~self._history.is_abandoned[cells.rows]
-        live = np.flatnonzero(is_live)
-        order = live[np.lexsort((cells.rows[live], self.row_of[cells.rows[live]]))]
-        records, values = cells.rows[order], cells.values[order]
-        is_repeat = (np.diff(self.row_of[records]) == 0) & ~self._history.is_resume[records[1:]]
-        changes = {}
-        for i in np.flatnonzero(is_repeat).tolist():
-            if not np.array_equal(values[i], values[i + 1]):
-                changes[int(records[i]), int(records[i + 1])] = values[i], values[i + 1]
-        return changes
-
-    def _ambiguous(self, problem: str, other_key: str) -> MismatchError:
-        return MismatchError(
-            f"{self.file}: {problem}, so one row for each step would lose values. Name a column "
-            f"that tells them apart too, as in by={(other_key, *self.keys)!r}. To keep only the "
-            "last value for each step, pass rewind=False."
-        )
-
-
-def _outer_names(name: str) -> list[str]:
-    """Return the names that a column lies in, and its own: `a/0` gives `a` and `a/0`."""
-    return list(itertools.accumulate(name.split("/"), "{}/{}".format))
+def _clash_with(
+    run: Mapping[frozenset[str], list[tuple[int, int]]],
+    record: int,
+    row: int,
+    columns: frozenset[str],
+) -> Clash | None:
+    """Find a standing record of a later row, if one of the two has all of the other's columns."""
+    for other, written in run.items():
+        is_later = bool(written) and written[-1][0] > row
+        if is_later and columns and other and (columns <= other or other <= columns):
+            return Clash(record, written[-1][1], min(columns & other))
+    return None
 
 
 def _keyed_records(key: str, cells: Cells) -> np.ndarray:

@@ -1,0 +1,16 @@
+"""Each step from release 0.4.0, in the page on upgrading, gives the result that it promises."""
+
+import pytest
+
+import varpath as vp
+
+
+def test_the_steps_for_logs(tmp_path):
+    log = tmp_path / "log.jsonl"
+    for seed, step, loss in [(0, 0, 9), (0, 1, 8), (0, 2, 7), (1, 1, 5)]:
+        vp.append_jsonl(log, {"seed": seed, "step": step, "loss": loss})
+    with pytest.raises(vp.MismatchError):
+        vp.read_columns(log, by="step")
+    assert vp.read_columns(log, by="step", rewind=True)["loss"].tolist() == [9, 5]
+    assert vp.read_columns(log, by="step", rewind=False)["loss"].tolist() == [9, 5, 7]
+    assert vp.read_columns(log, by=("seed", "step"))["loss"].tolist() == [9, 8, 7, 5]
