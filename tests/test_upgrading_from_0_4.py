@@ -1,6 +1,10 @@
 """Each step from release 0.4.0, in the page on upgrading, gives the result that it promises."""
 
+import shutil
+
+import numpy as np
 import pytest
+import zoo
 
 import varpath as vp
 
@@ -14,3 +18,16 @@ def test_the_steps_for_logs(tmp_path):
     assert vp.read_columns(log, by="step", rewind=True)["loss"].tolist() == [9, 5]
     assert vp.read_columns(log, by="step", rewind=False)["loss"].tolist() == [9, 5, 7]
     assert vp.read_columns(log, by=("seed", "step"))["loss"].tolist() == [9, 8, 7, 5]
+
+
+W = np.arange(6, dtype="float32").reshape(3, 2)
+
+
+def test_a_checkpoint_is_deleted_before_a_smaller_one_takes_its_place(tmp_path):
+    conversion, folder = vp.Conversion([("h.{i}.w", "/w")]), tmp_path / "model"
+    conversion.save({"w": W}, folder)
+    with pytest.raises(vp.MismatchError):
+        conversion.save({"w": W[:2]}, folder)
+    shutil.rmtree(folder)
+    conversion.save({"w": W[:2]}, folder)
+    zoo.assert_same(conversion.load({"w": W[:2]}, folder), {"w": W[:2]})

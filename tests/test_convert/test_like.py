@@ -39,7 +39,7 @@ def test_a_layers_own_tensors_are_not_copied_to_another_layer(tmp_path):
     assert saved(stacked, tree, by_hand, tmp_path)["layers.1.k_scale"] == 3
 
     unrolled = vp.Conversion([("layers.{l}.w", "/{l}")])
-    with_a_gap = saved(unrolled, {"0": W, "3": W}, weights | scales, tmp_path)
+    with_a_gap = saved(unrolled, {"0": W, "3": W}, weights | scales, tmp_path / "gap")
     assert with_a_gap["layers.3.k_scale"] == 3
 
 
@@ -81,16 +81,52 @@ def test_an_index_keeps_its_metadata_with_new_totals(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["folder", "file.safetensors"])
-def test_a_part_does_not_replace_the_whole(name, tmp_path):
-    old, new, path = {"body": W, "head": -W}, {"body": W + 1, "head": W + 2}, tmp_path / name
+@pytest.mark.parametrize(
+    ("part", "where"),
+    [
+        ({"body": W + 1, "head": W + 2}, "head"),
+        ({"body": None, "head": W + 2}, None),
+        ({"head": W + 2}, None),
+    ],
+)
+def test_a_part_does_not_replace_the_whole(name, part, where, tmp_path):
+    old, path = {"body": W, "head": -W}, tmp_path / name
     BY_NAME.save(old, path, max_shard_bytes=1)
     with pytest.raises(vp.MismatchError, match="would delete body.weight.*like="):
-        BY_NAME.save(new, path, where="head")
+        BY_NAME.save(part, path, where=where)
     zoo.assert_same(BY_NAME.load(old, path), old)
-    BY_NAME.save(new, path, where="head", like=path)
+    BY_NAME.save(part, path, where=where, like=path)
     zoo.assert_same(BY_NAME.load(old, path), old | {"head": W + 2})
-    for tree in (old, new):
+    for tree in (old, part):
         BY_NAME.save(tree, tmp_path / "adapter", where="head")
+
+
+def test_removed_layers_are_not_deleted_in_place(tmp_path):
+    stacked, old = vp.Conversion([("h.{i}.w", "/w")]), tmp_path / "old"
+    stacked.save({"w": W}, old)
+    for like in (old, None):
+        with pytest.raises(vp.MismatchError, match="would delete h.2.w") as caught:
+            stacked.save({"w": W[:2]}, old, like=like)
+        assert "like=" not in str(caught.value)
+    stacked.save({"w": W[:2]}, tmp_path / "new", like=old)
+    zoo.assert_same(stacked.load({"w": W}, old), {"w": W})
+    zoo.assert_same(stacked.load({"w": W[:2]}, tmp_path / "new"), {"w": W[:2]})
+
+
+def test_a_name_that_loses_its_prefix_is_deleted_too(tmp_path):
+    conversion = vp.Conversion([("a", "/a")], optional_prefix="model.")
+    save_file({"model.a": W}, tmp_path / "model.safetensors")
+    with pytest.raises(vp.MismatchError, match="would delete model.a.*like="):
+        conversion.save({"a": -W}, tmp_path)
+    conversion.save({"a": -W}, tmp_path, like=tmp_path)
+    zoo.assert_same(load_file(tmp_path / "model.safetensors"), {"model.a": -W})
+
+
+def test_what_an_interrupted_save_left_unreadable_is_replaced(tmp_path):
+    BY_NAME.save({"a": W, "b": W}, tmp_path, max_shard_bytes=1)
+    (tmp_path / "model.safetensors.index.json").unlink()
+    BY_NAME.save({"c": W}, tmp_path)
+    assert os.listdir(tmp_path) == ["model.safetensors"]
 
 
 def test_new_layers_are_spelled_and_typed_as_the_old_ones(tmp_path):

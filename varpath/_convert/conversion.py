@@ -198,8 +198,8 @@ class Conversion(metaclass=PublicClass):
         Raises:
             NoMatchError: As in `export`.
             MismatchError: As in `export`, if `like` lacks a tensor that is not part of a tie, if
-                a copied tensor would be out of date, or if `where` leaves out a tensor that
-                `path` holds.
+                a copied tensor would be out of date, or if `path` holds a tensor that the new
+                checkpoint would lack.
             FormatError: If the folder has the index of another checkpoint.
 
         Examples:
@@ -218,11 +218,12 @@ class Conversion(metaclass=PublicClass):
         indexed, chosen = _leaves_to_export(tree, where)
         with contextlib.ExitStack() as files:
 
-            def find_contents() -> Contents:
+            def contents_like(like: Tree) -> Contents:
                 opened = None if like is None else files.enter_context(self._open(like))
                 return Contents(self._rules, indexed, chosen, wanted, opened)
 
-            save_contents(pathlib.Path(local_path(path)), find_contents, max_shard_bytes, progress)
+            target = pathlib.Path(local_path(path))
+            save_contents(target, contents_like, like, max_shard_bytes, progress)
 
     def plan(self, template: Tree, source: Tree, /) -> Plan:
         """Say what `load` would do, reading no values.

@@ -174,11 +174,17 @@ def _check_folder(main: pathlib.Path) -> None:
                 f"{main.parent} has {single.name}, and {main.name}, which does not list it. They "
                 "come from two saves. Pass the path of the one to load, or delete the other."
             )
-    elif (shard := NUMBERED_SHARD.fullmatch(main.name)) and int(shard["count"]) > 1:
+    elif count_of_shards(main) > 1:
         raise FormatError(
-            f"{main} is one of {int(shard['count'])} shards, and the folder has no index of them. "
-            "The download or the save is incomplete. To load this shard alone, pass its path."
+            f"{main} is one of {count_of_shards(main)} shards, and the folder has no index of "
+            "them. The download or the save is incomplete. To load this shard alone, pass its path."
         )
+
+
+def count_of_shards(file: pathlib.Path) -> int:
+    """Return how many shards a checkpoint has, by the name of one."""
+    shard = NUMBERED_SHARD.fullmatch(file.name)
+    return int(shard["count"]) if shard else 1
 
 
 def check_regular(path: pathlib.Path) -> None:

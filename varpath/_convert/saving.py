@@ -3,7 +3,7 @@
 import contextlib
 import math
 import pathlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -23,11 +23,11 @@ from varpath._convert.rule import ParsedRule
 from varpath._convert.rule_list import Rules
 from varpath._convert.source import Packaging, Source
 from varpath._convert.write_files import CheckpointWriter, is_one_file
-from varpath._core.errors import VarpathError
+from varpath._core.errors import MismatchError, VarpathError, first_few
 from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.host import is_spread
 from varpath._core.index import IndexedTree
-from varpath._core.leaves import Spec, dtype_kind, is_array
+from varpath._core.leaves import Spec, dtype_kind
 from varpath._core.sharing import Aliases
 from varpath._core.spelling import natural_order
 from varpath._core.types import DType, Leaf, Leaves, Tree
@@ -66,8 +66,6 @@ class Contents:
         like: Source | None,
     ) -> None:
         self.leaves, self.like = chosen, like
-        unselected = [leaf for path, leaf in indexed.by_path().items() if path not in chosen]
-        self.is_partial = any(map(is_array, unselected))
         self.packaging = like.packaging if like else Packaging()
         self.tensors = check_export(rules, indexed, chosen, may_gather=True)
         self.entries = [
@@ -134,6 +132,11 @@ class Contents:
                 self.entries.append(Entry(name, like.spelled(name), spec))
         return faults
 
+    def lacking(self, spellings: Iterable[str]) -> list[str]:
+        """Return those of some names that the checkpoint will not have."""
+        saved = {entry.spelling for entry in self.entries}
+        return [name for name in spellings if name not in saved]
+
     def shards(self, max_bytes: float) -> list[list[Entry]]:
         """Divide the tensors among shards, in order. One that is too large has its own."""
         shards: list[list[Entry]] = [[]]
@@ -186,18 +189,22 @@ def _no_dtype(like: Source, name: str) -> Fault:
 
 
 def save_contents(
-    path: pathlib.Path, find_contents: Callable[[], Contents], max_shard_bytes: int, progress: bool
+    path: pathlib.Path,
+    contents_like: Callable[[Tree], Contents],
+    like: Tree,
+    max_shard_bytes: int,
+    progress: bool,
 ) -> None:
     """Write a checkpoint. With several processes the first writes, and all return together."""
     is_writer = jax.process_index() == 0
     with contextlib.ExitStack() as cleanup:
         with in_every_process():
-            contents = find_contents()
+            contents = contents_like(like)
             shards = contents.shards(math.inf if is_one_file(path) else max_shard_bytes)
             if is_writer:
                 writer = CheckpointWriter(path, len(shards), contents.packaging)
-                if contents.is_partial:
-                    writer.refuse_to_delete_others({entry.spelling for entry in contents.entries})
+                if lost := contents.lacking(writer.stored_names()):
+                    raise _would_delete(lost, path, contents_like)
                 cleanup.enter_context(writer)
         for shard in with_progress(shards, "saving", progress and is_writer, "shard"):
             leaves = contents.gathered_leaves(shard)
@@ -208,6 +215,19 @@ def save_contents(
         with in_every_process():
             if is_writer:
                 writer.commit()
+
+
+def _would_delete(
+    lost: list[str], path: pathlib.Path, contents_like: Callable[[Tree], Contents]
+) -> MismatchError:
+    advice = "Save somewhere else, or delete the old checkpoint first."
+    with contextlib.suppress(VarpathError):  # Then `like` would be no way on.
+        if not contents_like(path).lacking(lost):
+            advice += f" To keep those tensors, pass like={str(path)!r}."
+    return MismatchError(
+        f"this save would delete {first_few(lost)} from {path}, since the new checkpoint has no "
+        f"such names. {advice}"
+    )
 
 
 def gathered(leaf: Leaf) -> Leaf:

@@ -9,19 +9,20 @@ import os
 import pathlib
 import shutil
 import stat
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from varpath._convert.read_files import (
     NUMBERED_SHARD,
     check_regular,
+    count_of_shards,
     import_safetensors,
     names_in,
     read_index,
 )
 from varpath._convert.source import Packaging
-from varpath._core.errors import FormatError, MismatchError, VarpathError, first_few
+from varpath._core.errors import FormatError, VarpathError, first_few
 from varpath._core.files import if_supported, sync
 from varpath._core.types import flattened
 
@@ -52,16 +53,14 @@ class CheckpointWriter:
         self.total_size = self.total_parameters = self.written = 0
         self.is_replacing = False
 
-    def refuse_to_delete_others(self, kept: Container[str]) -> None:
-        """Raise if the files that will be replaced have tensors which the new ones lack."""
-        stored = flattened(map(names_in, sorted(self.old)))
-        lost = [name for name in stored if name not in kept]
-        if lost:
-            raise MismatchError(
-                f"`where` selects only part of the tree, so this save would delete "
-                f"{first_few(lost)} from {self.folder}. To keep them, pass the same path as "
-                "like=. To store the part alone, save it somewhere else."
-            )
+    def stored_names(self) -> list[str]:
+        """Return the tensors in the files that will be replaced.
+
+        Shards with no index are what an interrupted save leaves, and `load` cannot read them.
+        """
+        has_index = (self.folder / self.packaging.index_name).exists()
+        readable = [file for file in self.old if has_index or count_of_shards(file) == 1]
+        return list(flattened(map(names_in, sorted(readable if self.is_folder else self.old))))
 
     def __enter__(self) -> "CheckpointWriter":
         if self.staging.exists():  # From a save that was killed.
