@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import zoo
+from safetensors.numpy import load_file
 
 import varpath as vp
 
@@ -31,3 +32,13 @@ def test_a_checkpoint_is_deleted_before_a_smaller_one_takes_its_place(tmp_path):
     shutil.rmtree(folder)
     conversion.save({"w": W[:2]}, folder)
     zoo.assert_same(conversion.load({"w": W[:2]}, folder), {"w": W[:2]})
+
+
+@pytest.mark.parametrize(
+    ("rule", "names"), [(("fc{i}.weight", "/fc{i}"), "12"), (("fc3.weight", None), "123")]
+)
+def test_a_rule_says_whether_a_layer_was_removed(rule, names, tmp_path):
+    conversion = vp.Conversion([rule, vp.Rule("{name*}.weight", "/{name*}", optional=True)])
+    like = {f"fc{i}.weight": W for i in "123"}
+    conversion.save({"fc1": W, "fc2": W}, tmp_path, like=like)
+    assert sorted(load_file(tmp_path / "model.safetensors")) == [f"fc{i}.weight" for i in names]

@@ -21,9 +21,37 @@ def saved(conversion, tree, like, folder, **options):
 
 
 def test_a_tensor_that_the_model_never_had_is_copied(tmp_path):
-    like = dict.fromkeys(["h.0.weight", "h.1.weight", "pooler.weight", "extra.0.weight"], W)
+    like = dict.fromkeys(["h.0.weight", "pooler.weight", "extra.0.weight"], W)
     tensors = saved(BY_NAME, {"h": [-W]}, like, tmp_path)
     zoo.assert_same(tensors, {"h.0.weight": -W, "pooler.weight": W, "extra.0.weight": W})
+
+
+@pytest.mark.parametrize("rule", [("{m}.weight", "/{m}"), ("{m*}.weight", "/{m*}")])
+def test_a_layer_is_left_out_only_if_a_rule_numbers_it(rule, tmp_path):
+    like, tree = {f"fc{i}.weight": i * W for i in (1, 2, 3)}, {"fc1": -W, "fc2": -W}
+    advice = r"fc3.weight: a rule for 'fc\{i\}.weight' leaves it out, and \('fc3.weight', None\)"
+    with pytest.raises(vp.MismatchError, match=advice):
+        saved(vp.Conversion([rule]), tree, like, tmp_path)
+    new = {"fc1.weight": -W, "fc2.weight": -W}
+    numbered = vp.Conversion([("fc{i}.weight", "/fc{i}"), vp.Rule(*rule, optional=True)])
+    zoo.assert_same(saved(numbered, tree, like, tmp_path), new)
+    dropping = vp.Conversion([("fc3.weight", None), rule])
+    zoo.assert_same(saved(dropping, tree, like, tmp_path), like | new)
+
+
+def test_a_tensor_that_a_rule_drops_by_name_is_copied_from_a_removed_layer(tmp_path):
+    rules = [("fc2.weight", None), ("fc{i}.{kind}", "/fc{i}/{kind}")]
+    like = dict.fromkeys(["fc1.weight", "fc2.weight", "fc2.bias"], W)
+    tensors = saved(vp.Conversion(rules), {"fc1": {"weight": W}}, like, tmp_path)
+    assert sorted(tensors) == ["fc1.weight", "fc2.weight"]
+
+
+def test_a_new_leaf_gets_no_dtype_from_a_name_that_resembles_its_own(tmp_path):
+    like, tree = {"fc1.weight": W.astype("float16")}, {"fc1": W, "fc2": W}
+    with pytest.raises(vp.MismatchError, match="(?s)fc2.weight: is not in `like`.*numbers the"):
+        saved(BY_NAME, tree, like, tmp_path)
+    numbered = vp.Conversion([("fc{i}.weight", "/fc{i}")])
+    assert saved(numbered, tree, like, tmp_path)["fc2.weight"].dtype == "float16"
 
 
 def test_a_layers_own_tensors_are_not_copied_to_another_layer(tmp_path):

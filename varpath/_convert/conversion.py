@@ -191,7 +191,8 @@ class Conversion(metaclass=PublicClass):
             like: The checkpoint that was loaded, which may be the one being replaced. It gives
                 the files their names and metadata, and each tensor the spelling of its name and,
                 by default, its dtype. Its other tensors are copied over, except those of layers
-                that the tree no longer has. New layers are saved as the old ones are.
+                that a rule numbers, as `h.{i}.w` does, and the tree lacks. New layers of such a
+                rule are saved as the old ones are.
             max_shard_bytes: The most that a shard holds, unless one tensor is larger.
             progress: Show a progress bar.
 

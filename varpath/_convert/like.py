@@ -18,20 +18,70 @@ from varpath._core.spelling import natural_order
 from varpath._core.types import Tree
 
 
+class Layer(NamedTuple):
+    """A number in a tensor's name, with what precedes it: `h.` and 5 in `h.5.mlp.weight`."""
+
+    stack: str
+    number: int
+
+
+def layers_in(name: str) -> dict[Layer, str]:
+    """Return the layers that a tensor may lie in, each with the rest of its name."""
+    layers = {}
+    for match in re.finditer(r"\d+", name):
+        layers[Layer(name[: match.start()], int(match[0]))] = name[match.end() :]
+    return layers
+
+
+def _layers_of(names: Iterable[str]) -> set[Layer]:
+    return set().union(*map(layers_in, names))
+
+
+def _numbered_by(rules: Rules, name: str) -> set[Layer]:
+    """Return the layers of a tensor whose numbers a placeholder stands for, as in `h.{i}.w`."""
+    starts = rules.numbers_in(name)
+    return {layer for layer in layers_in(name) if len(layer.stack) in starts}
+
+
 def tensors_to_copy(
     like: Source, rules: Rules, indexed: IndexedTree[Tree], exported: Container[str]
 ) -> list[str]:
     """Return the tensors that are not exported, but for those of removed layers."""
-    in_tree = _names_in_tree(rules, indexed)
-    # A removed layer's other tensors, such as its attention mask, go with its weights.
-    removed = _removed_layers(like, rules, in_tree)
-    others = [name for name in like.specs if name not in exported]
-    copied = [name for name in others if removed.isdisjoint(layers_in(name))]
-    _refuse_layers_that_differ(like, copied, _renumbered_stacks(_layers_of(in_tree), removed))
+    present = _layers_of(_names_in_tree(rules, indexed))
+    removed = _removed_layers(like, rules, present)
+    copied = []
+    for name in like.specs:
+        is_named = any(not rule.targets and not rule.carried for rule in rules.for_tensor(name))
+        # A removed layer's other tensors, such as its attention mask, go with its weights.
+        if name not in exported and (is_named or removed.isdisjoint(layers_in(name))):
+            copied.append(name)
+    _refuse_layers_that_differ(like, copied, _renumbered_stacks(present, removed))
     return copied
 
 
-def _renumbered_stacks(present: "set[Layer]", removed: "set[Layer]") -> set[str]:
+def _removed_layers(like: Source, rules: Rules, present: set[Layer]) -> set[Layer]:
+    """Return the layers that a rule numbers and the tree lacks, in stacks that it still has."""
+    stacks = {layer.stack for layer in present}
+    absent = {}
+    for name in filter(rules.loads, like.specs):
+        absent[name] = {
+            layer for layer in layers_in(name).keys() - present if layer.stack in stacks
+        }
+    removed = set().union(*(absent[name] & _numbered_by(rules, name) for name in absent))
+    faults = []
+    for name, layers in absent.items():
+        if layers and layers.isdisjoint(removed):
+            layer = min(layers)
+            numbered = f"{layer.stack}{{i}}{layers_in(name)[layer]}"
+            detail = f"a rule for {numbered!r} leaves it out, and ({name!r}, None) copies it"
+            faults.append(Fault(FaultKind.VALUE, like.spelled(name), detail))
+    title = "the tree lacks these tensors of `like`, whose layer was either removed or never loaded"
+    advice = "Say which, with one of those rules in front of the others."
+    refuse(title, faults, {FaultKind.VALUE: advice})
+    return removed
+
+
+def _renumbered_stacks(present: set[Layer], removed: set[Layer]) -> set[str]:
     """Return the stacks that lost layers and have no gap, which would show which ones went."""
     stacks = set()
     for stack in {layer.stack for layer in removed}:
@@ -76,33 +126,6 @@ def _names_in_tree(rules: Rules, indexed: IndexedTree[Tree]) -> set[str]:
     return names
 
 
-class Layer(NamedTuple):
-    """A number in a tensor's name, with what precedes it: `h.` and 5 in `h.5.mlp.weight`."""
-
-    stack: str
-    number: int
-
-
-def layers_in(name: str) -> dict[Layer, str]:
-    """Return the layers that a tensor lies in, each with the rest of its name."""
-    layers = {}
-    for match in re.finditer(r"\d+(?=[./])", name):
-        layers[Layer(name[: match.start()], int(match[0]))] = name[match.end() :]
-    return layers
-
-
-def _layers_of(names: Iterable[str]) -> set[Layer]:
-    return set().union(*map(layers_in, names))
-
-
-def _removed_layers(like: Source, rules: Rules, in_tree: set[str]) -> set[Layer]:
-    """Return the layers that the rules would load, of those stacks that the tree still has."""
-    loadable = filter(rules.loads, like.specs)
-    present = _layers_of(in_tree)
-    stacks = {layer.stack for layer in present}
-    return {layer for layer in _layers_of(loadable) - present if layer.stack in stacks}
-
-
 def twins(like: Source, copied: Iterable[str], exported: Iterable[str]) -> dict[str, str]:
     """Map each copied matrix that equals an exported one in `like` to that one, as in a tie."""
     by_spec: dict[Spec | None, list[str]] = {}
@@ -124,8 +147,8 @@ def _varies(tensor: np.ndarray) -> bool:
     return bool((tensor != tensor.flat[:1]).any())
 
 
-def with_new_layers(like: Source, exported: Iterable[str]) -> Source:
-    """Add the tensors of layers that `like` lacks, spelled and typed as those of its last layer."""
+def with_new_layers(like: Source, rules: Rules, exported: Iterable[str]) -> Source:
+    """Add the numbered layers that `like` lacks, spelled and typed as its last layer is."""
     known = _layers_of(like.specs)
     examples: dict[tuple[str, str], str] = {}  # By the stack, and the rest of the name.
     for name in sorted(like.specs, key=natural_order):
@@ -133,9 +156,8 @@ def with_new_layers(like: Source, exported: Iterable[str]) -> Source:
             examples[layer.stack, rest] = name
     specs, spellings = dict(like.specs), dict(like.spellings)
     for name in exported:
-        for layer, rest in layers_in(name).items():
-            example = examples.get((layer.stack, rest))
-            if example and layer not in known:
+        for layer in sorted(_numbered_by(rules, name) - known):
+            if example := examples.get((layer.stack, layers_in(name)[layer])):
                 specs[name] = like.specs[example]
                 spellings[name] = like.spelled(example).removesuffix(example) + name
     return like._replace(specs=specs, spellings=spellings)

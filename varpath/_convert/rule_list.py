@@ -13,7 +13,11 @@ from varpath._core.types import flattened
 class _Match(NamedTuple):
     rule: ParsedRule
     name: Name
-    values: Values
+    found: re.Match[str]
+
+    @property
+    def values(self) -> Values:
+        return self.found.groupdict()
 
 
 class Claim(NamedTuple):
@@ -42,7 +46,7 @@ class _Side:
         for number in sorted(flattened(self._by_key.get(key, ()) for key in keys)):
             rule, name, regex = self._names[number]
             if match := regex.fullmatch(text):
-                matches.append(_Match(rule, name, match.groupdict()))
+                matches.append(_Match(rule, name, match))
         return [match for match in matches if _is_tied(matches[0], match)]
 
 
@@ -81,6 +85,15 @@ class Rules:
         """Return the rules that win a tensor's name, each with the values of its placeholders."""
         return [(match.rule, match.values) for match in self._sources.winners(name)]
 
+    def numbers_in(self, name: str) -> set[int]:
+        """Return where in a tensor's name a rule's placeholder stands for a number."""
+        starts = set()
+        for match in self._sources.winners(name):
+            for key, placeholder in match.name.placeholders.items():
+                if match.found[key].isdecimal() and not placeholder.spans:
+                    starts.add(match.found.start(key))
+        return starts
+
     def likely_paths(self, name: str) -> list[str]:
         """Guess the paths that a tensor leads to, for a hint. Values are not respelled."""
         paths = []
@@ -94,7 +107,8 @@ class Rules:
         """Return the links that win a leaf's path."""
         claims = []
         first_target: dict[str, str] = {}  # By source name.
-        for rule, target, values in self._targets.winners(path):
+        for match in self._targets.winners(path):
+            rule, target, values = match.rule, match.name, match.values
             for link in rule.links:
                 if link.target is not target:
                     continue

@@ -33,7 +33,8 @@ from varpath._core.spelling import natural_order
 from varpath._core.types import DType, Leaf, Leaves, Tree
 
 _NOT_IN_LIKE = (
-    "Leave new leaves out with where=..., or save without like=, which uses the rules' names."
+    "Leave new leaves out with where=..., or save without like=, which uses the rules' names. If "
+    "they are new layers, give them a rule that numbers the layers, as 'fc{i}.weight' does."
 )
 _TIE = (
     "If the two are tied, give both a rule with the same target, in place of a rule that drops "
@@ -75,7 +76,7 @@ class Contents:
         self.twins: dict[str, str] = {}  # Copied tensors that equal an exported one in `like`.
         faults = []
         if like is not None:
-            grown = with_new_layers(like, self.tensors)
+            grown = with_new_layers(like, rules, self.tensors)
             faults += self._leave_out_ties(grown, indexed.path_aliases)
             faults += self._spell_like(grown, keeps_floats=dtype is not None)
             faults += self._copy_others(like, rules, indexed)
