@@ -95,7 +95,7 @@ def check(name, old_shards, new_shards):
         assert (work / "config.json").exists()
         if outcomes[-1] == "error":  # Another save mends it.
             assert list(work.glob(".*.saving"))
-            assert in_child(lambda: conversion.save(NEW, work / name, like=start / name)) == 0
+            assert in_child(lambda: conversion.save(NEW, work / name)) == 0
             assert sorted(os.listdir(work)) == ["config.json", "model.safetensors"]
     assert outcomes == sorted(outcomes, key=["old", "error", "new"].index), outcomes
     assert outcomes[0] == "old"

@@ -54,13 +54,13 @@ class CheckpointWriter:
         self.is_replacing = False
 
     def stored_names(self) -> list[str]:
-        """Return the tensors in the files that will be replaced.
-
-        Shards with no index are what an interrupted save leaves, and `load` cannot read them.
-        """
-        has_index = (self.folder / self.packaging.index_name).exists()
-        readable = [file for file in self.old if has_index or count_of_shards(file) == 1]
-        return list(flattened(map(names_in, sorted(readable if self.is_folder else self.old))))
+        """Return the tensors in the files that will be replaced, if they can still be loaded."""
+        files = self.old
+        if self.is_folder and not (self.folder / self.packaging.index_name).exists():
+            # Only an interrupted save leaves shards with no index, or a whole file beside them.
+            shards = {file for file in files if count_of_shards(file) > 1}
+            files = set() if shards and self.staging.exists() else files - shards
+        return list(flattened(map(names_in, sorted(files))))
 
     def __enter__(self) -> "CheckpointWriter":
         if self.staging.exists():  # From a save that was killed.
