@@ -100,6 +100,17 @@ def test_files_keep_their_name_and_metadata(stem, tmp_path):
         zoo.assert_same(BY_NAME.load(tree, tmp_path), tree)
 
 
+@pytest.mark.parametrize("shard", ["model.safetensors-00001-of-00001", "weights-00001-of-00001"])
+@pytest.mark.parametrize("target", ["old", "new"])
+def test_the_files_are_named_after_the_index(shard, target, tmp_path):
+    old = tmp_path / "old"
+    index = {"weight_map": {"a.weight": f"{shard}.safetensors"}}
+    vp.write_json(old / "model.safetensors.index.json", index)
+    save_file({"a.weight": W}, old / f"{shard}.safetensors")
+    BY_NAME.save({"a": -W}, tmp_path / target, like=old)
+    assert os.listdir(tmp_path / target) == ["model.safetensors"]
+
+
 def test_an_index_keeps_its_metadata_with_new_totals(tmp_path):
     BY_NAME.save({"a": W, "b": W}, tmp_path, max_shard_bytes=1)
     index = tmp_path / "model.safetensors.index.json"

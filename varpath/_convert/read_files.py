@@ -139,10 +139,10 @@ def _is_float8(spec: Spec | None) -> bool:
 
 def _packaging(main: pathlib.Path, shard: pathlib.Path, header: Mapping[str, str]) -> Packaging:
     numbered = NUMBERED_SHARD.fullmatch(shard.name)
-    stem = numbered["stem"] if numbered else shard.name.removesuffix(".safetensors")
+    stem = (numbered["stem"] if numbered else shard.name).removesuffix(".safetensors")
     if main.suffix != ".json":
         return Packaging(stem, f"{stem}.safetensors.index.json", header)
-    if not numbered:
+    if ".safetensors.index" in main.name:  # Other tools look for the name that the index has.
         stem = main.name.removesuffix(".json").replace(".safetensors.index", "")
     metadata = _read_document(main).get("metadata")
     return Packaging(stem, main.name, header, metadata if isinstance(metadata, dict) else {})
