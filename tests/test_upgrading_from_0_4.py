@@ -42,3 +42,8 @@ def test_a_rule_says_whether_a_layer_was_removed(rule, names, tmp_path):
     like = {f"fc{i}.weight": W for i in "123"}
     conversion.save({"fc1": W, "fc2": W}, tmp_path, like=like)
     assert sorted(load_file(tmp_path / "model.safetensors")) == [f"fc{i}.weight" for i in names]
+
+
+def test_static_fields_are_left_out_of_a_dict():
+    text = vp.to_json(vp.to_dict(zoo.Struct(1, 2, note={"top": 5})))
+    assert vp.from_json(text, zoo.Struct(0, 0, note={"top": 1})) == zoo.Struct(1, 2, {"top": 1})

@@ -29,7 +29,7 @@ from varpath._json.format import (
     stored_dtype,
     too_deep,
 )
-from varpath._json.static_fields import is_plain, static_fields
+from varpath._json.static_fields import CODE, encode_static, static_fields
 from varpath._json.text_arrays import is_text_array
 
 Default = Callable[[Leaf], object] | None
@@ -215,7 +215,8 @@ class _Writer(Walk):
             raise too_deep(path)
         if level is None or type(node) is dict:
             return level
-        static = {name: x for name, x in static_fields(node, level).items() if is_plain(x)}
+        encoded = {name: encode_static(x) for name, x in static_fields(node, level).items()}
+        static = {name: value for name, value in encoded.items() if value is not CODE}
         if not static:
             return level
         return level._replace(

@@ -34,7 +34,13 @@ from varpath._json.decode import (
     is_tagged,
 )
 from varpath._json.format import MAX_DEPTH, Json, marked_text, too_deep
-from varpath._json.static_fields import decode_static, is_plain, static_fields, with_static
+from varpath._json.static_fields import (
+    CODE,
+    decode_static,
+    encode_static,
+    static_fields,
+    with_static,
+)
 from varpath._json.text_arrays import is_text_array
 from varpath._roles.copies import refuse_stale_copies
 from varpath._roles.optimizers import is_lookahead, is_optax_state
@@ -173,7 +179,7 @@ class _Reader(Walk):
         for name, like in fields.items():
             if name not in entries:
                 continue
-            if not is_plain(like):
+            if encode_static(like) is CODE:
                 if entries[name] is None:  # Such as a train state that was saved with no apply_fn.
                     del entries[name]
                 continue
@@ -252,7 +258,7 @@ class _Reader(Walk):
 
 
 def _unbox(inner: Tree, stored: Json) -> Json:
-    """Undo the `{FaultKind.VALUE: ...}` that Flax's state dicts put around a box's contents."""
+    """Undo the `{"value": ...}` that Flax's state dicts put around a box's contents."""
     if type(stored) is not dict or list(stored) != ["value"] or inner is ...:
         return stored
     level = open_container(inner, "")
