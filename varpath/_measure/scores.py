@@ -7,8 +7,7 @@ from varpath._core.errors import MismatchError, first_few
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import FLOATING, kind_of
 from varpath._core.types import Leaf, Tree
-from varpath._roles.roles import model_state, weight_marks
-from varpath._roles.states import optimizer_leaves
+from varpath._roles.roles import model_state, optimizer_leaves, weight_marks
 from varpath._select.groups import Groups
 from varpath._units.axes import AxesLike, LeafSpans, checked_axes
 from varpath._units.spans import Span

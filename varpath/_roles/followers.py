@@ -12,8 +12,8 @@ from varpath._core.index import IndexedTree
 from varpath._core.nodes import is_equinox, node_at
 from varpath._core.spelling import parent_of, shared_depth
 from varpath._core.types import Tree
-from varpath._roles.roles import model_state
-from varpath._roles.states import OptimizerStates, optimizer_leaves
+from varpath._roles.roles import model_state, optimizer_leaves
+from varpath._roles.states import OptimizerStates
 from varpath._roles.with_slots import select_slots
 from varpath._select.selection import Selection, same_part
 

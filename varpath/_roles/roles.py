@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -11,12 +11,40 @@ from varpath._core.leaves import is_abstract, is_python_number, is_traced
 from varpath._core.nodes import is_equinox, is_flax
 from varpath._core.spelling import parent_of
 from varpath._core.types import Tree
-from varpath._roles.states import optimizer_leaves
+from varpath._roles.optimizers import is_optax_state
 from varpath._select.matchers import Floating
 from varpath._select.selectors import constant
 
 _COLLECTIONS = frozenset({"batch_stats", "cache", "intermediates"})
 _SCALAR_TYPES = frozenset({"bool", "float", "int", "None"})
+
+
+def state_roots(index: Index, declared: Iterable[str] = ()) -> dict[int, str]:
+    """Map each leaf of an optimizer's state to the path of the outermost state that it lies in."""
+    paths = set(declared)
+    paths.update(node.path for node in index.nodes if is_optax_state(node.type))
+    paths.update(path for path in index.spans if path.endswith("/opt_state"))
+    root_of: dict[int, str] = {}
+    for path in sorted(paths, key=lambda path: (len(path), path)):
+        below = index.below(path)
+        if below and below[0] not in root_of:
+            root_of.update(dict.fromkeys(below, path))
+    return root_of
+
+
+def optimizer_leaves(index: Index) -> Mapping[int, str]:
+    """Return `state_roots` for a tree about which nothing is declared."""
+    return index.cached(state_roots, lambda: state_roots(index))
+
+
+def has_optimizer(index: Index) -> bool:
+    """Tell whether a tree has an optimizer's state, even an empty one as plain SGD's is."""
+
+    def compute() -> bool:
+        has_key = any(path.endswith("/opt_state") for path in index.spans)
+        return has_key or any(is_optax_state(node.type) for node in index.nodes)
+
+    return index.cached(has_optimizer, compute)
 
 
 def optimizer_state(index: Index) -> frozenset[int]:

@@ -1,11 +1,11 @@
 """Finding the optimizer states in a tree, and the parameters that their slots may belong to."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from varpath._core.errors import NoMatchError, VarpathError, brief
-from varpath._core.index import Index, IndexedTree
+from varpath._core.index import IndexedTree
 from varpath._core.leaves import FLOATING, Kind, is_array, kind_of, shape_of
 from varpath._core.spelling import endings, is_under, parent_of, shared_depth
 from varpath._core.types import Leaf, Shape, Tree
@@ -16,6 +16,7 @@ from varpath._roles.optimizers import (
     is_optax_state,
     projects_matrices,
 )
+from varpath._roles.roles import state_roots
 from varpath._select.hints import path_hint
 
 Optimizers = Mapping[str, str | None] | None
@@ -41,34 +42,6 @@ class Slot(NamedTuple):
     position: int
     slot_tree: SlotTree
     parameters: tuple[int, ...]  # It belongs to one of these. Empty if none is laid out like it.
-
-
-def state_roots(index: Index, declared: Iterable[str] = ()) -> dict[int, str]:
-    """Map each leaf of an optimizer's state to the path of the outermost state that it lies in."""
-    paths = set(declared)
-    paths.update(node.path for node in index.nodes if is_optax_state(node.type))
-    paths.update(path for path in index.spans if path.endswith("/opt_state"))
-    root_of: dict[int, str] = {}
-    for path in sorted(paths, key=lambda path: (len(path), path)):
-        below = index.below(path)
-        if below and below[0] not in root_of:
-            root_of.update(dict.fromkeys(below, path))
-    return root_of
-
-
-def optimizer_leaves(index: Index) -> Mapping[int, str]:
-    """Return `state_roots` for a tree about which nothing is declared."""
-    return index.cached(state_roots, lambda: state_roots(index))
-
-
-def has_optimizer(index: Index) -> bool:
-    """Tell whether a tree has an optimizer's state, even an empty one as plain SGD's is."""
-
-    def compute() -> bool:
-        has_key = any(path.endswith("/opt_state") for path in index.spans)
-        return has_key or any(is_optax_state(node.type) for node in index.nodes)
-
-    return index.cached(has_optimizer, compute)
 
 
 def find_states(indexed: IndexedTree[Tree], optimizers: Optimizers = None) -> "OptimizerStates":

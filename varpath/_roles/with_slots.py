@@ -11,14 +11,9 @@ from varpath._core.errors import MismatchError
 from varpath._core.faults import FaultKind, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.types import Tree
+from varpath._roles.roles import has_optimizer
 from varpath._roles.slots import REINITIALISE_OPTIMIZER, follow
-from varpath._roles.states import (
-    Optimizers,
-    OptimizerStates,
-    check_optimizers,
-    find_states,
-    has_optimizer,
-)
+from varpath._roles.states import Optimizers, OptimizerStates, check_optimizers, find_states
 from varpath._select.matchers import Scope
 from varpath._select.selection import Part, Selection, same_part
 from varpath._select.selectors import Selector, SelectorLike, as_selector, build, calls_in, evaluate

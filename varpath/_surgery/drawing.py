@@ -28,8 +28,8 @@ from varpath._core.leaves import (
 from varpath._core.shardings import sharding_of
 from varpath._core.types import Array, DType, Leaf, Leaves, PRNGKey, Shape, T, Tree
 from varpath._roles.copies import parameter_copies, refuse_stale_copies
-from varpath._roles.roles import settings
-from varpath._roles.states import find_states, optimizer_leaves
+from varpath._roles.roles import optimizer_leaves, settings
+from varpath._roles.states import find_states
 from varpath._select.resolve import resolve_some
 from varpath._select.selection import Selection
 from varpath._select.selectors import SelectorLike

@@ -15,9 +15,9 @@ from varpath._core.prefixes import missed_prefix, moved_in_python
 from varpath._core.types import Array, Leaf, Leaves, T, Tree
 from varpath._roles.copies import refuse_stale_copies
 from varpath._roles.followers import with_their_slots, with_their_state
-from varpath._roles.roles import settings
+from varpath._roles.roles import optimizer_leaves, settings
 from varpath._roles.shared_state import check_fresh_slots, check_shared_state
-from varpath._roles.states import find_states, optimizer_leaves
+from varpath._roles.states import find_states
 from varpath._roles.with_slots import declared_optimizers
 from varpath._select.resolve import resolve_some
 from varpath._select.selection import Part, Selection

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import shape_of
 from varpath._core.types import Tree, flattened
-from varpath._roles.states import optimizer_leaves
+from varpath._roles.roles import optimizer_leaves
 from varpath._trace.algebra import Dim
 from varpath._trace.batch_axes import count_batch_dims
 from varpath._trace.interpreter import Interpreter
