@@ -77,7 +77,7 @@ def test_help_describes_the_package_and_its_selectors():
     assert "functions to learn first" in pydoc.render_doc(vp)[:1000]
     assert set(re.findall(r"(?:   +|, )([a-z]+_\w+)", vp.__doc__)) <= set(vp.__all__)
     assert "Select the floating and complex leaves" in pydoc.render_doc(vp.floating)[:200]
-    assert "Select the leaves that can be trained" in pydoc.render_doc(vp.weights)[:200]
+    assert "Select a model's weights" in pydoc.render_doc(vp.weights)[:200]
 
 
 def test_the_manual_names_every_folder():

@@ -47,3 +47,8 @@ def test_a_rule_says_whether_a_layer_was_removed(rule, names, tmp_path):
 def test_static_fields_are_left_out_of_a_dict():
     text = vp.to_json(vp.to_dict(zoo.Struct(1, 2, note={"top": 5})))
     assert vp.from_json(text, zoo.Struct(0, 0, note={"top": 1})) == zoo.Struct(1, 2, {"top": 1})
+
+
+def test_model_state_is_named_beside_the_weights():
+    variables = {"params": {"w": W}, "perturbations": {"h": W}}
+    assert vp.size(variables, where=[vp.weights, "perturbations"]) == 12

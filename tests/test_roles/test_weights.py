@@ -9,6 +9,8 @@ import optax
 import pytest
 import zoo
 from flax import nnx
+from flax.training.dynamic_scale import DynamicScale
+from flax.training.train_state import TrainState
 
 import varpath as vp
 
@@ -63,3 +65,17 @@ def test_equinoxs_settings_and_state_are_no_weights(under):
 def test_weights_prints_and_pickles_by_name():
     assert repr(vp.weights & "head") == "(weights & 'head')"
     assert pickle.loads(pickle.dumps(vp.weights)) is vp.weights
+
+
+@pytest.mark.parametrize(
+    "key", ["batch_stats", "cache", "intermediates", "perturbations", "_overwrite_with_gradient"]
+)
+def test_linens_collections_are_state_wherever_they_lie_beside_params(key):
+    variables = {"params": {key: {"kernel": jnp.ones(2)}}, key: {"norm": {"x": jnp.ones(2)}}}
+    assert paths(variables, vp.weights) == [f"/params/{key}/kernel"]
+    state = TrainState.create(apply_fn=None, params=variables, tx=optax.adam(0.1))
+    assert paths(state, vp.weights) == [f"/params/params/{key}/kernel"]
+
+
+def test_a_loss_scale_is_no_weight():
+    assert vp.l2_norm({"w": jnp.full(4, 2.0), "scale": DynamicScale()}, vp.weights) == 4

@@ -15,7 +15,10 @@ from varpath._roles.optimizers import is_optax_state
 from varpath._select.matchers import Floating
 from varpath._select.selectors import constant
 
-_COLLECTIONS = frozenset({"batch_stats", "cache", "intermediates"})
+# The collections that linen itself makes for what is not trained. A layer may have the name of
+# one, though hardly of the first two.
+_DISTINCT_COLLECTIONS = frozenset({"batch_stats", "_overwrite_with_gradient"})
+_COLLECTIONS = _DISTINCT_COLLECTIONS | {"cache", "intermediates", "perturbations"}
 _SCALAR_TYPES = frozenset({"bool", "float", "int", "None"})
 
 
@@ -68,7 +71,7 @@ def model_state(index: Index) -> frozenset[int]:
         for node in index.nodes:
             if _is_state_type(node.type):
                 positions.update(range(node.start, node.stop))
-        for path in _state_collections(index):
+        for path in state_collections(index):
             positions.update(index.below(path))
         return frozenset(positions - optimizer_state(index))
 
@@ -78,21 +81,22 @@ def model_state(index: Index) -> frozenset[int]:
 def _is_state_type(cls: type) -> bool:
     if is_flax(cls, "nnx", "Variable"):
         return not is_flax(cls, "nnx", "Param")
-    return is_equinox(cls, "State", "StateIndex")
+    is_loss_scale = is_flax(cls, "training.dynamic_scale", "DynamicScale")
+    return is_loss_scale or is_equinox(cls, "State", "StateIndex")
 
 
-def _state_collections(index: Index) -> Iterator[str]:
-    """Yield the paths of linen's collections of state.
-
-    A layer may be named `cache` too, so that key counts only beside other collections.
-    """
+def state_collections(index: Index) -> Iterator[str]:
+    """Yield the paths of linen's collections of state: beside `params`, or outside any."""
     for path in index.spans:
         holder, _, key = path.rpartition("/")
-        if key not in ("batch_stats", "cache") or "params" in holder.split("/"):
+        if key not in _COLLECTIONS:
             continue
-        siblings = {other.rpartition("/")[2] for other in index.spans if parent_of(other) == holder}
-        if key == "batch_stats" or "params" in siblings or siblings - {""} <= _COLLECTIONS:
+        if f"{holder}/params" in index.spans:
             yield path
+        elif "params" not in holder.split("/"):
+            siblings = {x.rpartition("/")[2] for x in index.spans if x and parent_of(x) == holder}
+            if key in _DISTINCT_COLLECTIONS or siblings <= _COLLECTIONS:
+                yield path
 
 
 def settings(indexed: IndexedTree[Tree]) -> list[int]:
@@ -144,9 +148,10 @@ class _Weights(Floating):
 weights = constant(
     "weights",
     _Weights().select,
-    """Select the leaves that can be trained, as in `size(state, where=weights & "head")`.
+    """Select a model's weights, as in `size(state, where=weights & "head")`.
 
-    They are the floating and complex leaves that are no running statistic, optimizer state or
-    setting, such as a dropout rate. Gradients and updates count as weights too.
+    They are the floating and complex leaves that have no other known role: optimizer state, model
+    state such as running statistics, or a setting such as a dropout rate. So gradients count as
+    weights, and so does a normaliser that you keep in plain arrays.
     """,
 )
