@@ -44,3 +44,16 @@ def test_axes_pass_over_settings_and_selectors_do_not():
     assert vp.l2_norm(layers, keep={...: 0}).shape == (3,)
     assert vp.size(vp.take(layers, [0, 2], {...: 0})) == 128
     assert vp.tree_map(lambda p: 2 * p, ATTENTION, where="dropout/p").dropout.p == 0.2
+
+
+class Scaled(eqx.Module):
+    weight: jax.Array
+    scale: float
+    rate: float = 0.5
+
+
+@pytest.mark.parametrize("under", [lambda f: f, jax.jit, eqx.filter_jit])
+def test_an_array_is_no_setting_whatever_its_annotation(under):
+    model = Scaled(jax.numpy.float32([3]), jax.numpy.float32(4))
+    assert under(vp.l2_norm)(model) == 5
+    assert vp.size(jax.eval_shape(lambda: model)) == 2

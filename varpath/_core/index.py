@@ -10,7 +10,7 @@ import jax
 from varpath._core.cache import StructureCache
 from varpath._core.errors import FormatError, at
 from varpath._core.faults import refuse
-from varpath._core.leaves import Content, content_of, is_array, non_jax_types
+from varpath._core.leaves import Content, content_of, is_array, is_weak, non_jax_types
 from varpath._core.limits import MAX_TREE_DEPTH
 from varpath._core.nodes import Level, Walk, is_box_type, open_node
 from varpath._core.sharing import (
@@ -208,7 +208,7 @@ def without_arrays(indexed: IndexedTree[T]) -> IndexedTree[T]:
     leaves = list(indexed.leaves)
     for i, leaf in enumerate(leaves):
         if is_array(leaf):
-            leaves[i] = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+            leaves[i] = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=is_weak(leaf))
     abstract = indexed.with_leaves(leaves)
     abstract.tree = indexed.with_values(leaves)
     return abstract

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from varpath._core.index import Index, IndexedTree
-from varpath._core.leaves import is_abstract, is_python_number, is_traced
+from varpath._core.leaves import is_abstract, is_python_number, is_traced, is_weak, kind_of
 from varpath._core.nodes import is_equinox, is_flax
 from varpath._core.spelling import parent_of
-from varpath._core.types import Tree
+from varpath._core.types import Leaf, Tree
 from varpath._roles.optimizers import is_optax_state
 from varpath._select.matchers import Floating
 from varpath._select.selectors import constant
@@ -105,11 +105,15 @@ def settings(indexed: IndexedTree[Tree]) -> list[int]:
     positions = []
     for i, is_declared_scalar in index.cached(settings, lambda: _module_fields(index)).items():
         leaf = indexed.leaves[i]
-        # Plain `jit` and `eval_shape` make an array of a scalar. Its declaration still shows it.
-        may_be_scalar = is_declared_scalar and (is_traced(leaf) or is_abstract(leaf))
-        if is_python_number(leaf) or (may_be_scalar and leaf.shape == ()):
+        if is_python_number(leaf) or (is_declared_scalar and _may_be_python_number(leaf)):
             positions.append(i)
     return positions
+
+
+def _may_be_python_number(leaf: Leaf) -> bool:
+    """Tell whether a leaf is what `jit` or `eval_shape` makes of a Python number."""
+    is_scalar = (is_traced(leaf) or is_abstract(leaf)) and leaf.shape == ()
+    return is_scalar and (is_weak(leaf) or kind_of(leaf) == "bool")  # No bool is weakly typed.
 
 
 def _module_fields(index: Index) -> dict[int, bool]:
