@@ -82,7 +82,7 @@ def test_a_tuple_is_indices_and_bools_are_a_mask():
 
 def test_the_steps_for_selectors():
     params = zoo.params()
-    assert vp.l2_norm(params, vp.optional(lambda path, _: path[0] == "head")) == 0
+    assert vp.l2_norm(params, vp.optional(lambda path, _: path == "head")) == 0
     assert len(vp.flatten_with_paths(params, ["head", "kernel"])) == 3
     assert len(vp.flatten_with_paths(params, "head/kernel")) == 1
     layers = {"linear": 0, "linear_1": 1}

@@ -52,3 +52,11 @@ def test_static_fields_are_left_out_of_a_dict():
 def test_model_state_is_named_beside_the_weights():
     variables = {"params": {"w": W}, "perturbations": {"h": W}}
     assert vp.size(variables, where=[vp.weights, "perturbations"]) == 12
+
+
+def test_a_predicate_splits_its_path():
+    for predicate in (
+        lambda p, _: p.endswith("/bias"),
+        lambda p, _: vp.split_path(p)[-1] == "bias",
+    ):
+        assert vp.size(zoo.params(), where=predicate) == 18

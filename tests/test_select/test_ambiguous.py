@@ -1,5 +1,6 @@
 """Selectors that were probably written in another library's notation."""
 
+import pathlib
 import pickle
 import re
 
@@ -68,3 +69,34 @@ def test_the_advice_for_a_glob_groups_by_block():
     assert vp.group_norms(params, "block_[^/]*") == {"/block_0": 5, "/block_1": 5}
     with pytest.raises(vp.NoMatchError, match=re.escape("'block.*a'")):
         vp.select(params, "block*a")
+
+
+@pytest.mark.parametrize(
+    "for_tuples",
+    [
+        lambda path, _: path[-1] != "bias",
+        lambda path, _: path[-1].key != "bias",
+        lambda path, _: path != ("head", "bias"),
+        lambda path, _: path[-2:] != ("head", "bias"),
+        lambda path, _: path[:1] not in [("head",)],
+    ],
+)
+def test_a_predicate_for_flaxs_tuples_is_refused(for_tuples):
+    with pytest.raises(vp.VarpathError, match=r"path.endswith\('/bias'\).*split_path"):
+        vp.mask({"head": {"bias": 1, "kernel": 2}}, for_tuples)
+
+
+@pytest.mark.parametrize(
+    "for_text",
+    [
+        lambda path, _: not path.endswith("/bias"),
+        lambda path, _: vp.split_path(path)[-1] != "bias",
+        lambda path, _: path[-4:] != "bias",
+        lambda path, _: path not in {"/head/bias", None},
+        lambda path, _: path != None and "bias" not in path,  # noqa: E711
+        lambda path, _: pathlib.PurePosixPath(path).name != "bias",
+    ],
+)
+def test_a_predicate_may_use_its_path_as_any_text(for_text):
+    mask = vp.mask({"head": {"bias": 1, "kernel": 2}}, for_text)
+    assert mask == {"head": {"bias": False, "kernel": True}}

@@ -27,7 +27,7 @@ CALLS = {
     "keep": lambda tree, where: vp.l2_norm(tree, keep={"head/bias": 0, where: 0}),
 }
 EMPTY = {
-    "for tuples of keys": lambda path, _: path[0] == "head",
+    "for names": lambda path, _: path == "head",
     "an intersection": vp.Selector("head") & ~vp.Selector("head"),
 }
 MODELS = {
@@ -50,7 +50,7 @@ def test_selecting_nothing_is_an_error_that_shows_a_path(call, where, model):
 
 
 def test_an_empty_key_of_axes_does_not_leave_a_leaf_uncut():
-    axes = {"body": -1, (lambda path, _: path == ("head", "kernel")): 0}
+    axes = {"body": -1, (lambda path, _: path == "head/kernel"): 0}
     with pytest.raises(vp.NoMatchError, match="selects none"):
         vp.take(zoo.params(), [0], axes)
 

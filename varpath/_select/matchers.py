@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, SupportsIndex
 
 import jax
 import numpy as np
@@ -28,6 +28,10 @@ from varpath._select.hints import path_hint, pattern_hint, some_paths
 from varpath._select.patterns import as_glob, matches, required_keys, whole_segments
 from varpath._select.selection import Selection
 
+_NOT_A_TUPLE = (
+    "a predicate gets each path as text, such as '/head/bias', and not as a tuple of keys. Test "
+    "the last key with path.endswith('/bias'), or get the tuple with split_path(path)."
+)
 _LOOK_UP_AFTER = 8
 _FILTERS = ("All", "Any", "Not", "Everything", "Nothing", "OfType", "PathContains", "PathIn")
 
@@ -195,6 +199,27 @@ class Floating(Matcher):
         return kind_of(part) in FLOATING or isinstance(part, jax.Ref)
 
 
+class _PathText(str):
+    """The path that a predicate gets. It refuses to be used as Flax's tuple of keys."""
+
+    __slots__ = ()
+    __hash__ = str.__hash__
+
+    def __getitem__(self, index: SupportsIndex | slice) -> str:
+        if not isinstance(index, slice):
+            raise VarpathError(_NOT_A_TUPLE)
+        return _PathText(str(self)[index])
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, tuple | list):
+            raise VarpathError(_NOT_A_TUPLE)
+        return str.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        is_equal = self.__eq__(other)
+        return is_equal if is_equal is NotImplemented else not is_equal
+
+
 class Predicate(Matcher):
     """A `(path, leaf) -> bool` function. It is asked only where its answer matters."""
 
@@ -207,7 +232,7 @@ class Predicate(Matcher):
 
     def _ask(self, path: str, leaf: Leaf) -> bool:
         try:
-            answer = self.value(path, leaf)
+            answer = self.value(_PathText(path), leaf)
         except (TypeError, AttributeError) as error:
             error.add_note(f"The predicate was called as predicate({path!r}, leaf).")
             try:

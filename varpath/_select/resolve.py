@@ -60,8 +60,7 @@ def refuse_empty(
         return
     shown, paths = as_typed(as_selector(where)), indexed.index.paths
     raise error(
-        f"{shown} selects none of the {len(paths)} leaves. {some_paths(paths)} A function gets "
-        "each path as such a string, and not as a tuple of keys.\n"
+        f"{shown} selects none of the {len(paths)} leaves. {some_paths(paths)}\n"
         "If it may select nothing, wrap it in optional()."
     )
 
