@@ -252,3 +252,37 @@ def test_with_slots_on_the_right_still_asks_about_the_parameters():
     state = zoo.train_state()
     slots = vp.Selector("opt_state") & vp.with_slots(lambda path, _: path == "/params/head/bias")
     assert vp.size(state, where=slots) == 10
+
+
+def agent(shape, seed):
+    critic = {"head": {"bias": jnp.full(1, seed), "kernel": jnp.full((2, 1), seed)}}
+    alpha = jnp.full(shape, seed)
+    return {
+        "critic": {"params": critic, "target": critic, "opt_state": adam_of(critic)},
+        "discount": 0.99,
+        "log_alpha": alpha,
+        "of_alpha": jax.tree.map(lambda x: x + int(seed), ADAM.init(alpha)),
+    }
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_a_state_for_one_bare_array_belongs_to_the_leaf_with_no_other_optimizer(shape):
+    used = agent(shape, 1.0)
+    moments = ["of_alpha/0/mu", "of_alpha/0/nu"]
+    assert list(vp.to_dict(used, vp.with_slots("log_alpha"), sep="/")) == ["log_alpha", *moments]
+    assert vp.size(used, where=vp.with_slots("head") & "of_alpha") == 0
+    two = used | {"log_beta": used["log_alpha"]}
+    with pytest.raises(vp.MismatchError, match="any of /log_alpha, /log_beta"):
+        vp.mask(two, vp.with_slots("log_beta"))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("optimizer", sorted(FACTORIES.keys() - {"flatten"}))
+def test_an_optimizers_own_scalars_are_no_slots_of_a_scalar(optimizer):
+    params = {"b": jnp.ones(2), "w": jnp.ones((2, 2))}
+    tree = {
+        "p": params,
+        "s": build(optimizer, FACTORIES[optimizer]).init(params),
+        "t": jnp.ones(()),
+    }
+    assert list(vp.to_dict(tree, vp.with_slots("/t"))) == ["t"]

@@ -9,13 +9,18 @@ from varpath._core.nodes import node_at
 from varpath._core.spelling import is_under, parent_of, spell, split_path
 from varpath._core.types import Tree
 
-# Fields of optax's states that do not follow the parameters. Other scalars need no listing.
+# Fields of optax's states that do not follow the parameters. A scalar needs listing only if its
+# state has no slots, since it then looks like the slot of one scalar parameter.
 SHARED_FIELDS = frozenset(
     {"count", "key", "rng_key", "ns_coeffs", "weights_memory", "hyperparams", "hyperparams_states"}
 )
 
 
-SHARED_FIELDS_OF = {"MechanicState": frozenset("rmvs")}
+SHARED_FIELDS_OF = {
+    "MechanicState": frozenset("rmvs"),
+    "ReduceLROnPlateauState": frozenset({"scale", "best_value", "avg_value"}),
+    "ScaleByBacktrackingLinesearchState": frozenset({"learning_rate", "value", "info"}),
+}
 
 
 COUNTERS = frozenset(

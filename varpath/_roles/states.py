@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from varpath._core.errors import NoMatchError, VarpathError, brief
 from varpath._core.index import IndexedTree
-from varpath._core.leaves import FLOATING, Kind, is_array, kind_of, shape_of
+from varpath._core.leaves import FLOATING, Kind, is_array, is_python_number, kind_of, shape_of
 from varpath._core.spelling import endings, is_under, parent_of, shared_depth
 from varpath._core.types import Leaf, Shape, Tree
 from varpath._roles.optimizers import (
@@ -16,7 +16,7 @@ from varpath._roles.optimizers import (
     is_optax_state,
     projects_matrices,
 )
-from varpath._roles.roles import state_roots
+from varpath._roles.roles import model_state, state_roots
 from varpath._select.hints import path_hint
 
 Optimizers = Mapping[str, str | None] | None
@@ -68,6 +68,7 @@ class OptimizerStates:
         self.index = indexed.index
         self.shapes = list(map(shape_of, indexed.leaves))
         self.kinds: list[Kind] = list(map(kind_of, indexed.leaves))
+        self.python_numbers = {i for i, x in enumerate(indexed.leaves) if is_python_number(x)}
         self.declared = declared
         self._check_declared()
         related = [path for path, params_root in declared.items() if params_root is not None]
@@ -195,6 +196,10 @@ class OptimizerStates:
         outside = (i for i in self.index.below(path) if i not in self.root_of)
         return [i for i in outside if self.kinds[i] in FLOATING]
 
+    @functools.cached_property
+    def _weights(self) -> list[int]:
+        return [i for i in self.floating_under("") if i not in model_state(self.index)]
+
     def nearest_owners(self, slot_tree: SlotTree) -> list[str]:
         """Rule out the farther owners that have an optimizer of their own, nearer to them."""
         closeness = {owner: shared_depth(slot_tree.path, owner) for owner in slot_tree.owners}
@@ -230,7 +235,7 @@ class OptimizerStates:
                 parameters.update(self.slots[i].parameters)
         return sorted(parameters)
 
-    def _slot_trees_in(self, root: str) -> Iterator[SlotTree]:
+    def _slot_trees_in(self, root: str, *, with_bare_arrays: bool = True) -> Iterator[SlotTree]:
         pending = [root]
         while pending:
             path = pending.pop()
@@ -239,6 +244,8 @@ class OptimizerStates:
                 continue
             if any(is_under(inner, path) for inner in self.optax) or self._declares_below(path):
                 pending += self.children.get(path, [])
+                continue
+            if path in self.index.position and not with_bare_arrays:
                 continue
             slot_tree = self.slot_tree_at(path)
             # Outside optax's own types, a wrapper and a slot tree look alike, so both are tried.
@@ -272,11 +279,8 @@ class OptimizerStates:
     def _candidates(self, suffixes: dict[int, str]) -> list[str]:
         """Return the sub-trees outside the optimizers that have all these paths."""
         first, first_suffix = next(iter(suffixes.items()))
-        if not first_suffix:  # A single array has no keys, so it is matched by shape.
-            shape = self.shapes[first]
-            return [
-                path for path, i in self._parameters.items() if shape and self.shapes[i] == shape
-            ]
+        if not first_suffix:
+            return self._of_the_same_shape(first)
         candidates = []
         for path in self._parameters:
             if not path.endswith(first_suffix):
@@ -285,6 +289,48 @@ class OptimizerStates:
             if all(owner + suffix in self._parameters for suffix in suffixes.values()):
                 candidates.append(owner)
         return candidates
+
+    def _of_the_same_shape(self, slot: int) -> list[str]:
+        """Return the leaves that a bare array in a state may be a slot of, since it has no keys."""
+        # Beside slots that have keys, a bare scalar is a statistic of the whole state.
+        if self.has_no_units(slot) and self.root_of.get(slot) in self._keyed_roots:
+            return []
+        alike = [i for i in self._weights if self.shapes[i] == self.shapes[slot]]
+        alike = alike if self.kinds[slot] in FLOATING else []
+        if self.params_root(self.index.paths[slot]) is None:
+            owned, mirrored = self._claimed_by_keys
+            alike = [i for i in alike if i not in owned]
+            # A target network has no optimizer, but is laid out like the slots of one.
+            alike = [i for i in alike if i not in mirrored] or alike
+            alike = [i for i in alike if i not in self.python_numbers] or alike
+        return [self.index.paths[i] for i in alike]
+
+    @functools.cached_property
+    def _keyed_slot_trees(self) -> list[SlotTree]:
+        """The slot trees that are no bare arrays."""
+        slot_trees: list[SlotTree] = []
+        for root in self.roots:
+            slot_trees += self._slot_trees_in(root, with_bare_arrays=False)
+        return slot_trees
+
+    @functools.cached_property
+    def _keyed_roots(self) -> set[str]:
+        return {self.root_of[min(slot_tree.suffixes)] for slot_tree in self._keyed_slot_trees}
+
+    @functools.cached_property
+    def _claimed_by_keys(self) -> tuple[set[int], set[int]]:
+        """The leaves that may own a slot with keys, and all that are laid out as those are."""
+        owned: set[int] = set()
+        mirrored: set[int] = set()
+        for slot_tree in self._keyed_slot_trees:
+            suffixes = slot_tree.suffixes
+            for owner in self._candidates(suffixes):
+                positions = [self._parameters[owner + suffix] for suffix in suffixes.values()]
+                if owner in slot_tree.owners:
+                    owned.update(positions)
+                elif self.fits(suffixes, owner):
+                    mirrored.update(positions)
+        return owned, mirrored
 
     def fits(self, suffixes: dict[int, str], owner: str) -> bool:
         """Tell whether each slot has the shape of the parameter at its path below `owner`."""
