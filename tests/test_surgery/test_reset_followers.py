@@ -1,5 +1,7 @@
 """What a reset takes along: slots, Equinox's statistics, and never shared state."""
 
+import typing
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -155,3 +157,16 @@ def test_a_layer_takes_the_nearest_state_or_is_refused():
     assert not vp.diff([first[1], second[1]], [used, start])
     with pytest.raises(vp.MismatchError, match="could be any of /1/"):
         vp.reset([model, used, used], "bn", [model, start, start])
+
+
+class Best(typing.NamedTuple):
+    loss: float
+    params: dict
+
+
+@pytest.mark.parametrize("tx", [ADAM, optax.sgd(0.1)])
+def test_the_best_weights_beside_a_train_state_are_no_optimizer(tx):
+    state, fresh = used_and_fresh(tx)
+    best = Best(0.5, state.params)
+    result = vp.reset([state, best], "/0/params/head", [fresh, best])
+    zoo.assert_same(result, [vp.transfer(state, fresh, where="head"), best])

@@ -77,6 +77,12 @@ class OptimizerStates:
         self.types = {node.path: node.type for node in self.index.nodes if node.start < node.stop}
         self.optax = {path for path, cls in self.types.items() if is_optax_state(cls)}
 
+    @functools.cached_property
+    def stateless_roots(self) -> list[str]:
+        """The paths of the `opt_state`s that have no leaves, as under plain SGD."""
+        named = (path for path in self.index.spans if path.endswith("/opt_state"))
+        return [path for path in named if not self.index.below(path)]
+
     def _check_declared(self) -> None:
         for path in [*self.declared, *self.declared.values()]:
             if path is not None and path not in self.index.spans:
@@ -357,8 +363,10 @@ class OptimizerStates:
     def lookalikes(self) -> list[SlotTree]:
         """The fields of named tuples that are laid out like parameters, outside the known states.
 
-        They may be the slots of someone's own optimizer.
+        They may be the slots of someone's own optimizer, unless those parameters have another.
         """
+        trained = {owner for slot_tree in self.slot_trees for owner in slot_tree.owners}
+        trained.update(filter(None, map(self.params_root, self.stateless_roots)))
         lookalikes = []
         for node in self.index.nodes:
             if not hasattr(node.type, "_fields") or node.start in self.root_of:
@@ -370,7 +378,8 @@ class OptimizerStates:
                     continue  # A single array may have a parameter's shape by chance.
                 slot_tree = self.slot_tree_at(field)
                 owners = [o for o in slot_tree.owners if self.fits(slot_tree.suffixes, o)]
-                lookalikes.append(slot_tree._replace(owners=owners))
+                if trained.isdisjoint(owners):
+                    lookalikes.append(slot_tree._replace(owners=owners))
         return lookalikes
 
 
