@@ -44,9 +44,10 @@ def test_taking_members_is_plain_indexing(name, key, axes, members):
     zoo.assert_same(vp.take(pop, members, axes), jax.tree.map(lambda x: x[members, ...], pop))
 
 
-def test_a_train_states_step_follows_its_members():
+@pytest.mark.parametrize("tx", [optax.adam(0.1), optax.sgd(0.1, 0.9), optax.sgd(0.1)])
+def test_a_train_states_step_follows_its_members(tx):
     def member(step):
-        state = TrainState.create(apply_fn=None, params={"w": jnp.ones(2)}, tx=optax.adam(0.1))
+        state = TrainState.create(apply_fn=None, params={"w": jnp.ones(2)}, tx=tx)
         return state.replace(step=step)
 
     assert vp.take(jax.vmap(member)(jnp.arange(3)), [2, 0], {"/params": 0}).step.tolist() == [2, 0]

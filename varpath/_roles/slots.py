@@ -82,9 +82,8 @@ def _follow_members(
     """
     followed: dict[int, C] = {}
     done = set()
-    for root in states.roots:
-        positions = states.index.below(root)
-        members = states.members(positions[0])
+    for root in [*states.roots, *states.stateless_roots]:
+        members = states.members_by_root.get(root, ())
         if not members or states.is_declared_unrelated(root):
             continue
         parameters = states.parameters_of[root]
@@ -93,7 +92,7 @@ def _follow_members(
         first, *others = [changes[i].on_members(len(members)) for i in parameters]
         if not (first and all(other and other.same_as(first) for other in others)):
             continue
-        for i in [*positions, *states.step_beside(root)]:
+        for i in [*states.index.below(root), *states.step_beside(root)]:
             if states.shapes[i][: len(members)] == members:
                 followed[i] = first
         if all(changes[i].same_as(first) for i in parameters):

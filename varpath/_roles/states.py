@@ -98,7 +98,7 @@ class OptimizerStates:
 
     def members(self, position: int) -> Shape:
         """Return the leading axes that `vmap` gave to the state that a leaf lies in, if any."""
-        return self._members.get(self.root_of.get(position), ())
+        return self.members_by_root.get(self.root_of.get(position), ())
 
     @functools.cached_property
     def projected(self) -> set[int]:
@@ -110,9 +110,12 @@ class OptimizerStates:
         return {i for i in positions if len(self.shapes[i]) - len(self.members(i)) > 1}
 
     @functools.cached_property
-    def _members(self) -> dict[str | None, Shape]:
+    def members_by_root(self) -> dict[str | None, Shape]:
         """The shape of each state's step counter, which is a scalar unless it was vmapped."""
         members: dict[str | None, Shape] = {}
+        for root in [*self.roots, *self.stateless_roots]:  # Momentum has no counter of its own.
+            for i in self.step_beside(root):
+                members[root] = self.shapes[i]
         for holder in sorted({*self.optax, *self.roots}, reverse=True):  # The outermost wins.
             for field in sorted(COUNTERS):
                 i = self.index.position.get(f"{holder}/{field}")
@@ -221,7 +224,7 @@ class OptimizerStates:
     @functools.cached_property
     def parameters_of(self) -> dict[str, list[int]]:
         """The positions of the parameters that each state may belong to, by its path."""
-        return {root: self._parameters_of(root) for root in self.roots}
+        return {root: self._parameters_of(root) for root in [*self.roots, *self.stateless_roots]}
 
     def _parameters_of(self, root: str) -> list[int]:
         owned = self._owned_by(root)
@@ -230,9 +233,9 @@ class OptimizerStates:
             owned = self._owned_by(parent_of(root))
         if owned:
             return owned
-        members = self.members(self.index.below(root)[0])
-        candidates = self.floating_under(self.params_root(root) or "")
-        return [i for i in candidates if self.shapes[i][: len(members)] == members]
+        members = self.members_by_root.get(root, ())
+        candidates = set(self.index.below(self.params_root(root) or "")).intersection(self._weights)
+        return [i for i in sorted(candidates) if self.shapes[i][: len(members)] == members]
 
     def _owned_by(self, path: str) -> list[int]:
         parameters: set[int] = set()
