@@ -57,3 +57,37 @@ def test_parameters_are_replaced_unless_their_optimizer_keeps_a_copy(name):
         zoo.assert_same(
             vp.transfer(state, source, where="/params/head").params["head"], PARAMS["body"]
         )
+
+
+def clipped_acprop(learning_rate):
+    return optax.chain(optax.clip(1), optax.contrib.acprop(learning_rate))
+
+
+def clipped_adabelief(learning_rate):
+    return optax.chain(optax.clip(1), optax.adabelief(learning_rate))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda factory: optax.inject_hyperparams(factory)(0.1),
+        lambda factory: optax.MultiSteps(factory(0.1), 2),
+        lambda factory: optax.MultiSteps(factory(0.1), 2).gradient_transformation(),
+        lambda factory: optax.apply_if_finite(factory(0.1), 2),
+    ],
+)
+@pytest.mark.parametrize(
+    ("needs_zero", "does_not"),
+    [
+        (optax.contrib.acprop, optax.adabelief),
+        (optax.contrib.adopt, optax.adam),
+        (clipped_acprop, clipped_adabelief),
+    ],
+)
+def test_an_optimizer_that_needs_a_count_of_zero_is_seen_in_a_wrapper(wrap, needs_zero, does_not):
+    with pytest.raises(vp.MismatchError, match="an optimizer of its own"):
+        vp.reset(new_state(wrap(needs_zero)), "head", new_state(wrap(needs_zero)))
+    fresh = new_state(wrap(does_not))
+    assert not vp.diff(
+        vp.reset(fresh.replace(params=PARAMS | {"head": -PARAMS["head"]}), "head", fresh), fresh
+    )

@@ -1,6 +1,8 @@
 """What is known of particular optimizers. No other file names one."""
 
 import contextlib
+import functools
+import sys
 import types
 from collections.abc import Iterator
 
@@ -61,8 +63,8 @@ def is_branch(cls: type | None) -> bool:
 # share their state's class with Adam and AdaBelief, so they are known by their update function.
 _STATES_THAT_START_AT_ZERO = {"GaLoreState"}
 _UPDATES_THAT_START_AT_ZERO = {
-    "scale_by_acprop": "ScaleByBeliefState",
-    "scale_by_adopt": "ScaleByAdamState",
+    "acprop": "ScaleByBeliefState",
+    "adopt": "ScaleByAdamState",
 }
 
 
@@ -71,13 +73,14 @@ def states_that_start_at_zero(indexed: IndexedTree[Tree]) -> list[str]:
     index = indexed.index
     states = [node for node in index.nodes if is_optax_state(node.type)]
     paths = [node.path for node in states if node.type.__name__ in _STATES_THAT_START_AT_ZERO]
-    roots = [path for path in index.spans if path.endswith("/opt_state")]
+    roots = [path for path in index.spans if path.endswith("/opt_state")] if states else []
     for root in roots:
         tx = getattr(node_at(indexed.tree, parent_of(root)), "tx", None)
         for name, labels in _transformations_in(tx):
             for node in states:
                 is_in_branch = is_under(node.path, root) and labels <= set(split_path(node.path))
-                if is_in_branch and node.type.__name__ == _UPDATES_THAT_START_AT_ZERO.get(name):
+                state_class = _UPDATES_THAT_START_AT_ZERO.get(name.removeprefix("scale_by_"))
+                if is_in_branch and node.type.__name__ == state_class:
                     paths.append(node.path)
     return paths
 
@@ -98,11 +101,42 @@ def _transformations_in(tx: object) -> Iterator[tuple[str, frozenset[str]]]:
             pending += [(inner, labels | {spell(label)}) for label, inner in part.items()]
         elif isinstance(part, list | tuple):
             pending += [(inner, labels) for inner in part]
-        elif isinstance(part, types.FunctionType) and (part.__module__ or "").startswith("optax."):
+        elif isinstance(part, types.FunctionType) and _is_from_optax(part):
             yield part.__qualname__.partition(".")[0], labels
-            for cell in part.__closure__ or ():
-                with contextlib.suppress(ValueError):  # A variable that was never assigned.
-                    pending.append((cell.cell_contents, labels))
+            pending += [(inner, labels) for inner in _closed_over(part)]
+        else:
+            pending += [(inner, labels) for inner in _wrapped_by(part)]
+
+
+def _is_from_optax(thing: object) -> bool:
+    return _module_of(thing).startswith("optax.")
+
+
+def _module_of(thing: object) -> str:
+    return str(getattr(thing, "__module__", ""))
+
+
+def _closed_over(function: types.FunctionType) -> list[object]:
+    values = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # A variable that was never assigned.
+            values.append(cell.cell_contents)
+    return values
+
+
+def _wrapped_by(part: object) -> list[object]:
+    """Open `MultiSteps`, and the factory that a user gives to `inject_hyperparams`."""
+    if isinstance(part, types.MethodType):
+        return [part.__self__]
+    if isinstance(part, functools.partial):
+        return [part.func, *part.args, *part.keywords.values()]
+    if not isinstance(part, types.FunctionType):
+        return list(getattr(part, "__dict__", {}).values()) if _is_from_optax(part) else []
+    # The factory has not run yet, so we take the functions that its code refers to.
+    referred = _closed_over(part)
+    for namespace in (part.__globals__, vars(sys.modules["optax.contrib"])):
+        referred += [namespace[name] for name in part.__code__.co_names if name in namespace]
+    return [x for x in referred if _is_from_optax(x) or _module_of(x) == part.__module__]
 
 
 def projects_matrices(cls: type) -> bool:
