@@ -107,7 +107,7 @@ def test_loading_into_one_is_checked_or_refused(hide):
     for load in (vp.transfer, lambda tree, source: vp.reset(tree, None, source)):
         fresh = {"m": hide(jnp.zeros(3)), "x": 0.0}
         if isinstance(fresh["m"], jax.Ref):
-            with pytest.raises(vp.MismatchError, match="/m: .*mutable reference"):
+            with pytest.raises(vp.MismatchError, match="(?s)/m: .*mutable reference"):
                 load(tree, fresh)
             continue
         assert load(tree, fresh)["m"] is fresh["m"]
@@ -183,6 +183,17 @@ def test_a_reference_is_not_shared_with_its_source(fill):
     with pytest.raises(vp.VarpathError, match="with_vars"):
         fill(model, fresh)
     result = fill(*(nnx.with_vars(each, ref=False) for each in (model, fresh)))
+    np.testing.assert_array_equal(result.kernel[...], fresh.kernel[...])
+
+
+@pytest.mark.parametrize("fill", [lambda t, fresh: vp.reset(t, "kernel", fresh), vp.transfer])
+def test_a_hijax_variable_is_not_shared_with_its_source(fill):
+    if not hasattr(nnx, "with_vars"):
+        pytest.skip("This Flax has no hijax variables.")
+    model, fresh = (nnx.with_vars(nnx.Linear(2, 2, rngs=nnx.Rngs(i)), hijax=True) for i in (0, 1))
+    with pytest.raises(vp.MismatchError, match="hijax=False"):
+        fill(model, fresh)
+    result = fill(*(nnx.with_vars(each, ref=False, hijax=False) for each in (model, fresh)))
     np.testing.assert_array_equal(result.kernel[...], fresh.kernel[...])
 
 

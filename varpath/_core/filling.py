@@ -175,7 +175,7 @@ def _why_unfillable(leaf: Leaf) -> str | None:
 def hidden_fault(path: str, leaf: Leaf) -> Fault:
     """Report a leaf whose arrays cannot be filled."""
     problem = f"{brief(leaf)} is not a pytree, so the arrays in it are out of JAX's sight."
-    return Fault(FaultKind.VALUE, path, f"{problem} {HOW_TO_REGISTER}")
+    return Fault(FaultKind.VALUE, path, problem, HOW_TO_REGISTER)
 
 
 def is_sharding(leaf: Leaf) -> bool:

@@ -4,6 +4,7 @@ import collections
 import enum
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
@@ -24,7 +25,8 @@ FLOATING: tuple[Kind, ...] = ("float", "complex")
 
 HOW_TO_REGISTER = (
     "Convert another library's array with np.asarray(x), and read a mutable reference with x[...]. "
-    "For an NNX model of references, pass nnx.with_vars(model, ref=False). "
+    "For an NNX model of references, pass nnx.with_vars(model, ref=False), and for one of hijax "
+    "variables add hijax=False. "
     "Register a class as a pytree: a dataclass with jax.tree_util.register_dataclass, any other "
     "with jax.tree_util.register_pytree_with_keys. For an NNX module with pytree=False, pass "
     "nnx.state(module)."
@@ -198,8 +200,9 @@ def _is_ref(part: object) -> bool:
 
 
 def holds_references(leaf: Leaf) -> bool:
-    """Tell whether a leaf is a mutable `jax.Ref`, or has one in it."""
-    return any(_is_ref(part) for _, part in contents(leaf))
+    """Tell whether a leaf is a mutable `jax.Ref` or hijax variable of NNX, or has one in it."""
+    hijax = getattr(sys.modules.get("flax.nnx.variablelib"), "HijaxVariable", ())
+    return any(_is_ref(part) or issubclass(type(part), hijax) for _, part in contents(leaf))
 
 
 def _holds_numbers(part: Leaf) -> bool:
