@@ -2,7 +2,9 @@
 
 import shutil
 
+import jax
 import numpy as np
+import optax
 import pytest
 import zoo
 from safetensors.numpy import load_file
@@ -60,3 +62,27 @@ def test_a_predicate_splits_its_path():
         lambda p, _: vp.split_path(p)[-1] == "bias",
     ):
         assert vp.size(zoo.params(), where=predicate) == 18
+
+
+def with_statistics(seed):
+    params = {"norm": {"scale": W[0] + seed}}
+    opt_state = jax.tree.map(lambda x: x + seed, optax.adam(0.1).init(params))
+    return {"params": params, "batch_stats": {"norm": {"var": W[1] + seed}}, "opt_state": opt_state}
+
+
+def test_transfer_replaces_the_weights_alone():
+    state, fresh = with_statistics(1), {"params": with_statistics(0)["params"]}
+    assert vp.diff(state, vp.transfer(state, fresh, where="/params")).value == (
+        "/params/norm/scale",
+    )
+
+
+def test_statistics_and_a_count_are_copied_back():
+    state = with_statistics(1)
+    result = vp.reset(state, "/params", with_statistics(0))
+    assert not vp.diff(result, with_statistics(0))
+    result = vp.transfer(result, state, where=["batch_stats", "count"])
+    assert vp.diff(result, with_statistics(0)).value == (
+        "/batch_stats/norm/var",
+        "/opt_state/0/count",
+    )

@@ -121,7 +121,6 @@ def new_state(tx, params):
     "replace",
     [
         lambda state: vp.transfer(state, FIVE, where="/params"),
-        lambda state: vp.reset(state, "/params/w", FIVE),
         lambda state: vp.from_json(vp.to_json(FIVE), state, allow_missing=True),
         lambda state: vp.reinit(state, "/params", jax.nn.initializers.ones, jax.random.key(0)),
         lambda state: vp.Conversion([("w", "/params/w")]).load(

@@ -1,109 +1,109 @@
 """What is reset together with the selected weights, though the selector does not name it."""
 
-import contextlib
-from collections.abc import Container
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from varpath._core.errors import MismatchError, at, first_few
+from varpath._core.errors import MismatchError
 from varpath._core.index import IndexedTree
-from varpath._core.nodes import is_equinox, node_at
-from varpath._core.spelling import parent_of, shared_depth
+from varpath._core.leaves import is_traced, shape_of
 from varpath._core.types import Tree
-from varpath._roles.roles import model_state, optimizer_leaves
+from varpath._roles.optimizers import bias_correction_counts
+from varpath._roles.roles import model_state
 from varpath._roles.states import OptimizerStates
+from varpath._roles.statistics import stateful_layers
 from varpath._roles.with_slots import select_slots
-from varpath._select.selection import Selection, same_part
+from varpath._select.selection import Part, Selection, same_part
 
-_WITHOUT_SLOTS = (
-    "In reset, pass with_slots(where, optimizers=...) to name them. To leave the optimizer as it "
-    "is, use transfer(tree, fresh, where=...)."
-)
+_WITHOUT_SLOTS = "To leave the optimizer as it is, use transfer(tree, fresh, where=...)."
 
 
-def with_their_slots(
+class _Dependents(NamedTuple):
+    """Some leaves that are reset if all of some others are, for each index of the batch axes."""
+
+    positions: Sequence[int]
+    on: Sequence[int]
+    batch_dims: int
+
+
+def with_followers(
+    indexed: IndexedTree[Tree], states: OptimizerStates | None, selection: Selection
+) -> Selection:
+    """Add the running statistics, the slots and the counts that belong to the selected weights."""
+    selection = _with_dependents(indexed, selection, _statistics(indexed, selection))
+    if states is None:
+        return selection
+    selection = _with_slots(indexed, states, selection)
+    return _with_dependents(indexed, selection, _counts(states))
+
+
+def _statistics(indexed: IndexedTree[Tree], selection: Selection) -> list[_Dependents]:
+    dependents = []
+    for layer in stateful_layers(indexed):
+        if not selection.marks[layer.weights].all():
+            continue
+        is_named = any(selection.marks[positions].any() for positions in layer.candidates)
+        if len(layer.candidates) == 1 or not is_named:
+            statistics = layer.statistics(indexed.index)
+            dependents.append(_Dependents(statistics, layer.weights, layer.batch_dims(indexed)))
+    return dependents
+
+
+def _counts(states: OptimizerStates) -> list[_Dependents]:
+    index = states.index
+    dependents = []
+    for state, count in index.cached(bias_correction_counts, lambda: bias_correction_counts(index)):
+        moments = [i for i in index.below(state) if i in states.possible_parameters]
+        if moments:
+            dependents.append(_Dependents([count], moments, len(states.shapes[count])))
+    return dependents
+
+
+def _with_dependents(
+    indexed: IndexedTree[Tree], selection: Selection, dependents: Sequence[_Dependents]
+) -> Selection:
+    marks, parts = np.zeros_like(selection.marks), {}
+    for each in dependents:
+        if not selection.marks[each.on].all():
+            continue
+        if selection.parts.keys().isdisjoint(each.on):
+            marks[each.positions] = True
+        elif part := _selected_in_all(indexed, selection, each):
+            marks[each.positions] = True
+            parts.update(dict.fromkeys(each.positions, part))
+    return selection | Selection(marks, parts).spread(indexed.aliases) if marks.any() else selection
+
+
+def _selected_in_all(
+    indexed: IndexedTree[Tree], selection: Selection, dependents: _Dependents
+) -> Part | None:
+    """Return the indices of the batch axes at which all of some leaves are selected, if any."""
+    batch_axes = tuple(range(dependents.batch_dims))
+    parts = {i: selection.parts[i] for i in dependents.on if i in selection.parts}
+    first = next(iter(parts.values()))
+    if first.is_along(len(batch_axes)) and all(same_part(first, part) for part in parts.values()):
+        return first
+    batch = shape_of(indexed.leaves[dependents.positions[0]])[: len(batch_axes)]
+    flags = np.ones(batch, bool)
+    for i, part in parts.items():
+        ndim = len(shape_of(indexed.leaves[i]))
+        flags = flags & part.mask(ndim).all(tuple(range(len(batch_axes), ndim)))
+        if not (is_traced(flags) or flags.any()):
+            return None
+    return Part({batch_axes: flags})
+
+
+def _with_slots(
     indexed: IndexedTree[Tree], states: OptimizerStates, selection: Selection
 ) -> Selection:
-    """Add the slots of the selected weights. A selection that has a weight's slots is obeyed."""
-    settled = _with_selected_slots(states, selection)
-    marks = selection.marks.copy()
-    marks[[*settled, *model_state(indexed.index) - states.slots_of.keys()]] = False
-    if all(i in states.root_of for i in np.flatnonzero(marks).tolist()):
-        return selection
-    remaining = selection & Selection(marks)
-    try:
-        return selection | select_slots(indexed, states, remaining)
-    except MismatchError as error:
-        raise MismatchError(f"{error}\n{_WITHOUT_SLOTS}") from None
-
-
-def _with_selected_slots(states: OptimizerStates, selection: Selection) -> set[int]:
-    """Return the parameters that have a slot in the selection, with the same elements."""
-    settled = set()
+    # Where the owner of a slot is unclear, a selection that has a weight's slots is obeyed.
+    obeyed = set(model_state(indexed.index) - states.slots_of.keys())
     for i in selection.positions:
         for parameter in states.possible_parameters.get(i, ()):
             if same_part(selection.parts.get(i), selection.parts.get(parameter)):
-                settled.add(parameter)
-    return settled
-
-
-class _Stateful(NamedTuple):
-    """An Equinox layer, and one thing that it keeps in a `State`."""
-
-    layer: str
-    candidates: list[list[int]]  # Its leaves in each of the nearest `State`s that has it.
-
-
-def with_their_state(
-    indexed: IndexedTree[Tree], selection: Selection, available: Container[str]
-) -> Selection:
-    """Add the running statistics of the Equinox layers that are selected whole.
-
-    Those whose paths are not `available` are left out.
-    """
-    index = indexed.index
-    stateful = index.cached(_Stateful, lambda: _stateful_layers(indexed))
-    if not stateful:
-        return selection
-    is_whole = selection.whole_marks()
-    marks = np.zeros_like(is_whole)
-    for layer, candidates in stateful:
-        is_named = any(selection.marks[positions].any() for positions in candidates)
-        if is_named or not is_whole[index.spans[layer]].all():
-            continue
-        if len(candidates) > 1:
-            states = first_few([index.paths[positions[0]] for positions in candidates])
-            raise MismatchError(
-                f"the running statistics of {at(layer)} could be any of {states}. Select the right "
-                "ones too, or reset each model with its own state, in a call of its own."
-            )
-        marks[candidates[0]] = [index.paths[i] in available for i in candidates[0]]
-    return selection | Selection(marks)
-
-
-def _stateful_layers(indexed: IndexedTree[Tree]) -> list[_Stateful]:
-    index = indexed.index
-    states = [node.path for node in index.nodes if is_equinox(node.type, "State")]
-    if not states:
-        return []
-    # With its position in place of each leaf, a state tells us which leaves an index stands for.
-    numbered = indexed.with_values(range(len(indexed.leaves)))
-    stateful = []
-    for node in index.nodes:
-        layer = parent_of(node.path)
-        if not (is_equinox(node.type, "StateIndex") and index.below(layer)):
-            continue
-        if index.below(layer)[0] in optimizer_leaves(index):
-            continue
-        by_depth: dict[int, list[list[int]]] = {}
-        for state in states:
-            with contextlib.suppress(KeyError):  # It is another model's state.
-                positions = jax.tree.leaves(
-                    node_at(numbered, state).get(node_at(numbered, node.path))
-                )
-                by_depth.setdefault(shared_depth(state, layer), []).append(positions)
-        if by_depth:
-            stateful.append(_Stateful(layer, by_depth[max(by_depth)]))
-    return stateful
+                obeyed.add(parameter)
+    try:
+        return selection | select_slots(indexed, states, selection, obeyed)
+    except MismatchError as error:
+        raise MismatchError(f"{error}\n{_WITHOUT_SLOTS}") from None

@@ -6,7 +6,7 @@ import sys
 import types
 from collections.abc import Iterator
 
-from varpath._core.index import IndexedTree
+from varpath._core.index import Index, IndexedTree
 from varpath._core.nodes import node_at
 from varpath._core.spelling import is_under, parent_of, spell, split_path
 from varpath._core.types import Tree
@@ -52,6 +52,37 @@ PARAMETER_COPIES = {
     "ScaleByDistanceOverGradientsState": "init_params",
     "ScheduleFreeState": "z",
 }
+
+
+# In these states, this field only corrects for moments that start at zero. Any other counter may
+# drive a schedule, as Prodigy's does.
+_BIAS_CORRECTION = {
+    "EmaState": "count",
+    "FactoredState": "count",
+    "GaLoreState": "count",
+    "MuonState": "count",
+    "ScaleByAdamState": "count",
+    "ScaleByAdanState": "t",
+    "ScaleByAdemamixState": "count",
+    "ScaleByAmsgradState": "count",
+    "ScaleByBeliefState": "count",
+    "ScaleByLionState": "count",
+    "ScaleByNovogradState": "count",
+    "ScaleByOptimisticGradientState": "is_initial_step",
+    "ScaleByRmsWithCountState": "count",
+    "ScaleByRStdDevWithCountState": "count",
+    "SophiaState": "count",
+}
+
+
+def bias_correction_counts(index: Index) -> list[tuple[str, int]]:
+    """List the states whose count goes with their moments, each with that count's position."""
+    counts = []
+    for node in index.nodes:
+        if is_optax_state(node.type) and node.type.__name__ in _BIAS_CORRECTION:
+            count = index.below(f"{node.path}/{_BIAS_CORRECTION[node.type.__name__]}")
+            counts += [(node.path, i) for i in count]
+    return counts
 
 
 def is_branch(cls: type | None) -> bool:

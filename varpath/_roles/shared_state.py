@@ -1,5 +1,7 @@
 """Checking that a reset leaves an optimizer's shared state, such as its count, right for all."""
 
+import itertools
+
 import numpy as np
 
 from varpath._core.errors import first_few
@@ -8,9 +10,8 @@ from varpath._core.index import IndexedTree
 from varpath._core.spelling import parent_of
 from varpath._core.types import Tree
 from varpath._roles.optimizers import is_branch, states_that_start_at_zero
-from varpath._roles.roles import model_state
 from varpath._roles.states import OptimizerStates
-from varpath._select.selection import Selection
+from varpath._select.selection import Selection, same_part
 
 
 def check_shared_state(states: OptimizerStates, selection: Selection) -> None:
@@ -90,7 +91,7 @@ def _served_weights(states: OptimizerStates, optimizer: str) -> list[_Served]:
         models = list(states.children[parent_of(optimizer)])
     served = []
     for model in models:
-        weights = set(states.floating_under(model or "")) - model_state(index)
+        weights = set(states.weights_under(model or ""))
         served.append([[i] for i in sorted(weights - states.slots_of.keys())])
     return served
 
@@ -104,11 +105,19 @@ def check_fresh_slots(
     for path in index.cached(states_that_start_at_zero, lambda: states_that_start_at_zero(indexed)):
         slots = [i for i in index.below(path) if i in states.possible_parameters]
         counts = index.below(f"{path}/count")
-        if selection.marks[slots].any() and not selection.marks[counts].all():
-            faults.append(Fault(FaultKind.VALUE, path, f"is a {states.types[path].__name__}"))
+        for count, slot in itertools.product(counts, slots):
+            if selection.marks[slot] and not _covers(selection, count, slot):
+                faults.append(Fault(FaultKind.VALUE, path, f"is a {states.types[path].__name__}"))
     advice = (
         "Give the layer an optimizer of its own, with optax.multi_transform and the layer's name "
         "as its label. That name then selects its count too."
     )
     title = "this optimizer sets its slots up when its count is 0, but the count is not reset"
     refuse(title, faults, {FaultKind.VALUE: advice})
+
+
+def _covers(selection: Selection, count: int, slot: int) -> bool:
+    """Tell whether a count is reset for every member for which some of a slot is."""
+    part = selection.parts.get(count)
+    is_alike = part is None or same_part(part, selection.parts.get(slot))
+    return bool(selection.marks[count]) and is_alike

@@ -43,17 +43,22 @@ C = TypeVar("C", bound=Change)
 
 
 def follow(
-    indexed: IndexedTree[Tree], states: OptimizerStates, changes: Mapping[int, C]
+    indexed: IndexedTree[Tree],
+    states: OptimizerStates,
+    changes: Mapping[int, C],
+    obeyed: Container[int] = (),
 ) -> tuple[dict[int, C], list[Fault]]:
     """Return what is done to the optimizers' leaves, and the slots whose shape does not allow it.
 
     Take three members under `vmap`, with a kernel of shape `(3, 4, 8)`, moments of that shape, and
     a count of shape `(3,)`. A change along axis 2 goes to the moments alone. A change along axis 0
     goes to the count too, if all the parameters have it, and to slots of any other shape.
+
+    It is no error if the slots of a parameter in `obeyed` are uncertain: they are left alone.
     """
     followed, done = _follow_members(states, changes)
     needs_same_shape = {}
-    for slot, parameter in _owners(states, changes, done).items():
+    for slot, parameter in _owners(states, changes, done, obeyed).items():
         change = changes[parameter]
         on_members = change.on_members(len(states.members(slot)))
         if change.is_whole or (on_members and on_members.same_as(change)):
@@ -101,7 +106,7 @@ def _follow_members(
 
 
 def _owners(
-    states: OptimizerStates, changes: Mapping[int, C], done: Container[str]
+    states: OptimizerStates, changes: Mapping[int, C], done: Container[str], obeyed: Container[int]
 ) -> dict[int, int]:
     """Map the position of each slot of a changed parameter to that of the parameter.
 
@@ -119,15 +124,21 @@ def _owners(
             outcomes = [i if i in changes else slot.position for i in slot.parameters]
             if all(i in changes and changes[i].same_as(changes[parameter]) for i in outcomes):
                 owner_of[slot.position] = parameter
-            else:
+            elif parameter not in obeyed:
                 owners = first_few(states.nearest_owners(slot.slot_tree), 4)
                 faults.append(
                     Fault(FaultKind.VALUE, slot.slot_tree.path, f"could belong to any of {owners}")
                 )
+    in_doubt = [i for i in parameters if i not in obeyed]
     for slot_tree in states.unmatched:
-        if states.root_of[min(slot_tree.suffixes)] not in done:
-            faults += _check_unmatched(slot_tree, [states.index.paths[i] for i in parameters])
-    faults += _check_lookalikes(states, changes)
+        if states.root_of[min(slot_tree.suffixes)] in done:
+            continue
+        possible = states.weights_under(slot_tree.params_root or "")
+        if possible and all(i in changes and changes[i].is_whole for i in possible):
+            owner_of.update(dict.fromkeys(slot_tree.suffixes, possible[0]))
+        else:
+            faults += _check_unmatched(slot_tree, [states.index.paths[i] for i in in_doubt])
+    faults += _check_lookalikes(states, {i for i in changes if i not in obeyed})
     advice: Advice = {FaultKind.VALUE: _DECLARE, FaultKind.SHAPE: REINITIALISE_OPTIMIZER}
     refuse("cannot tell which slots go with the selection", faults, advice)
     return owner_of

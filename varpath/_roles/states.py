@@ -114,8 +114,8 @@ class OptimizerStates:
         """The shape of each state's step counter, which is a scalar unless it was vmapped."""
         members: dict[str | None, Shape] = {}
         for root in [*self.roots, *self.stateless_roots]:  # Momentum has no counter of its own.
-            for i in self.step_beside(root):
-                members[root] = self.shapes[i]
+            for step in self.step_beside(root):
+                members[root] = self.shapes[step]
         for holder in sorted({*self.optax, *self.roots}, reverse=True):  # The outermost wins.
             for field in sorted(COUNTERS):
                 i = self.index.position.get(f"{holder}/{field}")
@@ -205,9 +205,10 @@ class OptimizerStates:
         outside = (i for i in self.index.below(path) if i not in self.root_of)
         return [i for i in outside if self.kinds[i] in FLOATING]
 
-    @functools.cached_property
-    def _weights(self) -> list[int]:
-        return [i for i in self.floating_under("") if i not in model_state(self.index)]
+    def weights_under(self, path: str) -> list[int]:
+        """Return the floating leaves at or below a path that are no state of any kind."""
+        in_model_state = model_state(self.index)
+        return [i for i in self.floating_under(path) if i not in in_model_state]
 
     def nearest_owners(self, slot_tree: SlotTree) -> list[str]:
         """Rule out the farther owners that have an optimizer of their own, nearer to them."""
@@ -234,8 +235,8 @@ class OptimizerStates:
         if owned:
             return owned
         members = self.members_by_root.get(root, ())
-        candidates = set(self.index.below(self.params_root(root) or "")).intersection(self._weights)
-        return [i for i in sorted(candidates) if self.shapes[i][: len(members)] == members]
+        candidates = self.weights_under(self.params_root(root) or "")
+        return [i for i in candidates if self.shapes[i][: len(members)] == members]
 
     def _owned_by(self, path: str) -> list[int]:
         parameters: set[int] = set()
@@ -304,7 +305,7 @@ class OptimizerStates:
         # Beside slots that have keys, a bare scalar is a statistic of the whole state.
         if self.has_no_units(slot) and self.root_of.get(slot) in self._keyed_roots:
             return []
-        alike = [i for i in self._weights if self.shapes[i] == self.shapes[slot]]
+        alike = [i for i in self.weights_under("") if self.shapes[i] == self.shapes[slot]]
         alike = alike if self.kinds[slot] in FLOATING else []
         if self.params_root(self.index.paths[slot]) is None:
             owned, mirrored = self._claimed_by_keys

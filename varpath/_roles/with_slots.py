@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
@@ -60,11 +61,14 @@ def _select_with_slots(inner: Selector, optimizers: Optimizers, scope: Scope) ->
 
 
 def select_slots(
-    indexed: IndexedTree[Tree], states: OptimizerStates, selection: Selection
+    indexed: IndexedTree[Tree],
+    states: OptimizerStates,
+    selection: Selection,
+    obeyed: Container[int] = (),
 ) -> Selection:
     """Select in each slot the elements that are selected in its parameter."""
     changes = {i: _Selected(selection.parts.get(i)) for i in selection.positions}
-    followed, faults = follow(indexed, states, changes)
+    followed, faults = follow(indexed, states, changes, obeyed)
     refuse(
         "cannot select these units in the slots", faults, {FaultKind.SHAPE: REINITIALISE_OPTIMIZER}
     )
@@ -86,10 +90,7 @@ class _Selected(NamedTuple):
         return same_part(self.part, other.part)
 
     def on_members(self, count: int) -> _Selected | None:
-        if self.part is None or not count:
-            return None
-        has_other_axes = any(max(axes, default=0) >= count for axes, _ in self.part.lines())
-        return None if has_other_axes else self
+        return self if count and self.part and self.part.is_along(count) else None
 
 
 def declared_optimizers(where: SelectorLike) -> dict[str, str | None]:

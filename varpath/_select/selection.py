@@ -68,6 +68,10 @@ class Part:
         for part in self.inner:
             yield from part.lines()
 
+    def is_along(self, count: int) -> bool:
+        """Tell whether it depends on no axis but the first `count`."""
+        return all(axis < count for axes, _ in self.lines() for axis in axes)
+
     def is_traced(self) -> bool:
         """Tell whether the elements are known only when compiled code runs."""
         return any(is_traced(line) for _, line in self.lines())

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import numpy as np
 
-from varpath._core.errors import VarpathError
+from varpath._core.errors import MismatchError, VarpathError, first_few
 from varpath._core.faults import Advice, Fault, FaultKind, refuse
 from varpath._core.filling import Options, fill, index_template
 from varpath._core.index import Index, IndexedTree, index_tree
 from varpath._core.leaves import describe, is_array, is_traced, kind_of, shape_of, spec_of
 from varpath._core.prefixes import missed_prefix, moved_in_python
-from varpath._core.types import Array, Leaf, Leaves, T, Tree
-from varpath._roles.copies import refuse_stale_copies
-from varpath._roles.followers import with_their_slots, with_their_state
-from varpath._roles.roles import optimizer_leaves, settings
+from varpath._core.types import Array, Leaf, T, Tree
+from varpath._roles.copies import parameter_copies, refuse_stale_copies
+from varpath._roles.followers import with_followers
+from varpath._roles.roles import (
+    has_optimizer,
+    model_state,
+    optimizer_leaves,
+    optimizer_state,
+    settings,
+    weight_marks,
+    weights,
+)
 from varpath._roles.shared_state import check_fresh_slots, check_shared_state
-from varpath._roles.states import find_states
+from varpath._roles.states import Optimizers, find_states
 from varpath._roles.with_slots import declared_optimizers
 from varpath._select.resolve import resolve_some
 from varpath._select.selection import Part, Selection
-from varpath._select.selectors import SelectorLike
+from varpath._select.selectors import SelectorLike, as_typed
 
 _ADVICE: Advice = {
     FaultKind.MISSING: "Build `fresh` the way the tree was built, so that it has the same paths.",
@@ -32,8 +38,8 @@ _ADVICE: Advice = {
 def reset(tree: T, /, where: SelectorLike, fresh: Tree, *, when: Array | bool = True) -> T:
     """Take the selected leaves from `fresh`, by path.
 
-    A weight's optimizer slots are reset with it, unless `fresh` has no optimizer state. An Equinox
-    layer's running statistics follow it in the same way.
+    What belongs to a weight is reset with it: its optimizer slots, the running statistics of a
+    layer whose weights are all reset, and Adam's count if all its moments are.
 
     Args:
         tree: Any pytree. The result keeps its containers and shardings.
@@ -44,7 +50,7 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree, *, when: Array | bool = 
 
     Raises:
         NoMatchError: If `where`, or part of it, matches nothing.
-        MismatchError: If `fresh` lacks a selected leaf, or has another shape or dtype there;
+        MismatchError: If `fresh` lacks a leaf that is reset, or has another shape or dtype there;
             if it is unclear which slots belong to the selected weights; or if an optimizer's
             count is selected with only some of the parameters that it serves.
 
@@ -53,33 +59,93 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree, *, when: Array | bool = 
         {'body': 1.0, 'head': 0.0}
     """
     indexed = index_template(tree)
-    (selection,) = resolve_some([where], indexed)
-    source = index_tree(fresh)
-    found = _by_path_in(indexed.index, source)
-    selection = with_their_state(indexed, selection, found)
-    declared = declared_optimizers(where)
-    if declared or optimizer_leaves(indexed.index):
-        states = find_states(indexed, declared)
-        if optimizer_leaves(source.index) or _has_any(found, indexed.index, states.root_of):
-            selection = with_their_slots(indexed, states, selection)
+    (named,) = resolve_some([where], indexed)
+    flags = _as_flags(when)
+    selection = _to_reset(indexed, named, flags, declared_optimizers(where))
+    values = _fresh_values(indexed, selection, fresh, where)
+    if not (flags.shape or is_traced(flags)):
+        return selection.replace(indexed, values) if flags else indexed.replace({})
+    return selection.replace(indexed, values)
+
+
+def _as_flags(when: Array | bool) -> Array:
+    flags = when if is_array(when) else np.asarray(when)
+    if kind_of(flags) != "bool":
+        raise VarpathError(
+            f"when is a bool, or one for each member, not {describe(flags)}. Compare it, as in "
+            "`step % 100 == 0`."
+        )
+    return flags
+
+
+def _to_reset(
+    indexed: IndexedTree[Tree], named: Selection, flags: Array, optimizers: Optimizers
+) -> Selection:
+    """Add what belongs to the named leaves, check the optimizer's state, and apply `when`."""
+    index = indexed.index
+    # Plain SGD has no state, but the `step` beside it still follows the members of a population.
+    is_for_members = bool(flags.shape or named.parts) and has_optimizer(index)
+    has_state = optimizers or optimizer_leaves(index) or is_for_members
+    states = find_states(indexed, optimizers) if has_state else None
+    selection = with_followers(indexed, states, named)
+    if states:
         check_shared_state(states, selection)
         check_fresh_slots(indexed, states, selection)
+    refuse_stale_copies(indexed, indexed.by_path(selection.positions))
+    if flags.shape:
+        return with_followers(indexed, states, _only_where(flags, indexed, named))
+    return _only_where(flags, indexed, selection) if is_traced(flags) else selection
+
+
+def _fresh_values(
+    indexed: IndexedTree[Tree], selection: Selection, fresh: Tree, where: SelectorLike
+) -> dict[str, Leaf]:
+    """Return what `fresh` has for the selected leaves, fitted to them, or raise."""
     expected = indexed.by_path(selection.positions)
+    found = _by_path_in(indexed.index, index_tree(fresh))
     values, faults = fill(expected, found, Options(allow_extra=True), indexed.path_aliases)
-    if faults:
-        title = "`fresh` does not match the selected leaves"
-        unused = [path for path in found if path not in indexed.index.position]
-        hint = ""
-        if change := missed_prefix(expected, unused):
-            hint = (
-                f"The paths miss by one prefix. Pass {moved_in_python('fresh', change)} as `fresh`."
-            )
-        refuse(title, faults, _ADVICE, unused, hint=hint)
-    refuse_stale_copies(indexed, values)
-    if when is not True:
-        selection = selection & _chosen_by(when, indexed, selection)
-        values = {p: values[p] for p in indexed.by_path(selection.positions) if p in values}
-    return selection.replace(indexed, values)
+    if not faults:
+        return values
+    unused = [path for path in found if path not in indexed.index.position]
+    change = missed_prefix(expected, unused)
+    missing = [fault.path for fault in faults if fault.kind.is_missing]
+    if not (change and all(change.apply(path) in found for path in missing)):
+        _refuse_lack_of_state(indexed, selection, missing, unused, where)
+    hint = ""
+    if change:
+        hint = f"The paths miss by one prefix. Pass {moved_in_python('fresh', change)} as `fresh`."
+    refuse("`fresh` does not match the selected leaves", faults, _ADVICE, unused, hint=hint)
+    return values
+
+
+def _refuse_lack_of_state(
+    indexed: IndexedTree[Tree],
+    selection: Selection,
+    missing: list[str],
+    unused: list[str],
+    where: SelectorLike,
+) -> None:
+    """Raise if `fresh` is only a model's weights, or lacks some other state that is reset."""
+    index = indexed.index
+    state = optimizer_state(index) | model_state(index)
+    lacking = [path for path in missing if index.position[path] in state]
+    if not lacking:
+        return
+    advice = (
+        "Pass a whole fresh tree, with its optimizer and statistics, built as this one was. For a "
+        "train state, that is TrainState.create(apply_fn=model.apply, tx=tx, **model.init(key, x))."
+    )
+    selected_weights = indexed.by_path(np.flatnonzero(selection.marks & weight_marks(indexed)))
+    if selected_weights and not (selection.parts or parameter_copies(indexed)):
+        change = missed_prefix(selected_weights, unused)
+        source = moved_in_python("fresh", change) if change else "fresh"
+        only_weights = as_typed(weights & where)
+        advice += (
+            f" To replace the weights alone, use transfer(tree, {source}, where={only_weights})."
+        )
+    raise MismatchError(
+        f"`fresh` lacks state that must be reset with the weights ({first_few(lacking)}).\n{advice}"
+    )
 
 
 def _by_path_in(index: Index, source: IndexedTree[Tree]) -> dict[str, Leaf]:
@@ -90,24 +156,12 @@ def _by_path_in(index: Index, source: IndexedTree[Tree]) -> dict[str, Leaf]:
     return {index.unboxed(path): leaf for path, leaf in leaves.items()} | leaves
 
 
-def _has_any(found: Leaves, index: Index, positions: Iterable[int]) -> bool:
-    return any(index.paths[i] in found for i in positions)
-
-
-def _chosen_by(when: Array | bool, indexed: IndexedTree[Tree], selection: Selection) -> Selection:
-    """Select the members, or all the elements, for which `when` is true."""
-    flags = when if is_array(when) else np.asarray(when)
-    if kind_of(flags) != "bool":
-        raise VarpathError(
-            f"when is a bool, or one for each member, not {describe(flags)}. Compare it, as in "
-            "`step % 100 == 0`."
-        )
+def _only_where(flags: Array, indexed: IndexedTree[Tree], selection: Selection) -> Selection:
+    """Keep of a selection the members, or all the elements, for which `when` is true."""
     shape = shape_of(flags)
     # Functions and settings are part of the program, so a traced value cannot choose them.
-    arrays = [i for i in selection.positions if spec_of(indexed.leaves[i])]
+    arrays = [i for i in selection.positions if spec_of(indexed.leaves[i]) or i in indexed.hidden]
     arrays = sorted(set(arrays) - set(settings(indexed)))
-    if not (shape or is_traced(flags)):
-        return Selection(np.full_like(selection.marks, bool(flags)))
     faults = []
     for path, leaf in indexed.by_path(arrays).items():
         if shape_of(leaf)[: len(shape)] != shape:
@@ -120,4 +174,5 @@ def _chosen_by(when: Array | bool, indexed: IndexedTree[Tree], selection: Select
     )
     marks = np.zeros_like(selection.marks)
     marks[arrays] = True
-    return Selection(marks, dict.fromkeys(arrays, Part({tuple(range(len(shape))): flags})))
+    part = Part({tuple(range(len(shape))): flags})
+    return selection & Selection(marks, dict.fromkeys(arrays, part))
