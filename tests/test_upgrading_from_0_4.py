@@ -86,3 +86,10 @@ def test_statistics_and_a_count_are_copied_back():
         "/batch_stats/norm/var",
         "/opt_state/0/count",
     )
+
+
+def test_optimizers_is_an_argument_of_reset():
+    q = {"w": W}
+    fresh = {"q": q, "target": q, "opt": optax.trace(0.9).init(q)}
+    result = vp.reset(jax.tree.map(lambda x: x + 1, fresh), "q", fresh, optimizers={"/opt": "/q"})
+    assert vp.diff(result, fresh).value == ("/target/w",)

@@ -92,15 +92,23 @@ def test_selected_slots_are_obeyed_where_their_owner_or_layout_is_unclear():
     assert not vp.diff(vp.reset(agent, ["critic", "c"], fresh), fresh, where=["critic", "c"])
     with pytest.raises(vp.MismatchError, match="optimizers="):
         vp.reset(agent, "critic", fresh)
-    named = vp.with_slots("critic", optimizers={"/a": "/actor", "/c": "/critic"})
-    assert vp.diff(agent, vp.reset(agent, named, fresh)).value == (
-        "/c/0/count",
-        "/c/0/mu/w",
-        "/c/0/nu/w",
-        "/critic/w",
-    )
-    unrelated = vp.with_slots("critic", optimizers={"/a": None, "/c": None})
-    assert vp.diff(agent, vp.reset(agent, unrelated, fresh)).value == ("/critic/w",)
+    named = vp.reset(agent, "critic", fresh, optimizers={"/a": "/actor", "/c": "/critic"})
+    assert vp.diff(agent, named).value == ("/c/0/count", "/c/0/mu/w", "/c/0/nu/w", "/critic/w")
+    unrelated = vp.reset(agent, "critic", fresh, optimizers={"/a": None, "/c": None})
+    assert vp.diff(agent, unrelated).value == ("/critic/w",)
+
+
+@pytest.mark.parametrize("tx", [ADAM, optax.contrib.schedule_free_sgd(0.1)])
+def test_a_target_network_is_told_from_its_model_only_by_optimizers(tx):
+    q = {"w": jnp.ones(2)}
+    fresh = {"q": q, "target_q": q, "opt": tx.init(q)}
+    agent = jax.tree.map(lambda x: x + 1, fresh)
+    with pytest.raises(vp.MismatchError, match="(?s)any of /q, /target_q.*optimizers="):
+        vp.reset(agent, "q", fresh)
+    result = vp.reset(agent, "q", fresh, optimizers={"/opt": "/q"})
+    assert vp.diff(result, fresh, where="w").value == ("/target_q/w",)
+    result = vp.reset(agent, "target_q", fresh, optimizers={"/opt": "/q"})
+    assert vp.diff(agent, result).value == ("/target_q/w",)
 
 
 SCHEDULE = optax.linear_schedule(0.1, 0, 9)

@@ -8,13 +8,15 @@ from varpath._core.errors import MismatchError, first_few
 from varpath._core.index import Index, IndexedTree
 from varpath._core.types import Tree
 from varpath._roles.optimizers import PARAMETER_COPIES, is_lookahead, is_optax_state
-from varpath._roles.states import find_states
+from varpath._roles.states import Optimizers, find_states
 
 
-def refuse_stale_copies(indexed: IndexedTree[Tree], changed: Container[str]) -> None:
+def refuse_stale_copies(
+    indexed: IndexedTree[Tree], changed: Container[str], optimizers: Optimizers = None
+) -> None:
     """Raise if parameters are replaced, but the copy that their optimizer keeps of them is not."""
     stale = []
-    for copy, originals in parameter_copies(indexed).items():
+    for copy, originals in parameter_copies(indexed, optimizers).items():
         if copy not in changed and any(original in changed for original in originals):
             stale.append(copy)
     if stale:
@@ -26,15 +28,19 @@ def refuse_stale_copies(indexed: IndexedTree[Tree], changed: Container[str]) -> 
         )
 
 
-def parameter_copies(indexed: IndexedTree[Tree]) -> dict[str, list[str]]:
+def parameter_copies(
+    indexed: IndexedTree[Tree], optimizers: Optimizers = None
+) -> dict[str, list[str]]:
     """Map the path of each copy of a parameter to the paths that the original may have."""
     index = indexed.index
     copies = {}
     for subtree, original in index.cached(parameter_copies, lambda: _copied_subtrees(index)):
         owners = [original]
         if original is None:
-            states = find_states(indexed)
-            owners = list(states.nearest_owners(states.slot_tree_at(subtree)))
+            states = find_states(indexed, optimizers)
+            if states.is_declared_unrelated(subtree):
+                continue
+            owners = states.nearest_owners(states.slot_tree_at(subtree))
         for path in index.paths[index.spans[subtree]]:
             copies[path] = [f"{owner}{path.removeprefix(subtree)}" for owner in owners]
     return copies

@@ -17,7 +17,7 @@ from varpath._roles.slots import REINITIALISE_OPTIMIZER, follow
 from varpath._roles.states import Optimizers, OptimizerStates, check_optimizers, find_states
 from varpath._select.matchers import Scope
 from varpath._select.selection import Part, Selection, same_part
-from varpath._select.selectors import Selector, SelectorLike, as_selector, build, calls_in, evaluate
+from varpath._select.selectors import Selector, SelectorLike, as_selector, build, evaluate
 
 
 def with_slots(where: SelectorLike, /, *, optimizers: Optimizers = None) -> Selector:
@@ -91,12 +91,3 @@ class _Selected(NamedTuple):
 
     def on_members(self, count: int) -> _Selected | None:
         return self if count and self.part and self.part.is_along(count) else None
-
-
-def declared_optimizers(where: SelectorLike) -> dict[str, str | None]:
-    """Return what the `optimizers=` of each `with_slots` in a selector says."""
-    declared = {}
-    for call in calls_in(where):
-        if call.function is with_slots:
-            declared.update(dict(call.keywords).get("optimizers", {}))
-    return declared

@@ -23,8 +23,7 @@ from varpath._roles.roles import (
     weights,
 )
 from varpath._roles.shared_state import check_fresh_slots, check_shared_state
-from varpath._roles.states import Optimizers, find_states
-from varpath._roles.with_slots import declared_optimizers
+from varpath._roles.states import Optimizers, check_optimizers, find_states
 from varpath._select.resolve import resolve_some
 from varpath._select.selection import Part, Selection
 from varpath._select.selectors import SelectorLike, as_typed
@@ -35,7 +34,15 @@ _ADVICE: Advice = {
 }
 
 
-def reset(tree: T, /, where: SelectorLike, fresh: Tree, *, when: Array | bool = True) -> T:
+def reset(
+    tree: T,
+    /,
+    where: SelectorLike,
+    fresh: Tree,
+    *,
+    when: Array | bool = True,
+    optimizers: Optimizers = None,
+) -> T:
     """Take the selected leaves from `fresh`, by path.
 
     What belongs to a weight is reset with it: its optimizer slots, the running statistics of a
@@ -47,6 +54,8 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree, *, when: Array | bool = 
         fresh: A tree with those paths, in containers of any type.
         when: Whether to reset. It may be traced, as `step % 100 == 0` is. With one bool for each
             member of a population, it resets those members.
+        optimizers: `{state's path: its parameters' path}`, for a tree that leaves this open, as
+            in `with_slots`.
 
     Raises:
         NoMatchError: If `where`, or part of it, matches nothing.
@@ -58,10 +67,11 @@ def reset(tree: T, /, where: SelectorLike, fresh: Tree, *, when: Array | bool = 
         >>> vp.reset({"body": 1.0, "head": 2.0}, "head", {"body": 0.0, "head": 0.0})
         {'body': 1.0, 'head': 0.0}
     """
+    check_optimizers(optimizers)
     indexed = index_template(tree)
     (named,) = resolve_some([where], indexed)
     flags = _as_flags(when)
-    selection = _to_reset(indexed, named, flags, declared_optimizers(where))
+    selection = _to_reset(indexed, named, flags, optimizers)
     values = _fresh_values(indexed, selection, fresh, where)
     if not (flags.shape or is_traced(flags)):
         return selection.replace(indexed, values) if flags else indexed.replace({})
@@ -91,7 +101,7 @@ def _to_reset(
     if states:
         check_shared_state(states, selection)
         check_fresh_slots(indexed, states, selection)
-    refuse_stale_copies(indexed, indexed.by_path(selection.positions))
+    refuse_stale_copies(indexed, indexed.by_path(selection.positions), optimizers)
     if flags.shape:
         return with_followers(indexed, states, _only_where(flags, indexed, named))
     return _only_where(flags, indexed, selection) if is_traced(flags) else selection
