@@ -303,3 +303,18 @@ def test_everything_follows_the_members_that_when_chooses(tx, under):
     expected = jax.tree.map(lambda old, new: new.at[1].set(old[1]), used, fresh)
     assert not vp.diff(reset(jnp.array([True, False, True])), expected)
     assert vp.reset(used, "head", fresh, when=[True, False, True]).step.tolist() == [3, 3, 3]
+
+
+@MODES
+def test_a_fresh_slot_is_widened_and_nothing_else(under):
+    whole = zoo.train_state(1, ADAM, steps=0)
+    half = jax.tree.map(lambda x: x.astype(jnp.bfloat16), whole.params)
+    fresh = whole.replace(params=half, opt_state=ADAM.init(half))
+    state = fresh.replace(opt_state=zoo.train_state().opt_state)  # With float32 moments.
+    reset = under(lambda fresh: vp.reset(state, "/params/head", fresh))
+    zoo.assert_same(reset(fresh).opt_state[0].nu["head"], whole.opt_state[0].nu["head"])
+
+    with pytest.raises(vp.MismatchError, match=r"transfer\(tree, fresh, cast=True, allow_missing"):
+        reset(whole)
+    converted = vp.transfer(state, whole, cast=True, allow_missing=True)
+    zoo.assert_same(reset(converted), reset(fresh))

@@ -40,7 +40,7 @@ def parameter_copies(
             states = find_states(indexed, optimizers)
             if states.is_declared_unrelated(subtree):
                 continue
-            owners = states.nearest_owners(states.slot_tree_at(subtree))
+            owners = list(states.nearest_owners(states.slot_tree_at(subtree)))
         for path in index.paths[index.spans[subtree]]:
             copies[path] = [f"{owner}{path.removeprefix(subtree)}" for owner in owners]
     return copies

@@ -4,11 +4,21 @@ from __future__ import annotations
 
 import numpy as np
 
+from varpath._core.casting import holds_exactly
 from varpath._core.errors import MismatchError, VarpathError, first_few
 from varpath._core.faults import Advice, Fault, FaultKind, refuse
 from varpath._core.filling import Options, fill, index_template
 from varpath._core.index import Index, IndexedTree, index_tree
-from varpath._core.leaves import describe, is_array, is_traced, kind_of, shape_of, spec_of
+from varpath._core.leaves import (
+    FLOATING,
+    describe,
+    is_abstract,
+    is_array,
+    is_traced,
+    kind_of,
+    shape_of,
+    spec_of,
+)
 from varpath._core.prefixes import missed_prefix, moved_in_python
 from varpath._core.types import Array, Leaf, T, Tree
 from varpath._roles.copies import parameter_copies, refuse_stale_copies
@@ -30,7 +40,8 @@ from varpath._select.selectors import SelectorLike, as_typed
 
 _ADVICE: Advice = {
     FaultKind.MISSING: "Build `fresh` the way the tree was built, so that it has the same paths.",
-    FaultKind.DTYPE: "To convert dtypes, use transfer(tree, fresh, where=..., cast=True).",
+    FaultKind.DTYPE: "To convert dtypes, pass transfer(tree, fresh, cast=True, allow_missing=True) "
+    "as `fresh`.",
 }
 
 
@@ -113,6 +124,7 @@ def _fresh_values(
     """Return what `fresh` has for the selected leaves, fitted to them, or raise."""
     expected = indexed.by_path(selection.positions)
     found = _by_path_in(indexed.index, index_tree(fresh))
+    _widen_slots(indexed, selection, found)
     values, faults = fill(expected, found, Options(allow_extra=True), indexed.path_aliases)
     if not faults:
         return values
@@ -126,6 +138,17 @@ def _fresh_values(
         hint = f"The paths miss by one prefix. Pass {moved_in_python('fresh', change)} as `fresh`."
     refuse("`fresh` does not match the selected leaves", faults, _ADVICE, unused, hint=hint)
     return values
+
+
+def _widen_slots(indexed: IndexedTree[Tree], selection: Selection, found: dict[str, Leaf]) -> None:
+    """Convert fresh slots to the wider dtype that a float32 gradient has given the tree's."""
+    for i in optimizer_leaves(indexed.index).keys() & selection.positions:
+        path, slot = indexed.index.paths[i], indexed.leaves[i]
+        value: Leaf = found.get(path)
+        if is_array(value) and is_array(slot) and value.dtype != slot.dtype:
+            is_float = kind_of(value) in FLOATING and kind_of(slot) in FLOATING
+            if is_float and holds_exactly(slot.dtype, value.dtype) and not is_abstract(value):
+                found[path] = value.astype(slot.dtype)
 
 
 def _refuse_lack_of_state(
