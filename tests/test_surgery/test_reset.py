@@ -1,3 +1,5 @@
+import types
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -124,3 +126,55 @@ def test_when_chooses_the_members_of_a_population():
         vp.reset(old, "head", fresh, when=[True, False, True])
     with pytest.raises(vp.VarpathError, match="Compare it"):
         vp.reset(old, "head", fresh, when=old.step % 3)
+
+
+@pytest.mark.parametrize("under", [lambda f: f, jax.jit])
+def test_a_function_as_fresh_runs_only_in_the_steps_that_reset(under):
+    state, calls = zoo.train_state(), []
+
+    def fresh():
+        jax.debug.callback(lambda: calls.append("run"))
+        return zoo.train_state(1, steps=0)
+
+    step = under(lambda state, number: vp.reset(state, "head", fresh, when=number % 3 == 0))
+    results = [step(state, number) for number in range(1, 5)]
+    jax.effects_barrier()
+    assert calls == ["run"]
+    zoo.assert_same(results[1], state)
+    zoo.assert_same(results[2], vp.reset(state, "head", zoo.train_state(1, steps=0)))
+
+
+def test_a_function_as_fresh_serves_every_kind_of_tree(name, tree):
+    tree, fresh = zoo.arrays_only(tree), zoo.arrays_only(zoo.make(name, 1))
+    reset = jax.jit(lambda tree, when: vp.reset(tree, "head", lambda: fresh, when=when))
+    assert not vp.diff(reset(tree, True), vp.reset(tree, "head", fresh))
+    assert not vp.diff(reset(tree, False), tree)
+
+
+def test_a_function_as_fresh_serves_members_and_parts():
+    def reset(when):
+        tree = {"w": jnp.ones((2, 2))}
+        return vp.reset(tree, vp.along([0], {"w": 1}), lambda: {"w": jnp.zeros((2, 2))}, when=when)
+
+    flags = jnp.array([False, True])
+    assert jax.jit(reset)(flags)["w"].tolist() == [[1, 1], [0, 1]]
+    assert jax.vmap(reset)(flags)["w"].tolist() == [[[1, 1], [1, 1]], [[0, 1], [0, 1]]]
+
+
+def test_a_module_is_a_tree_and_a_function_takes_no_arguments():
+    assert not vp.diff(vp.reset(zoo.Net(0), None, zoo.Net(1)), zoo.Net(1))
+    with pytest.raises(vp.VarpathError, match=r"lambda: new_state\(key\)"):
+        vp.reset(zoo.params(), "head", lambda seed: zoo.params(seed))
+
+
+def test_a_traced_when_does_not_pass_over_hidden_arrays():
+    def reset(when):
+        vp.reset(
+            [types.SimpleNamespace(w=jnp.ones(1))],
+            "0",
+            [types.SimpleNamespace(w=jnp.zeros(1))],
+            when=when,
+        )
+
+    with pytest.raises(vp.MismatchError, match="traced mask cannot choose"):
+        jax.jit(reset)(True)

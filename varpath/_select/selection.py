@@ -198,14 +198,18 @@ class Selection:
             raise VarpathError(listing(title, names, advice))
         return self
 
-    def replace(self, indexed: IndexedTree[T], values: Leaves) -> T:
-        """Rebuild a tree with new leaves, of which only the selected elements are used."""
+    def chosen(self, indexed: IndexedTree[T], values: Leaves) -> dict[str, Leaf]:
+        """Return new leaves, with the tree's own elements wherever they are not selected."""
         chosen = dict(values)
         for i, part in self.parts.items():
             path = indexed.index.paths[i]
             if path in values:
                 chosen[path] = part.choose(path, values[path], indexed.leaves[i])
-        return indexed.replace(chosen)
+        return chosen
+
+    def replace(self, indexed: IndexedTree[T], values: Leaves) -> T:
+        """Rebuild a tree with new leaves, of which only the selected elements are used."""
+        return indexed.replace(self.chosen(indexed, values))
 
     def spread(self, aliases: Aliases[int]) -> "Selection":
         """Select at each path of a shared variable what is selected at any."""

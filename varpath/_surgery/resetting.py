@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
+
+import jax
 import numpy as np
 
 from varpath._core.casting import holds_exactly
-from varpath._core.errors import MismatchError, VarpathError, first_few
+from varpath._core.errors import MismatchError, VarpathError, brief, first_few
 from varpath._core.faults import Advice, Fault, FaultKind, refuse
 from varpath._core.filling import Options, fill, index_template
 from varpath._core.index import Index, IndexedTree, index_tree
@@ -62,7 +65,8 @@ def reset(
     Args:
         tree: Any pytree. The result keeps its containers and shardings.
         where: The leaves, or parts of leaves, to replace.
-        fresh: A tree with those paths, in containers of any type.
+        fresh: A tree with those paths, in containers of any type. Or a function of no arguments
+            that builds one, and then runs only when something is reset.
         when: Whether to reset. It may be traced, as `step % 100 == 0` is. With one bool for each
             member of a population, it resets those members.
         optimizers: `{state's path: its parameters' path}`, for a tree that leaves this open, as
@@ -83,10 +87,36 @@ def reset(
     (named,) = resolve_some([where], indexed)
     flags = _as_flags(when)
     selection = _to_reset(indexed, named, flags, optimizers)
-    values = _fresh_values(indexed, selection, fresh, where)
-    if not (flags.shape or is_traced(flags)):
-        return selection.replace(indexed, values) if flags else indexed.replace({})
-    return selection.replace(indexed, values)
+    is_function = _is_function(fresh)
+
+    def new_leaves() -> dict[str, Leaf]:
+        source = fresh() if is_function else fresh
+        return selection.chosen(indexed, _fresh_values(indexed, selection, source, where))
+
+    def old_leaves() -> dict[str, Leaf]:
+        return indexed.by_path(selection.positions)
+
+    if is_function and is_traced(flags):
+        return indexed.replace(jax.lax.cond(flags.any(), new_leaves, old_leaves))
+    if is_traced(flags) or np.any(jax.device_get(flags)):
+        return indexed.replace(new_leaves())
+    if not is_function:
+        new_leaves()  # So that a mistake shows in the first step, and not at the first reset.
+    return indexed.replace({})
+
+
+def _is_function(fresh: object) -> bool:
+    """Tell a function from a tree. A module is callable too, but is a pytree."""
+    if not (callable(fresh) and jax.tree_util.all_leaves([fresh])):
+        return False
+    try:
+        inspect.signature(fresh).bind()
+    except TypeError:
+        raise VarpathError(
+            f"fresh is a tree, or a function of no arguments that builds one, not {brief(fresh)} "
+            "that needs some. Wrap the call, as in `lambda: new_state(key)`."
+        ) from None
+    return True
 
 
 def _as_flags(when: Array | bool) -> Array:
