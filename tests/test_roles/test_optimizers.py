@@ -168,3 +168,12 @@ def test_galore_is_refused_for_a_square_kernel_too():
     state = {"params": params, "opt_state": optax.contrib.galore(0.1, rank=4).init(params)}
     with pytest.raises(vp.MismatchError, match="(?s)projection of /params/w.*initialise this"):
         vp.take(state, [3, 2, 1, 0], {"/params/w": 1})
+
+
+def test_running_statistics_follow_the_members_that_are_taken():
+    rows = jnp.arange(9.0).reshape(3, 3)
+    pop = {"params": {"norm": {"scale": rows}}, "batch_stats": {"norm": {"var": rows}}}
+    zoo.assert_same(
+        vp.take(pop, [2, 2, 0], {"/params": 0}), jax.tree.map(lambda x: x[(2, 2, 0), :], pop)
+    )
+    assert not vp.diff(vp.take(pop, [2, 2, 0], {"/params": 1}), pop, where="batch_stats")

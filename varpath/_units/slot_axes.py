@@ -8,9 +8,10 @@ from typing import NamedTuple
 from varpath._core.faults import Fault
 from varpath._core.index import IndexedTree
 from varpath._core.spelling import parent_of
-from varpath._core.types import Tree
+from varpath._core.types import Tree, flattened
 from varpath._roles.slots import follow, slot_shape_faults
 from varpath._roles.states import OptimizerStates
+from varpath._roles.statistics import stateful_layers
 from varpath._units.axes import Axis, LeafAxes
 from varpath._units.spans import Span
 
@@ -43,14 +44,31 @@ def with_slot_axes(
     for i, axes in named.items():
         ndim = len(states.shapes[i])
         changes[i] = _NamedAxes(frozenset(_from_zero(axis, ndim) for axis in axes))
-    followed, faults = follow(indexed, states, changes)
+    statistics = _of_statistics(indexed, changes)
+    followed, faults = follow(indexed, states, changes | statistics)
     faults += _check_lone_slots(indexed, states, sorted(named.keys() - followed.keys()))
     extended = dict(named)
-    for i, change in followed.items():
+    for i, change in (statistics | followed).items():
         extended[i] = (*named.get(i, ()), *change.axes)
     for fault in faults:
         extended.pop(indexed.index.position[fault.path], None)
     return extended, faults
+
+
+def _of_statistics(
+    indexed: IndexedTree[Tree], changes: dict[int, _NamedAxes]
+) -> dict[int, _NamedAxes]:
+    """Give a layer's statistics the axes of members or stacked layers that all its weights have."""
+    followed: dict[int, _NamedAxes] = {}
+    for layer in stateful_layers(indexed):
+        is_named = not changes.keys().isdisjoint(flattened(layer.candidates))
+        if is_named or not all(i in changes for i in layer.weights):
+            continue
+        batch_dims = layer.batch_dims(indexed)
+        first, *others = {changes[i].on_members(batch_dims) for i in layer.weights}
+        if first and not others:
+            followed.update(dict.fromkeys(layer.statistics(indexed.index), first))
+    return followed
 
 
 def _check_lone_slots(
