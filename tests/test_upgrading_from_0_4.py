@@ -93,3 +93,10 @@ def test_optimizers_is_an_argument_of_reset():
     fresh = {"q": q, "target": q, "opt": optax.trace(0.9).init(q)}
     result = vp.reset(jax.tree.map(lambda x: x + 1, fresh), "q", fresh, optimizers={"/opt": "/q"})
     assert vp.diff(result, fresh).value == ("/target/w",)
+
+
+def test_statistics_are_drawn_by_a_call_that_selects_only_them():
+    state = with_statistics(1)
+    for where in ("norm", "batch_stats/norm"):
+        state = vp.reinit(state, where, jax.nn.initializers.zeros, jax.random.key(0))
+    assert vp.l2_norm(state, ["params", "batch_stats"]) == 0

@@ -102,6 +102,14 @@ def test_slots_are_drawn_if_their_weight_is_not():
     assert vp.diff(state, result).value == ("/params/body/bias", "/opt_state/0/mu/head/bias")
 
 
+def test_statistics_are_drawn_only_if_no_weight_is_selected():
+    variables = nn.BatchNorm(False).init(KEY, jnp.ones((2, 3)))
+    for model in (zoo.Net(), {name: {"norm": layer} for name, layer in variables.items()}):
+        drawn = vp.diff(model, vp.reinit(model, "norm", NORMAL, KEY)).value
+        assert [path.rpartition("/")[2] for path in drawn] == ["bias", "scale"]
+        assert len(vp.diff(model, vp.reinit(model, "mean|var", NORMAL, KEY)).value) == 2
+
+
 def test_settings_are_not_drawn():
     layer = eqx.nn.MultiheadAttention(1, 2, dropout_p=0.1, key=KEY)
     assert vp.reinit(layer, vp.floating, NORMAL, KEY).dropout.p == 0.1

@@ -28,7 +28,7 @@ from varpath._core.leaves import (
 from varpath._core.shardings import sharding_of
 from varpath._core.types import Array, DType, Leaf, Leaves, PRNGKey, Shape, T, Tree
 from varpath._roles.copies import parameter_copies, refuse_stale_copies
-from varpath._roles.roles import optimizer_leaves, settings
+from varpath._roles.roles import model_state, optimizer_leaves, settings, weight_marks
 from varpath._roles.states import find_states
 from varpath._select.resolve import resolve_some
 from varpath._select.selection import Selection
@@ -56,7 +56,8 @@ def reinit(
     """Draw new values for the selected leaves.
 
     A leaf's key depends on `key` and its path alone: not on the process, nor on what else
-    is selected. The optimizer slots of a drawn weight, and settings, are left as they are.
+    is selected. Only weights are drawn, if any are selected: their slots, the model's statistics
+    and its settings stay as they are.
 
     Args:
         tree: Any pytree, concrete or abstract.
@@ -160,13 +161,15 @@ def _key_for(key: PRNGKey, path: str) -> PRNGKey:
 
 def _to_draw(indexed: IndexedTree[Tree], selection: Selection) -> list[int]:
     """Return the selected leaves, but for those that the name of a weight matches by the way."""
-    in_optimizer = optimizer_leaves(indexed.index)
+    index = indexed.index
     selected = sorted(set(selection.positions) - set(settings(indexed))) or selection.positions
-    drawn = {i for i in selected if i not in in_optimizer}
+    named = set(selected) - optimizer_leaves(index).keys()
+    has_weights = weight_marks(indexed)[selected].any()
+    drawn = named - model_state(index) if has_weights else set(named)
     if not drawn or len(drawn) == len(selected):
         return selected
     possible_parameters = find_states(indexed).possible_parameters
     for i in selected:
-        if i in possible_parameters and drawn.isdisjoint(possible_parameters[i]):
+        if i in possible_parameters and named.isdisjoint(possible_parameters[i]):
             drawn.add(i)
     return sorted(drawn)
