@@ -100,3 +100,11 @@ def test_statistics_are_drawn_by_a_call_that_selects_only_them():
     for where in ("norm", "batch_stats/norm"):
         state = vp.reinit(state, where, jax.nn.initializers.zeros, jax.random.key(0))
     assert vp.l2_norm(state, ["params", "batch_stats"]) == 0
+
+
+def test_a_norm_says_whether_slots_are_meant():
+    state = zoo.train_state()
+    head, (_, mu, nu) = state.params["head"], state.opt_state[0]
+    assert vp.l2_norm(state, vp.weights & "head") == pytest.approx(zoo.norm64(head))
+    old = zoo.norm64([head, mu["head"], nu["head"]])
+    assert vp.l2_norm(state, vp.with_slots("head")) == pytest.approx(old)

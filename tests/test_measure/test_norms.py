@@ -24,8 +24,9 @@ def values(norms):
 
 def test_norms_agree_with_numpy(tree):
     np.testing.assert_allclose(vp.l2_norm(tree), zoo.norm64(tree), rtol=1e-6)
-    head = zoo.norm64(vp.select(tree, "head"))
-    np.testing.assert_allclose(vp.l2_norm(tree, where="head", squared=True), head**2, rtol=1e-6)
+    head = vp.select(tree, "head")
+    squared = vp.l2_norm(tree, where=lambda path, _: "/head" in path, squared=True)
+    np.testing.assert_allclose(squared, zoo.norm64(head) ** 2, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -152,3 +153,39 @@ def test_each_leafs_gradient_is_exact_and_keeps_its_dtype(dtype, shape, strict):
 
 def test_a_compiled_regex_in_a_list_names_its_group():
     assert vp.group_norms({"a": 3.0, "b": 4.0}, [re.compile("a|b"), "b"]) == {"a|b": 5, "b": 4}
+
+
+@pytest.mark.parametrize(
+    ("measure", "where", "weights"),
+    [
+        (vp.l2_norm, "kernel", "kernel"),
+        (vp.l2_norm, ("head", "body"), None),
+        (vp.l2_norm, vp.floating & "head", "head"),
+        (vp.l2_norm, ~vp.Selector("body"), "head"),
+        (
+            lambda state, where: vp.group_norms(state, ["body", "head"], where=where)["head"],
+            None,
+            "head",
+        ),
+        (lambda state, where: vp.group_norms(state, 0, where=where)[""], "bias", "bias"),
+    ],
+)
+def test_a_pattern_does_not_put_a_weight_and_its_slot_into_one_norm(measure, where, weights):
+    state = zoo.train_state()
+    with pytest.raises(vp.MismatchError, match="and its optimizer slot") as caught:
+        measure(state, where)
+    alone, meant = (
+        eval(x, vars(vp).copy()) for x in re.findall(r"where=(.*?)\.(?: |$)", str(caught.value))
+    )
+    trees = [vp.select(tree, weights) for tree in (state.params, *state.opt_state[0][1:])]
+    assert measure(state, alone) == pytest.approx(zoo.norm64(trees[0]))
+    assert measure(state, meant) == pytest.approx(zoo.norm64(trees))
+
+
+@pytest.mark.parametrize(
+    "where", [None, vp.floating, ["params", "opt_state"], ~vp.Selector("step")]
+)
+def test_a_whole_states_norm_counts_every_role(where):
+    state = zoo.train_state()
+    assert vp.l2_norm(state, where) == pytest.approx(zoo.norm64(state))
+    assert vp.group_norms(state, "head")["/params/head"] == vp.l2_norm(state.params, "head")

@@ -14,6 +14,7 @@ from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import FLOATING, describe, kind_of, shape_of
 from varpath._core.types import Leaf, Tree
 from varpath._measure.groups import Measure, by_name, measure_groups, refuse_non_floating, why_empty
+from varpath._measure.mixing import refuse_slots_by_the_way
 from varpath._measure.reductions import (
     Operand,
     Reduction,
@@ -24,7 +25,7 @@ from varpath._measure.reductions import (
 from varpath._measure.rescaling import root_of_squares
 from varpath._measure.scores import scored
 from varpath._roles.roles import optimizer_state, settings
-from varpath._select.groups import Groups, GroupsLike, find_groups, one_group
+from varpath._select.groups import Groups, GroupsLike, find_groups, one_group, selectors_of
 from varpath._select.selectors import SelectorLike
 from varpath._units.axes import AxesLike
 
@@ -53,6 +54,7 @@ def l2_norm(
     Raises:
         NoMatchError: If part of `where` matches nothing.
         MismatchError: If the leaves do not share `batch_dims` leading axes, or are all integers.
+            Also if a pattern takes a weight together with its own optimizer slot.
 
     Examples:
         >>> float(vp.l2_norm({"w": jnp.array([3.0, 4.0]), "step": 100}))
@@ -63,6 +65,7 @@ def l2_norm(
     group, kept = scored(indexed, group, keep, batch_dims)
     if kept is not None:
         group = group._replace(by_group=(tuple(i for i in group.by_group[0] if i in kept),))
+    refuse_slots_by_the_way(indexed, group, where)
     measure = Measure(_norm, bool(squared))
     norm: jax.Array | None = measure_groups(measure, indexed, group, kept, batch_dims)[0]
     if norm is not None:
@@ -107,7 +110,7 @@ def group_norms(
     Raises:
         NoMatchError: If part of a selector matches nothing.
         MismatchError: If a group's leaves do not share `batch_dims` leading axes, or `keep`
-            names only some of them.
+            names only some of them. Also if a pattern takes a weight together with its own slot.
 
     Examples:
         >>> tree = {"block_0": {"w": jnp.ones(4)}, "block_1": {"w": jnp.ones(9)}}
@@ -119,6 +122,7 @@ def group_norms(
         groups, indexed, fixed_shape=bool(batch_dims or keep), where=where, default=default
     )
     grouping, kept = scored(indexed, grouping, keep, batch_dims)
+    refuse_slots_by_the_way(indexed, grouping, where, selectors_of(groups))
     norms = measure_groups(Measure(_norm, bool(squared)), indexed, grouping, kept, batch_dims)
     return by_name(
         grouping, groups, norms, lambda number: _zero(indexed, grouping.by_group[number])

@@ -134,6 +134,13 @@ def find_groups(
     return groups_by_path(indexed.index, groups)
 
 
+def selectors_of(groups: GroupsLike) -> list[SelectorLike]:
+    """Return the selector of each group that the caller has listed."""
+    if isinstance(groups, Mapping):
+        return list(groups.values())
+    return list(dict.fromkeys(groups)) if isinstance(groups, list | tuple) else []
+
+
 def one_group(
     where: SelectorLike, indexed: IndexedTree[Tree], *, fixed_shape: bool = False
 ) -> Groups:
