@@ -146,7 +146,8 @@ def test_layers_that_are_not_stacked_are_selected_by_number():
     [
         ([True] * 5, {"a": 0}, r"/a: axis 0 of \(6, 6\) has 6 units, but the mask has 5"),
         ([6], {"a": 0}, "/a: .*index 6 is out of range; they run from 0 to 5"),
-        ([-1], {"a": 0}, "index -1 is out of range"),
+        ([-7], {"a": 0}, "index -7 is out of range; they run from -6 to 5"),
+        (np.array([-1]), {"a": 0}, "index -1 is out of range.*fill value"),
         ([0], {"a|b": 1}, r"(?s)/b: axis 1 .* 2 units, but /a has 6.*Axis\("),
         ([0], {"c": 1}, "/c: .* has no axis 1"),
         ([0], {"c": vp.Axis(0, inner=4)}, "/c: .* does not divide"),

@@ -116,7 +116,7 @@ def test_abstract_and_traced_trees_and_no_units():
     ("indices", "axes", "message"),
     [
         ([0, 13], AXES, r"(?s)/body/bias: .*index 13 is out of range.*/head/kernel"),
-        ([-1], AXES, "index -1 is out of range"),
+        (jnp.array([-1]), AXES, "index -1 is out of range"),
         ([True] * 12, AXES, "the mask has 12"),
         (
             [0],

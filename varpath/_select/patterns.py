@@ -132,6 +132,14 @@ def numbers_in(pattern: Pattern, path: str) -> list[int]:
     return sorted(set(map(int, texts)))
 
 
+def before_number(pattern: Pattern, path: str) -> str:
+    """Return a path up to the layer's number: `/encoder/block_` for `/encoder/block_3/w`."""
+    spelling = spelling_for(pattern, path)
+    match = whole_segments(pattern).search(spelling)
+    assert match is not None
+    return spelling[: match.start(1)]
+
+
 def as_glob(text: str) -> str:
     """Rewrite each `*` that ends a name as a glob means it: `linear*` gives `linear[^/]*`."""
     return _STAR_AFTER_NAME.sub(r"\1[^/]*", text)

@@ -12,9 +12,10 @@ from varpath._core.errors import MismatchError, VarpathError, at
 from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import Index
 from varpath._core.leaves import is_traced
+from varpath._roles.roles import model_state, optimizer_leaves
 from varpath._roles.states import find_states
 from varpath._select.matchers import Regex, Scope
-from varpath._select.patterns import Pattern, numbered, numbers_in
+from varpath._select.patterns import Pattern, before_number, numbered, numbers_in
 from varpath._select.selection import Part, Selection
 from varpath._select.selectors import Selector, as_selector, build, evaluate
 from varpath._units.axes import (
@@ -26,7 +27,7 @@ from varpath._units.axes import (
     resolve_axes,
     selectors_in,
 )
-from varpath._units.indices import Indices, IndicesLike
+from varpath._units.indices import FILL_VALUE, Indices, IndicesLike
 from varpath._units.spans import by_axis
 from varpath._units.unit_table import UnitTable, chosen_sets
 from varpath._units.units import Units, check_use
@@ -41,8 +42,8 @@ def along(
     r"""Select some layers or units, inside the leaves that hold them.
 
     Args:
-        indices: Ints from 0, or one bool for each unit. Bools may be traced. With a table,
-            `{name: indices}`.
+        indices: Ints, or one bool for each unit. Bools may be traced. In a list, a negative int
+            counts from the end. With a table, `{name: indices}`.
         axes: `{where: axis}`, a `Units` or a `UnitTable`, as in `take`. A leaf named along two
             axes has both its rows and its columns selected. For layers that are not stacked, a
             regex with one group of digits, such as `r"block_(\d+)"`.
@@ -134,6 +135,8 @@ def _select_layers(chosen: Indices, pattern: Pattern, scope: Scope) -> Selection
     if not layer_of:
         return Selection(marks)
     _check_layers(chosen, pattern, scope.indexed.index, layer_of)
+    if chosen.counts_from_end:
+        _check_one_stack(pattern, scope.indexed.index, layer_of)
     flags = chosen.flags(max(layer_of.values()) + 1)
     if not (is_traced(flags) or scope.keeps_unchosen_layers):
         marks[list(layer_of)] = flags[list(layer_of.values())]
@@ -153,15 +156,36 @@ def _check_layers(
             return
         problem = f"the mask has {len(indices)} bools; give one for each number from 0"
     else:
-        absent = sorted(set(indices.tolist()) - present)
+        from_the_end = range(-len(present), 0) if chosen.counts_from_end else ()
+        absent = sorted(set(indices.tolist()) - present - set(from_the_end))
         if not absent:
             return
         problem = f"index {absent[0]} is out of range"
+        if absent[0] < 0 and not chosen.counts_from_end:
+            problem += f". {FILL_VALUE}"
     last = index.paths[max(layer_of, key=layer_of.__getitem__)]
     raise MismatchError(
         f"{pattern!r} finds {len(present)} layers, numbered {min(present)} to "
         f"{max(present)} ({at(last)}), but {problem}."
     )
+
+
+def _check_one_stack(pattern: Pattern, index: Index, layer_of: dict[int, int]) -> None:
+    """Raise unless it is clear which layers are the last ones."""
+    # An optimizer or the statistics may serve only some of a stack's layers.
+    followers = optimizer_leaves(index).keys() | model_state(index)
+    stacks: dict[str, set[int]] = {}
+    for i in sorted(layer_of.keys() - followers) or layer_of:
+        stacks.setdefault(before_number(pattern, index.paths[i]), set()).add(layer_of[i])
+    every_layer = set(range(min(layer_of.values()), max(layer_of.values()) + 1))
+    for stack, layers in stacks.items():
+        if absent := every_layer - layers:
+            raise MismatchError(
+                f"a negative index counts from the end of one stack with no gap, but {pattern!r} "
+                f"finds layers up to {max(every_layer)}, and there is no "
+                f"{at(f'{stack}{min(absent)}')}. Give the layers' own numbers, or a pattern that "
+                "matches one stack."
+            )
 
 
 def numbered_leaves(index: Index, pattern: Pattern) -> dict[int, int]:

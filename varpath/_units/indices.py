@@ -18,6 +18,10 @@ from varpath._units.axes import UnitAxes, span_fault
 IndicesLike: TypeAlias = Array | Sequence[int] | Sequence["IndicesLike"]  # Bools are ints too.
 
 _SAME_BATCH = "With batch_dims, name only leaves whose leading axes count the layers or members."
+FILL_VALUE = (
+    "In an array, a negative index may be a fill value. To count from the end, pass Python's "
+    "ints, as with indices.tolist()"
+)
 
 
 class Indices:
@@ -40,6 +44,8 @@ class Indices:
                 "cannot be checked, so pass one bool for each unit: "
                 "jnp.zeros(units, bool).at[indices].set(True)."
             )
+        # In an array, -1 may be a fill value, as from jnp.nonzero(mask, size=..., fill_value=-1).
+        self.counts_from_end = _holds_python_ints(indices) and bool((self.array < 0).any())
         self.batch_dims: int = self.array.ndim - 1
         if batch_dims is not None and batch_dims != self.batch_dims:
             raise VarpathError(
@@ -55,6 +61,8 @@ class Indices:
     def typed(self) -> object:
         """Return indices that mean the same, as plain values where those keep the dtype."""
         if is_traced(self.array) or not self.array.size:
+            return self.array
+        if (self.array < 0).any() and not self.counts_from_end:
             return self.array
         return self.array.tolist() if self.is_list else tuple(self.array.tolist())
 
@@ -78,11 +86,11 @@ class Indices:
         np.put_along_axis(flags, self.array, True, -1)
         return flags
 
-    def kept(self) -> np.ndarray:
+    def kept(self, units: int) -> np.ndarray:
         """Return the units' numbers, on the last axis. Each layer must have equally many."""
         chosen = np.asarray(self.array)
         if chosen.dtype != bool:
-            return chosen
+            return np.where(chosen < 0, chosen + units, chosen)
         return chosen.nonzero()[-1].reshape(*chosen.shape[:-1], chosen.sum(-1).max(initial=0))
 
     def faults(
@@ -111,10 +119,12 @@ class Indices:
         if self.array.dtype == bool:
             length = self.array.shape[-1]
             return "" if length == units else f"but the mask has {length}"
-        outside = self.array[(self.array < 0) | (self.array >= units)]
+        first = -units if self.counts_from_end else 0
+        outside = self.array[(self.array < first) | (self.array >= units)]
         if not outside.size:
             return ""
-        return f"so index {outside[0]} is out of range; they run from 0 to {units - 1}"
+        problem = f"so index {outside[0]} is out of range; they run from {first} to {units - 1}"
+        return f"{problem}. {FILL_VALUE}" if outside[0] < 0 <= first else problem
 
     def _unequal_counts(self) -> str:
         counts = np.unique(self.array.sum(-1))
@@ -128,7 +138,7 @@ class Indices:
     def _key(self) -> Hashable:
         if is_traced(self.array):
             return id(self.array)
-        return self.array.shape, self.array.dtype, self.array.tobytes()
+        return self.array.shape, self.array.dtype, self.array.tobytes(), self.counts_from_end
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Indices) and self._key() == other._key()
@@ -143,6 +153,12 @@ class Indices:
         if is_traced(self.array) or self.array.size > 16:
             return f"<{describe(self.array)}>"
         return repr(self.array.tolist())
+
+
+def _holds_python_ints(indices: object) -> bool:
+    if isinstance(indices, list | tuple):
+        return all(map(_holds_python_ints, indices))
+    return type(indices) in (int, range)
 
 
 def _as_array(indices: Array, place: str) -> Array:

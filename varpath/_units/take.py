@@ -53,9 +53,10 @@ def take(
 
     Args:
         tree: Any pytree, concrete or abstract.
-        indices: The units to keep, in their new order: ints from 0, or one bool for each unit.
-            An int may repeat. With a table, `{name: indices}`: all refer to the tree before the
-            call, and the rank of each gives its `batch_dims`.
+        indices: The units to keep, in their new order: ints, or one bool for each unit. An int may
+            repeat, and in a list a negative one counts from the end. With a table,
+            `{name: indices}`: all refer to the tree before the call, and the rank of each gives
+            its `batch_dims`.
         axes: A `Units` or a `UnitTable`, from `find_units`; or `{where: axis}`, where an axis is
             an int, an `Axis` or a tuple of those. All the named axes must have as many units.
         optimizers: As in `with_slots`.
@@ -125,7 +126,7 @@ def choose_units(
     faults += chosen.faults(indexed, unit_axes, equally_many=True)
     refuse(_TITLE, faults, {FaultKind.SHAPE: REINITIALISE_OPTIMIZER, **AXIS_ADVICE})
     chosen.refuse_mask_of_ints(unit_axes.units)
-    return unit_axes.spans, chosen.kept()
+    return unit_axes.spans, chosen.kept(unit_axes.units)
 
 
 def cuts_by_leaf(choices: list[tuple[LeafSpans, np.ndarray]]) -> dict[int, Cuts]:
