@@ -108,3 +108,15 @@ def test_a_norm_says_whether_slots_are_meant():
     assert vp.l2_norm(state, vp.weights & "head") == pytest.approx(zoo.norm64(head))
     old = zoo.norm64([head, mu["head"], nu["head"]])
     assert vp.l2_norm(state, vp.with_slots("head")) == pytest.approx(old)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [{"kernel": np.ones((3, 3, 16, 32))}, {"kernel": np.ones((9, 16, 32)), "bias": np.ones(32)}],
+)
+def test_a_convolution_is_drawn_with_batch_dims_of_zero(layer):
+    arguments = layer, "kernel", jax.nn.initializers.glorot_normal(), jax.random.key(0)
+    with pytest.raises(vp.MismatchError):
+        vp.reinit(*arguments)
+    drawn = vp.reinit(*arguments, batch_dims=0)["kernel"]
+    assert drawn.std() == pytest.approx((9 * 24) ** -0.5, 0.05)

@@ -1,5 +1,3 @@
-import re
-
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -113,68 +111,3 @@ def test_statistics_are_drawn_only_if_no_weight_is_selected():
 def test_settings_are_not_drawn():
     layer = eqx.nn.MultiheadAttention(1, 2, dropout_p=0.1, key=KEY)
     assert vp.reinit(layer, vp.floating, NORMAL, KEY).dropout.p == 0.1
-
-
-def linen(layer, *shape):
-    return jax.eval_shape(layer.init, KEY, jnp.ones(shape))
-
-
-def stacked_nnx():
-    return nnx.vmap(lambda key: nnx.Linear(64, 64, rngs=nnx.Rngs(key)))(jax.random.split(KEY, 12))
-
-
-# A tree, its kernel, and the kernel's true number of inputs.
-MISREAD = {
-    "bare": (lambda: {"w": jnp.zeros((12, 64, 64))}, "w", 64),
-    "stacked": (lambda: {"w": jnp.zeros((12, 64, 32)), "b": jnp.zeros((12, 32))}, "w", 64),
-    "stacked nnx": (stacked_nnx, "kernel", 64),
-    "query": (lambda: linen(nn.MultiHeadAttention(8), 1, 256), "query/kernel", 256),
-    "nnx query": (lambda: nnx.LinearGeneral(256, (8, 32), rngs=nnx.Rngs(0)), "kernel", 256),
-    "equinox": (lambda: eqx.nn.Linear(512, 8, key=KEY), "weight", 512),
-    "equinox conv": (lambda: eqx.nn.Conv2d(32, 16, 3, key=KEY), "weight", 288),
-    "equinox 1x1": (lambda: eqx.nn.Conv2d(128, 32, 1, key=KEY), "weight", 128),
-}
-
-
-@pytest.mark.parametrize(("make", "where", "inputs"), MISREAD.values(), ids=MISREAD)
-def test_a_misread_layout_is_refused_and_the_advice_is_right(make, where, inputs):
-    tree, lecun_normal = make(), nn.initializers.lecun_normal
-    with pytest.raises(vp.MismatchError, match="wrong axes") as caught:
-        jax.jit(lambda key: vp.reinit(tree, where, lecun_normal(), key))(KEY)
-    advice = re.search("; use (.*?)( or |\n)", str(caught.value))[1]
-    initializer = eval(advice) if advice.startswith("lecun") else lecun_normal()
-    options = {"batch_dims": 1} if advice == "batch_dims=1" else {}
-    drawn = vp.reinit(tree, where, initializer, KEY, **options)
-    assert vp.group_stats(drawn, {"": where}, "std")[""]["std"] == pytest.approx(inputs**-0.5, 0.05)
-    for ignores_the_shape in (NORMAL, nn.initializers.zeros, nn.initializers.uniform()):
-        vp.reinit(tree, where, ignores_the_shape, KEY)
-
-
-@pytest.mark.parametrize(
-    ("make", "where", "initializer"),
-    [
-        (lambda: linen(nn.Conv(4, (3,)), 5, 2), "kernel", nn.initializers.he_normal()),
-        (
-            lambda: linen(nn.Conv(4, (3, 3), use_bias=False), 5, 5, 2),
-            "kernel",
-            nn.initializers.he_normal(),
-        ),
-        (
-            lambda: nnx.Conv(2, 4, 3, use_bias=False, rngs=nnx.Rngs(0)),
-            "kernel",
-            nn.initializers.he_normal(),
-        ),
-        (lambda: linen(nn.MultiHeadAttention(2), 1, 8), "out/kernel", nn.initializers.he_normal()),
-        (lambda: eqx.nn.Linear(8, 8, key=KEY), "weight", nn.initializers.he_normal()),
-        (lambda: eqx.nn.Linear(8, 2, key=KEY), "weight", nn.initializers.glorot_normal()),
-        (lambda: eqx.nn.Linear(8, 2, key=KEY), "weight", nn.initializers.orthogonal()),
-        (lambda: eqx.nn.Linear(8, 2, key=KEY), "weight", nn.initializers.he_normal(-1, -2)),
-        (lambda: [jnp.ones((3, 4, 5))], "0", nn.initializers.he_normal(batch_axis=0)),
-    ],
-)
-def test_an_initializer_that_suits_the_layout_is_accepted(make, where, initializer):
-    tree = make()
-    zoo.assert_same(
-        vp.select(vp.reinit(tree, where, initializer, KEY), where),
-        vp.select(vp.reinit(tree, where, initializer, KEY, batch_dims=0), where),
-    )

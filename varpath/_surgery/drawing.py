@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -33,14 +32,12 @@ from varpath._roles.states import find_states
 from varpath._select.resolve import resolve_some
 from varpath._select.selection import Selection
 from varpath._select.selectors import SelectorLike
+from varpath._surgery.initializers import Initializer
 from varpath._surgery.kernels import LayoutCheck
-
-Initializer = Callable[..., Array]
 
 _ADVICE: Advice = {
     FaultKind.VALUE: "Pass an initializer, such as normal(0.02), and select only the leaves that "
     "suit it.",
-    FaultKind.SHAPE: "If the initializer is right for these shapes as they are, pass batch_dims=0.",
 }
 
 
@@ -66,11 +63,12 @@ def reinit(
         key: A PRNG key.
         batch_dims: How many leading axes count layers or members. Each index gets its own
             draw, with the fan-in of one layer, as `nn.scan` would make. With 0, the initializer
-            gets each leaf's shape as it is, and is not checked against the leaf's layout.
+            gets each leaf's shape as it is, and is not checked against the leaf's layout. It must
+            be given for a kernel of more than two axes whose layout no class or bias shows.
 
     Raises:
         NoMatchError: If `where`, or part of it, matches nothing.
-        MismatchError: If the initializer fails on a leaf, gives another shape or dtype, or would
+        MismatchError: If the initializer fails on a leaf, gives another shape or dtype, or may
             take its scale from the wrong axes.
 
     Examples:
