@@ -102,8 +102,10 @@ def test_an_argument_that_is_advised_works(call, advice, arguments, expected):
     [
         (
             lambda: vp.reset({"a": ONE}, "a", {"a": HALF}),
-            "transfer(tree, fresh, where=..., cast=True)",
-            lambda: vp.transfer({"a": ONE}, {"a": HALF}, where="a", cast=True),
+            "transfer(tree, fresh, cast=True, allow_missing=True) as `fresh`",
+            lambda: vp.reset(
+                {"a": ONE}, "a", vp.transfer({"a": ONE}, {"a": HALF}, cast=True, allow_missing=True)
+            ),
             {"a": TWO},
         )
     ],

@@ -128,12 +128,12 @@ def test_a_source_of_which_nothing_is_used_is_an_error(rename):
 def test_a_state_that_orbax_restored_loads(tmp_path):
     checkpointer = pytest.importorskip("orbax.checkpoint").StandardCheckpointer()
     model, other = zoo.Net(0), zoo.Net(1)
-    checkpointer.save(tmp_path / "state", nnx.state(other, nnx.Param))
+    checkpointer.save(tmp_path / "state", nnx.state(other, (nnx.Param, nnx.BatchStat)))
     checkpointer.wait_until_finished()
     restored = checkpointer.restore(tmp_path / "state")
     assert "value" in restored["head"]["kernel"]
     for loaded in (
-        vp.transfer(model, restored, where=nnx.Param),
+        vp.transfer(model, restored, where=[nnx.Param, nnx.BatchStat]),
         vp.reset(model, nnx.Param, restored),
     ):
         chex.assert_trees_all_equal(nnx.state(loaded, nnx.Param), nnx.state(other, nnx.Param))
