@@ -3,6 +3,7 @@
 import shutil
 
 import jax
+import networks
 import numpy as np
 import optax
 import pytest
@@ -120,3 +121,10 @@ def test_a_convolution_is_drawn_with_batch_dims_of_zero(layer):
         vp.reinit(*arguments)
     drawn = vp.reinit(*arguments, batch_dims=0)["kernel"]
     assert drawn.std() == pytest.approx((9 * 24) ** -0.5, 0.05)
+
+
+def test_an_unread_array_is_left_by_name():
+    params = networks.members() | {"head": {"scale": np.ones(6)}}
+    table = vp.find_units(networks.two_layers, params, networks.ROWS)
+    smaller = vp.take(params, {"/up:1": [0]}, table, leave=vp.exact(*table.unused))
+    assert (smaller["bias"].size, smaller["head"]["scale"].size) == (1, 6)

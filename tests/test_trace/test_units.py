@@ -261,9 +261,10 @@ def test_an_unread_copy_is_refused_and_the_advice_cuts_both():
     table = vp.find_units(lambda t, x: two_layers(t["online"], x), tree, ROWS)
     assert table.unused == ("/target/bias", "/target/down", "/target/up")
     assert "unused: /target/bias" in str(table)
-    with pytest.raises(vp.MismatchError, match="(?s)/target/up: is laid out like /online/up.*vmap"):
+    with pytest.raises(vp.MismatchError, match=r"(?s)/target/up: .* axis of 6.*vmap"):
         vp.take(tree, [0], table.find("bias", 0))
-    alone = vp.take(vp.select(tree, ~vp.exact("/target")), [0], table.find("bias", 0))
+    alone = vp.take(tree, [0], table.find("bias", 0), leave=vp.exact(*table.unused))
+    zoo.assert_same(alone["target"], tree["target"])
     assert alone["online"]["bias"].shape == (1,)
     with pytest.raises(vp.NoMatchError, match="fn reads none of /target/bias"):
         table.find("target/bias", 0)
@@ -275,12 +276,6 @@ def test_an_unread_copy_is_refused_and_the_advice_cuts_both():
 
     (hidden,) = check_guarantee(both, tree, ROWS).values()
     assert hidden.outgoing.paths == ("/online/down", "/target/down")
-
-
-def test_an_unread_layer_of_the_same_shape_is_no_mirror():
-    params = zoo.params() | {"second_head": zoo.params()["head"]}
-    table = vp.find_units(lambda p, x: zoo.MLP().apply({"params": p}, x), params, X)
-    assert vp.size(vp.take(params, [0], table.find("body", -1)), where="second_head") == 70
 
 
 def test_paths_that_miss_by_a_prefix_give_the_call():
@@ -443,23 +438,6 @@ def test_mistakes(mistake, message):
 
 def test_the_table_is_a_mapping():
     assert (TABLE.get("nothing"), "nothing" in TABLE, len(TABLE)) == (None, False, 1)
-
-
-def test_an_unread_array_is_refused_beside_its_like_but_not_in_another_layer():
-    def apply(tree, x):
-        return (x @ tree["in"]["w"] - tree["ema"]["average"]) @ tree["out"]["w"]
-
-    tree = {
-        "in": {"w": jnp.ones((2, 4))},
-        "ema": {"average": jnp.ones(4)},
-        "out": {"w": jnp.ones((4, 3))},
-    }
-    tree["second_head"] = tree["out"]
-    (units,) = vp.find_units(apply, tree, jnp.ones(2)).values()
-    assert vp.take(tree, [0], units)["second_head"]["w"].shape == (4, 3)
-    tree["ema"]["hidden"] = jnp.ones(4)  # As in Haiku's BatchNorm.
-    with pytest.raises(vp.MismatchError, match="/ema/hidden: is laid out like /ema/average"):
-        vp.take(tree, [0], units)
 
 
 def test_a_size_is_an_int():

@@ -19,6 +19,7 @@ from varpath._core.types import Array, T, Tree
 from varpath._roles.slots import REINITIALISE_OPTIMIZER
 from varpath._roles.states import Optimizers, OptimizerStates, find_states
 from varpath._select.resolve import resolve_some
+from varpath._select.selectors import SelectorLike
 from varpath._units.axes import (
     AXIS_ADVICE,
     AxesLike,
@@ -29,11 +30,11 @@ from varpath._units.axes import (
 )
 from varpath._units.cutting import Cuts, cut_leaves
 from varpath._units.indices import Indices, IndicesLike
-from varpath._units.mirrors import refuse_mirrors
 from varpath._units.slot_axes import with_slot_axes
 from varpath._units.spans import Span, cut_positions
 from varpath._units.unit_table import UnitTable, chosen_sets
-from varpath._units.units import Units, check_use
+from varpath._units.units import Units, check_use, paths_read
+from varpath._units.unread import left_alone, refuse_unread
 
 _TITLE = "cannot take these units"
 
@@ -46,6 +47,7 @@ def take(
     *,
     optimizers: Optimizers = None,
     batch_dims: int = 0,
+    leave: SelectorLike = None,
 ) -> T:
     """Keep some units along the named axes of the selected leaves.
 
@@ -63,12 +65,14 @@ def take(
         batch_dims: How many leading axes of the named leaves count layers or members. `indices`
             then has those axes too, and gives each its own units. Each must keep equally many.
             With a set or a table you can leave it out, since the rank of the indices gives it.
+        leave: Arrays that `fn` does not read, and that do not count the units, though they have
+            an axis of the same length.
 
     Raises:
         NoMatchError: If part of a selector matches nothing.
         MismatchError: If an axis does not exist, the lengths differ, an index is out of
             range, or an optimizer slot has no certain owner, or another shape than it. Also if an
-            array that `fn` does not read looks like a copy of one that is cut.
+            array that `fn` does not read has an axis as long as a cut one, and is not in `leave`.
 
     Examples:
         >>> net = {"hidden": {"kernel": jnp.ones((7, 13))}, "out": {"kernel": jnp.ones((13, 5))}}
@@ -91,7 +95,9 @@ def take(
         choices = [choose_units(indexed, states, indices, axes, batch_dims)]
         sets = []
     cuts = cuts_by_leaf(choices)
-    refuse_mirrors(indexed, sets, cuts.keys() | states.root_of.keys())
+    left = left_alone(indexed, leave, cuts)
+    if sets:
+        refuse_unread(indexed, paths_read(sets[0]), cuts, left | states.root_of.keys())
     refuse(_TITLE, _check_shards(indexed, cuts))
     leaves = cut_leaves(indexed.leaves, {i: cuts[i] for i in indexed.aliases.distinct(cuts)})
     return indexed.replace({indexed.index.paths[i]: leaf for i, leaf in leaves.items()})
