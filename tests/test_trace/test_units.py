@@ -458,3 +458,12 @@ def test_the_rank_of_the_indices_gives_batch_dims():
     assert vp.along(keep, hidden) == vp.along(keep, hidden, batch_dims=1)
     with pytest.raises(vp.VarpathError, match="batch_dims=1"):
         vp.take(params, keep, {"bias": 1})
+
+
+def test_keyword_arguments_reach_fn():
+    def apply(p, *, x, fn):
+        return fn(x @ p["up"]) @ p["down"]
+
+    params = weights(up=(4, 6), down=(6, 2))
+    assert list(vp.find_units(apply, params, x=ROWS, fn=jnp.tanh)) == ["/up:1"]
+    assert not vp.find_units(apply, params, x=ROWS, fn=jnp.sort)

@@ -18,8 +18,8 @@ from varpath._trace.values import Value
 from varpath._units.unit_table import UnitTable
 
 
-def find_units(fn: Callable[..., Tree], tree: Tree, /, *args: Tree) -> UnitTable:
-    """Find the sets of interchangeable units in a model, by tracing `fn(tree, *args)`.
+def find_units(fn: Callable[..., Tree], tree: Tree, /, *args: Tree, **kwargs: Tree) -> UnitTable:
+    """Find the sets of interchangeable units in a model, by tracing its function.
 
     Put the units of any set in any order with `take`, and `fn` returns what it did before, up to
     rounding. An axis whose order matters, or might, is in no set. Nothing is computed or compiled.
@@ -28,6 +28,7 @@ def find_units(fn: Callable[..., Tree], tree: Tree, /, *args: Tree) -> UnitTable
         fn: The model's function, such as `model.apply`. It must return the model's outputs.
         tree: All the model's arrays, concrete or abstract. It may be a whole train state.
         *args: The inputs, concrete or abstract. Leaves that are not arrays pass through.
+        **kwargs: Any other arguments of `fn`, which is called as `fn(tree, *args, **kwargs)`.
 
     Raises:
         VarpathError: If `fn` is not a function, or returns no array.
@@ -46,7 +47,7 @@ def find_units(fn: Callable[..., Tree], tree: Tree, /, *args: Tree) -> UnitTable
             f"find_units(fn, tree, *args) takes the function first, not {brief(fn)}."
         )
     indexed = index_tree(tree)
-    inputs: IndexedTree[Tree] = index_tree((args, {}))
+    inputs: IndexedTree[Tree] = index_tree((args, kwargs))
     program = trace(fn, indexed, inputs)
     if not traced_positions(program.result):
         raise VarpathError("fn returns no array. It must return the model's outputs.")
