@@ -467,3 +467,23 @@ def test_keyword_arguments_reach_fn():
     params = weights(up=(4, 6), down=(6, 2))
     assert list(vp.find_units(apply, params, x=ROWS, fn=jnp.tanh)) == ["/up:1"]
     assert not vp.find_units(apply, params, x=ROWS, fn=jnp.sort)
+
+
+def test_find_all_gives_one_kind_of_unit_in_every_layer():
+    table, fn, variables, x = found("resnet")
+    inner = table.find_all("Conv_[41]/kernel", -1)
+    assert type(inner) is vp.UnitTable
+    assert dict(inner) == {name: table[name] for name in table if table[name].size in (5, 7)}
+    assert list(pickle.loads(pickle.dumps(inner))) == list(inner) != list(table)
+    assert inner.find("Conv_2/kernel", 2) == table.find("Conv_1/kernel", -1)
+    choice = {name: [0, 1] for name in inner}
+    smaller = vp.take(variables, choice, inner)
+    assert vp.take_fn(fn, variables, choice, inner)(smaller, x).shape == (2, 3)
+    for mistake, message in [
+        (lambda: table.find_all("Conv_0/kernel", 2), "is fixed"),
+        (lambda: table.find_all("Conv_9", 0), "matches none"),
+        (lambda: table.find_all("Conv_1/kernel", -1, size=3), "no set of 3"),
+        (lambda: inner.find("Conv_0/kernel", -1), "no set in this table"),
+    ]:
+        with pytest.raises(vp.NoMatchError, match=message):
+            mistake()

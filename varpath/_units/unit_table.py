@@ -7,7 +7,7 @@ import html
 import math
 import numbers
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -87,6 +87,33 @@ class UnitTable(Mapping[str, Units], metaclass=PublicClass):
             /a    incoming  1     all
             /b    outgoing  0     all
         """
+        sets = self._sets_on(where, axis, size)
+        if len(sets) > 1:
+            raise MismatchError(_several_sets(sets, axis))
+        return next(iter(sets.values()))
+
+    def find_all(self, where: SelectorLike, axis: int, *, size: int | None = None) -> UnitTable:
+        """Return the table of all the sets on one axis of the selected leaves.
+
+        Args:
+            where: As in `find`. It may select a leaf in every layer.
+            axis: As in `find`.
+            size: As in `find`.
+
+        Raises:
+            NoMatchError: As in `find`, if any of the leaves has no such set.
+            MismatchError: If a leaf lacks the axis.
+
+        Examples:
+            >>> params = {"a": jnp.ones((4, 8)), "b": jnp.ones((8, 6)), "c": jnp.ones((6, 2))}
+            >>> def apply(p, x):
+            ...     return x @ p["a"] @ p["b"] @ p["c"]
+            >>> list(vp.find_units(apply, params, jnp.ones(4)).find_all("a|b", -1))
+            ['/a:1', '/b:1']
+        """
+        return self._with_only(self._sets_on(where, axis, size))
+
+    def _sets_on(self, where: SelectorLike, axis: int, size: int | None) -> dict[str, Units]:
         if not isinstance(axis, numbers.Integral) or isinstance(axis, bool):
             raise VarpathError(f"find(where, axis) takes an int as the axis, not {brief(axis)}.")
         sets: dict[str, Units] = {}
@@ -99,9 +126,14 @@ class UnitTable(Mapping[str, Units], metaclass=PublicClass):
             if not fitting:
                 raise NoMatchError(self._why_none(path, axis % ndim, size))
             sets |= fitting
-        if len(sets) > 1:
-            raise MismatchError(_several_sets(sets, axis))
-        return next(iter(sets.values()))
+        return sets
+
+    def _with_only(self, names: Container[str]) -> UnitTable:
+        table = UnitTable.__new__(UnitTable)
+        vars(table).update(vars(self))
+        vars(table).pop("_by_axis", None)
+        table._sets = {name: units for name, units in self.items() if name in names}
+        return table
 
     def _read_paths(self, where: SelectorLike) -> list[str]:
         chosen = whole_leaves(where, self._indexed, "Name the leaves alone.")
@@ -131,7 +163,7 @@ class UnitTable(Mapping[str, Units], metaclass=PublicClass):
             return f"{subject} has no set of {size} units, only of {sizes}.{rest}"
         if reason:
             return f"{subject} is fixed: {reason}"
-        return f"{subject} has no set, since fn uses fewer than two of its positions."
+        return f"{subject} has no set in this table. fn may use fewer than two of its positions."
 
     def __getitem__(self, name: str) -> Units:
         if name not in self._sets:
@@ -217,7 +249,7 @@ def _several_sets(sets: Mapping[str, Units], axis: int) -> str:
     for name, units in sets.items():
         different = sorted(places[name] - shared)
         lines.append(f"{name!r}: {units.size:,} units, at {first_few(different)}")
-    advice = "Pick one by its name, with table[name]."
+    advice = "Take them all with find_all, or pick one by its name, with table[name]."
     if len({units.size for units in sets.values()}) == len(sets):
         advice += " Or pick it by its number of units, with size=..."
     return listing(f"there are {len(sets)} sets on axis {axis}", lines, advice)
