@@ -226,13 +226,6 @@ FIXING = {
     "iota": lambda h: h + lax.broadcasted_iota("float32", h.shape, 1),
     "window": lambda h: window(h.T, 0.0, lax.add).T,
     "convolution": lambda h: lax.conv(h[:, None], PLANE, (1,), "SAME")[:, 0],
-    "batch groups": lambda h: (
-        lax.conv_general_dilated(
-            h.T[:, None], jnp.ones((2, 1, 1)), (1,), "SAME", batch_group_count=2
-        )
-        .reshape(6, 4)
-        .T
-    ),
     "gather": lambda h: h[:, np.array([1, 0, 2, 3, 5, 4])],
     "scatter": lambda h: h.at[:, ROWS[:2]].set(0),
     "dynamic_slice": lambda h: h * lax.dynamic_slice(h, (0, whole(h).max() % 2), (4, 1)),
@@ -271,6 +264,15 @@ def test_the_units_pass_through(name):
 def test_the_units_pass_through_an_explicit_mesh():
     with jax.set_mesh(MESHES[AxisType.Explicit]):
         assert networks.check_guarantee(*around(resharded)).find("up", 1).size == 6
+
+
+def test_a_convolution_divides_its_batch_into_groups():
+    def grouped(h):
+        kernel = jnp.ones((2, 1, 1))
+        y = lax.conv_general_dilated(h.T[:, None], kernel, (1,), "SAME", batch_group_count=2)
+        return [y.reshape(3, 2, 4).transpose(2, 1, 0).reshape(4, 6)]
+
+    assert [units.size for units in networks.check_guarantee(*around(grouped)).values()] == [2, 3]
 
 
 @pytest.mark.parametrize("name", FIXING)

@@ -99,7 +99,11 @@ def _summed_by_convolution(op: Operation) -> Sequence[Sequence[int]]:
 
 def _resize_convolution(new: Resized) -> Mapping[str, Any]:
     (channels,), (inputs,) = _summed_by_convolution(new.op)
-    return {"feature_group_count": new.operands[0][channels] // new.operands[1][inputs]}
+    image_spec, _, result_spec = new.op.params["dimension_numbers"]
+    return {
+        "feature_group_count": new.operands[0][channels] // new.operands[1][inputs],
+        "batch_group_count": new.operands[0][image_spec[0]] // new.results[0][result_spec[0]],
+    }
 
 
 @primitive(
@@ -112,19 +116,25 @@ def _resize_convolution(new: Resized) -> Mapping[str, Any]:
     category=Category.PRODUCT,
 )
 def _convolution(op: Operation) -> list[Dims]:
-    """Sum over the input channels of each group, and fix the spatial axes."""
-    if op.params["batch_group_count"] != 1 or 0 in (*op.shape(0), *op.shape(1)):
+    """Sum over the input channels of each group, and fix the spatial axes.
+
+    The groups divide the image's channels. In the gradient of such a kernel they divide its batch.
+    """
+    if 0 in (*op.shape(0), *op.shape(1)):
         raise UnknownFormError
     image_spec, kernel_spec, result_spec = op.params["dimension_numbers"]
     batch, channels, *image = (op.inputs[0][axis] for axis in image_spec)
     outputs, inputs, *window = (op.inputs[1][axis] for axis in kernel_spec)
     batch_size, width, *lengths = (op.result_shape()[axis] for axis in result_spec)
-    groups = op.params["feature_group_count"]
+    batch_groups, channel_groups = op.params["batch_group_count"], op.params["feature_group_count"]
+    groups = batch_groups * channel_groups  # JAX allows only one of them to be more than 1.
 
     spatial = [Label.FIXED] * len(image)
+    image_dims = *_by_group(op, batch, batch_groups), *_by_group(op, channels, channel_groups)
+    kernel_dims = *_by_group(op, outputs, groups), inputs
     operands: list[tuple[Dims, Labels]] = [
-        ((batch, *_by_group(op, channels), *image), ["batch", "group", "input", *spatial]),
-        ((*_by_group(op, outputs), inputs, *window), ["group", "output", "input", *spatial]),
+        ((*image_dims, *image), ["group", "batch", "group", "input", *spatial]),
+        ((*kernel_dims, *window), ["group", "output", "input", *spatial]),
     ]
     shape = (batch_size, groups, width // groups, *lengths)
     labels = ["batch", "group", "output", *spatial]
@@ -138,9 +148,9 @@ def _convolution(op: Operation) -> list[Dims]:
     return [tuple(by_axis[axis] for axis in range(len(by_axis)))]
 
 
-def _by_group(op: Operation, channels: Dim | None) -> Dims:
-    """Factor a convolution's channels into its groups, and the channels of one group."""
-    if channels is None:
+def _by_group(op: Operation, dim: Dim | None, groups: int) -> Dims:
+    """Factor an axis of a convolution into its groups, and the positions in one group."""
+    if dim is None:
         return None, None
-    factors = op.joiner.factor(channels, op.params["feature_group_count"])
-    return tuple(factor if factor.size > 1 else None for factor in factors)
+    factors = op.joiner.factor(dim, groups)
+    return tuple(factor if factor.size != 1 else None for factor in factors)
