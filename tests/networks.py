@@ -265,6 +265,27 @@ def group_norm_after_a_concatenation():
     return linen(body, IMAGES)
 
 
+def diffusion_unet(groups):
+    """The groups of 4 and of 8 channels join into groups of 12."""
+
+    def block(width, x):
+        return conv(width, nn.silu(nn.GroupNorm(groups)(x)))
+
+    def body(x):
+        skip = conv(groups * w(4), x)
+        low = block(groups * 2 * w(4), skip)
+        return block(2, jnp.concatenate([low + block(groups * 2 * w(4), low), skip], -1))
+
+    return linen(body, IMAGES)
+
+
+for groups in (2, 3, 8):
+    NETWORKS[f"diffusion_unet_of_{groups}_groups"] = (
+        functools.partial(diffusion_unet, groups),
+        [(4, 0)],
+    )
+
+
 @network(2, 3)
 def equinox_convolutions():
     width = w(2) * w(3)

@@ -103,3 +103,11 @@ def test_the_spans_of_a_dimension_are_where_its_atoms_lie():
     three = Dim(3)
     spans = dict(product(Dim(2), concatenation([Dim(2), three])).spans(0))
     assert spans[three].positions()[..., 0].tolist() == [[2, 3, 4], [7, 8, 9]]
+
+
+def test_runs_that_no_row_cuts_stay_free():
+    joined = concatenation([product(Dim(2), Dim(4)), product(Dim(2), Dim(8))])
+    Algebra().factor(joined, 2)
+    cut = product(Dim(2), Dim(6))
+    Algebra().split(cut, [4, 8])
+    assert (free_sizes(joined), free_sizes(cut)) == ([4], [2])

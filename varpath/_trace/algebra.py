@@ -194,7 +194,8 @@ class Algebra:
         """Return consecutive pieces of a dimension. No size may be 0.
 
         Cutting `4 × 3` into 3 and 9 makes its first factor `1 + 3`, and gives `1 × 3` and `3 × 3`.
-        Cutting it into 2 and 10 goes through a row, so it is fixed.
+        Cutting it into 2 and 10 goes through a row, so it is fixed. Cutting `2 × 6` into 4 and 8
+        does too, but not through its runs of 2, so the positions within a run stay free.
         """
         dim = dim.root()
         if len(sizes) == 1:
@@ -209,6 +210,9 @@ class Algebra:
         count = next(n for n in _outer_sizes(dim) if step % (dim.size // n) == 0)
         outer, inner = self.factor(dim, count)
         if outer.root().form is Form.PRODUCT:  # A cut goes through the middle of a block.
+            run = math.gcd(step // inner.size, _run_length(outer))
+            outer, inner = self.factor(dim, count // run)
+        if outer.root().form is Form.PRODUCT:
             fix(outer, Reason(REGROUPED, self.site))
         pieces = self.split(outer, [size // inner.size for size in sizes])
         return [product(piece, inner) for piece in pieces]
@@ -251,14 +255,14 @@ class Algebra:
             first, second = self.factor(inner, count // outer.size)
             return product(outer, first), second
         outer, inner = self.factor(dim, next(n for n in _outer_sizes(dim) if n % count == 0))
-        first, second = self._scramble(outer, count)
+        first, second = self._regroup(outer, count)
         return first, product(second, inner)
 
     def _factor_sum(self, dim: Dim, count: int) -> Sequence[Dim]:
         width = dim.size // count
         blocks = _rows(dim, width)
         if not blocks:
-            return self._scramble(dim, count)
+            return self._regroup(dim, count)
         factors = [self.factor(block, block.size // width) for block in blocks]
         for _, inner in factors:
             self.unify(factors[0][1], inner)
@@ -269,6 +273,18 @@ class Algebra:
         atom.form, atom.parts = form, [self.atom(size, atom.reason) for size in sizes]
         return atom.parts
 
+    def _regroup(self, dim: Dim, count: int) -> Sequence[Dim]:
+        """Reshape a dimension against its structure. Only runs that no row cuts stay free.
+
+        `2 × 4 + 2 × 8` in rows of 12 has runs of 4 positions, which all get one order.
+        """
+        run = math.gcd(dim.size // count, _run_length(dim))
+        if run == 1:
+            return self._scramble(dim, count)
+        runs, positions = self.factor(dim, dim.size // run)
+        rows, runs_in_a_row = self._scramble(runs, count)
+        return rows, product(runs_in_a_row, positions)
+
     def _scramble(self, dim: Dim, count: int) -> Sequence[Dim]:
         """Reshape a dimension against its structure, which fixes it and the results."""
         reason = dim.root().reason or Reason(REGROUPED, self.site)
@@ -276,6 +292,14 @@ class Algebra:
         factors = [Dim(count, reason), Dim(dim.size // count, reason)]
         self.scrambled += [dim, *factors]
         return factors
+
+
+def _run_length(dim: Dim) -> int:
+    """Return the longest length of runs into which every innermost part can be divided."""
+    dim = dim.root()
+    if dim.form is Form.SUM:
+        return math.gcd(*map(_run_length, dim.flattened(Form.SUM)))
+    return dim.size if dim.form is Form.ATOM else _run_length(dim.parts[1])
 
 
 def _ends(terms: Sequence[Dim]) -> Iterator[int]:
