@@ -21,7 +21,8 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 
-from varpath._trace.reasons import REGROUPED, SINGLE_POSITIONS, Reason, Site
+from varpath._trace.reasons import REGROUPED, SINGLE_POSITIONS, Reason
+from varpath._trace.sites import Site
 from varpath._units.spans import Frame, Span
 
 

@@ -14,11 +14,11 @@ from jax.custom_derivatives import SymbolicZero
 from varpath._core.errors import VarpathError
 from varpath._core.leaves import FLOATING, dtype_kind
 from varpath._core.types import Array
-from varpath._trace.algebra import Dim, Form
+from varpath._trace.copies import Copies
 from varpath._trace.evaluator import Evaluator, bind
 from varpath._trace.recording import Recorder, Step
 from varpath._trace.resizing import resizing_evaluator, why_no_set
-from varpath._trace.values import Dims, Value
+from varpath._trace.values import Value
 
 
 def with_custom_jvp(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Array]:
@@ -144,7 +144,7 @@ def _resized(
 ) -> list[Array]:
     """Trace a function at the old widths, and apply it to arrays of the new ones."""
     jaxpr = jax.make_jaxpr(function)(*(each.aval for each in inputs))
-    recorder, copies = Recorder(), _Copies()
+    recorder, copies = Recorder(), Copies()
     values = []
     for aval, value in inputs:
         dims = recorder.joiner.merge([recorder.joiner.fresh(aval.shape), copies.of_all(value.dims)])
@@ -158,21 +158,3 @@ def _resized(
         raise VarpathError(f"in a custom derivative, the units are no set: {reason}")
     inner = resizing_evaluator(recorder, units)
     return list(map(inner.fit, inner.run(recorder.bodies[0], arrays), like))
-
-
-class _Copies:
-    """Copies of dimensions, which a derivative's rule may join or fix without harm to the rest."""
-
-    def __init__(self) -> None:
-        self.copies: dict[Dim, Dim] = {}
-
-    def of(self, dim: Dim) -> Dim:
-        dim = dim.root()
-        if dim not in self.copies:
-            copy = self.copies[dim] = Dim(dim.size, dim.reason)
-            parts = dim.flattened(Form.SUM) if dim.form is Form.SUM else dim.parts
-            copy.form, copy.parts = dim.form, list(map(self.of, parts))
-        return self.copies[dim]
-
-    def of_all(self, dims: Dims) -> Dims:
-        return tuple(dim and self.of(dim) for dim in dims)

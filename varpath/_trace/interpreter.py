@@ -15,7 +15,8 @@ from varpath._trace.keys import Keys
 from varpath._trace.operation import Joiner, Operation, UnknownFormError, shape_in_jaxpr
 from varpath._trace.positions import fix_positions
 from varpath._trace.primitives import PRIMITIVES, Category, Holder, Primitive, look_up
-from varpath._trace.reasons import CLOSED_OVER, NO_RULE, RANDOM_FEATURES, Reason, Site
+from varpath._trace.reasons import CLOSED_OVER, NO_RULE, RANDOM_FEATURES, Reason
+from varpath._trace.sites import Site
 from varpath._trace.uses import Uses
 from varpath._trace.values import Chosen, Dims, Meaning, Value, View
 

@@ -13,8 +13,8 @@ from jax.extend.core import Literal
 from varpath._core.leaves import FLOATING, dtype_kind
 from varpath._trace.operation import Joiner, Operation
 from varpath._trace.primitives import PRIMITIVES, Category, Primitive
-from varpath._trace.reasons import Site
 from varpath._trace.recording import Recorder, Step
+from varpath._trace.sites import Site
 from varpath._trace.values import Dims
 from varpath._trace.widths import Widths
 

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn
 from varpath._trace.interpreter import AnyJaxpr, Interpreter
 from varpath._trace.operation import Operation, shape_in_jaxpr
 from varpath._trace.primitives import Holder, Primitive, look_up
-from varpath._trace.reasons import Site
+from varpath._trace.sites import Site
 from varpath._trace.values import Dims, Value
 
 

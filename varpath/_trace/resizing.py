@@ -6,8 +6,9 @@ from varpath._core.errors import VarpathError
 from varpath._trace.algebra import Dim, Form
 from varpath._trace.evaluator import Evaluator
 from varpath._trace.means import find_means
-from varpath._trace.reasons import GROUPED, Reason, Site
+from varpath._trace.reasons import GROUPED, Reason
 from varpath._trace.recording import Recorder, Step
+from varpath._trace.sites import Site
 from varpath._trace.widths import Widths
 
 _DIFFERENTIATE_OUTSIDE = (

@@ -3,7 +3,7 @@
 from typing import NamedTuple, TypeAlias
 
 from varpath._trace.algebra import Dim
-from varpath._trace.reasons import Site
+from varpath._trace.sites import Site
 
 # `None` is an axis along which an array is constant, as after a broadcast, or of length 1. It
 # suits any order, so one array of zeros does not join the layers that use it.

@@ -8,7 +8,8 @@ from varpath._core.leaves import dtype_kind
 from varpath._trace.operation import Label, Operation, labels_except, without_axes
 from varpath._trace.positions import used
 from varpath._trace.primitives import Category, primitive
-from varpath._trace.reasons import Reason, Site
+from varpath._trace.reasons import Reason
+from varpath._trace.sites import Site
 from varpath._trace.values import Chosen, Dims, Meaning
 from varpath._trace.widths import Resized
 

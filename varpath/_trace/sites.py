@@ -1,0 +1,51 @@
+"""Where an equation lies in a jaxpr, and which code wrote it."""
+
+import contextlib
+import functools
+import os
+import sys
+from typing import NamedTuple
+
+from jax.extend.core import JaxprEqn
+
+_LIBRARIES = ("jax", "flax", "equinox", "haiku", "optax", "chex", "einops", "opt_einsum", "varpath")
+
+
+class Site(NamedTuple):
+    """An equation of a jaxpr, and the call or loop that it lies in."""
+
+    equation: JaxprEqn
+    caller: "Site | None"
+
+
+def user_line(site: Site) -> str:
+    """Name the line of the user's code that led to an equation, for the end of a sentence."""
+    sites = [site]
+    while sites[-1].caller:
+        sites.append(sites[-1].caller)
+    # JAX traces its own jitted functions once. The tracebacks inside them are those of the first
+    # call, which may be anywhere, so the outermost such call stands for all that is in it.
+    innermost = max((i for i, each in enumerate(sites) if _calls_jax(each.equation)), default=0)
+    libraries = _library_files(*_LIBRARIES)
+    for each in sites[innermost:]:
+        traceback = each.equation.source_info.traceback
+        if traceback is None:
+            continue
+        for frame in traceback.frames:
+            if not frame.file_name.startswith(libraries):
+                return f", at {frame.file_name}:{frame.line_num} ({frame.function_name})"
+    return ""
+
+
+def _calls_jax(equation: JaxprEqn) -> bool:
+    if equation.primitive.name != "jit":
+        return False
+    source = equation.params["jaxpr"].jaxpr.debug_info.func_src_info or ""
+    return source.partition(" at ")[2].startswith(_library_files("jax"))
+
+
+def _library_files(*names: str) -> tuple[str, ...]:
+    """Return the folders of those libraries that are in use, and Python's own wrappers."""
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in names)
+    folders = [os.path.dirname(file) + os.sep for file in files if file]
+    return (*folders, contextlib.__file__, functools.__file__)
