@@ -8,6 +8,7 @@ import pickle
 import pickletools
 import re
 import sys
+import types
 import weakref
 
 import flax.linen as nn
@@ -487,3 +488,19 @@ def test_find_all_gives_one_kind_of_unit_in_every_layer():
     ]:
         with pytest.raises(vp.NoMatchError, match=message):
             mistake()
+
+
+def test_a_reason_points_at_a_keras_layer_and_not_into_its_backend(tmp_path, monkeypatch):
+    def defined_in(file, source):
+        return eval(compile(source, str(tmp_path / "keras" / file), "eval"), {"jnp": jnp})
+
+    stand_in = types.SimpleNamespace(__file__=str(tmp_path / "keras" / "__init__.py"))
+    monkeypatch.setitem(sys.modules, "keras", stand_in)
+    matmul = defined_in("src/backend/jax/numpy.py", "lambda a, b: jnp.matmul(a, b)")
+    dense = defined_in("src/layers/core/dense.py", "lambda matmul, w, x: matmul(x, w)")
+    for fn, file in [
+        (lambda p, x: dense(matmul, p["w"], x), "dense.py"),
+        (lambda p, x: matmul(x, p["w"]), "test_units.py"),
+    ]:
+        with pytest.raises(vp.NoMatchError, match=f"{file}:"):
+            vp.find_units(fn, weights(w=(4, 3)), ROWS).find("w", 0)

@@ -8,7 +8,18 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-_LIBRARIES = ("jax", "flax", "equinox", "haiku", "optax", "chex", "einops", "opt_einsum", "varpath")
+_LIBRARIES = (
+    "jax",
+    "flax",
+    "equinox",
+    "haiku",
+    "optax",
+    "chex",
+    "einops",
+    "opt_einsum",
+    "keras",
+    "varpath",
+)
 
 
 class Site(NamedTuple):
@@ -27,12 +38,16 @@ def user_line(site: Site) -> str:
     # call, which may be anywhere, so the outermost such call stands for all that is in it.
     innermost = max((i for i, each in enumerate(sites) if _calls_jax(each.equation)), default=0)
     libraries = _library_files(*_LIBRARIES)
+    # A Keras model is built before it is called, so its layers are the nearest to the user's code.
+    keras_layers = tuple(os.path.join(folder, "src", "layers", "") for folder in _folders("keras"))
     for each in sites[innermost:]:
         traceback = each.equation.source_info.traceback
         if traceback is None:
             continue
         for frame in traceback.frames:
-            if not frame.file_name.startswith(libraries):
+            if frame.file_name.startswith(keras_layers) or not frame.file_name.startswith(
+                libraries
+            ):
                 return f", at {frame.file_name}:{frame.line_num} ({frame.function_name})"
     return ""
 
@@ -45,7 +60,11 @@ def _calls_jax(equation: JaxprEqn) -> bool:
 
 
 def _library_files(*names: str) -> tuple[str, ...]:
-    """Return the folders of those libraries that are in use, and Python's own wrappers."""
+    """Return the folders of some libraries, and Python's own wrappers."""
+    return (*_folders(*names), contextlib.__file__, functools.__file__)
+
+
+def _folders(*names: str) -> tuple[str, ...]:
+    """Return the folders of those libraries that are in use."""
     files = (getattr(sys.modules.get(name), "__file__", None) for name in names)
-    folders = [os.path.dirname(file) + os.sep for file in files if file]
-    return (*folders, contextlib.__file__, functools.__file__)
+    return tuple(os.path.dirname(file) + os.sep for file in files if file)
