@@ -215,3 +215,26 @@ def test_mistakes():
     ]:
         with pytest.raises(vp.VarpathError, match=message):
             vp.unit_activations(*call)
+
+
+@pytest.mark.parametrize("padding", ["SAME", "CAUSAL", "REFLECT", "CIRCULAR"])
+def test_a_convolutions_padding_is_no_activation(padding):
+    def body(x):
+        h = nn.relu(nn.Dense(6)(x))
+        return nn.Conv(2, (3,), padding=padding)(h) + nn.Dense(2)(h), h
+
+    fn, tree, x = networks.linen(body, SEQUENCES)
+    actual, h = activations(fn, tree, "Dense_0/bias", 0, x)
+    assert_close(actual, rows(h, 2))
+
+
+def test_nor_is_equinoxs_padding_or_one_by_hand():
+    def fn(layers, x):
+        h = jax.vmap(layers[0])(x)
+        padded = lax.pad(h, 1.0, [(0, 0, 0), (0, 0, 0), (1, 2, 0)])
+        return jax.vmap(layers[1])(padded), h
+
+    last = eqx.nn.Conv1d(6, 2, 3, padding=1, padding_mode="REFLECT", key=networks.KEY)
+    layers = [eqx.nn.Conv1d(5, 6, 1, key=networks.KEY), last]
+    actual, h = activations(fn, layers, "0/weight", 0, SEQUENCES)
+    assert_close(actual, rows(h, 1))

@@ -40,9 +40,9 @@ def unit_activations(
     """Run `fn(tree, *args, **kwargs)`, and return a row of activations for each unit.
 
     A unit's activations are its values where they meet the set's outgoing weights, so after any
-    nonlinearity, normalisation or gate. The shape is `(*batch, units, values)`, with the set's own
-    `batch_dims` leading axes. The columns follow the computation, and within one array its other
-    axes in order. No variable of the model is changed.
+    nonlinearity, normalisation or gate, and without padding. The shape is `(*batch, units,
+    values)`, with the set's own `batch_dims` leading axes. The columns follow the computation, and
+    within one array its other axes in order. No variable of the model is changed.
 
     Args:
         fn: The model's function. It need not be the one that `find_units` traced.
@@ -125,13 +125,11 @@ def _activations(
 
 def _rows(reading: Reading, array: Array, atom: Dim, batch: Dims) -> list[Array]:
     """Arrange a watched array as `(*batch, units, values)`, once for each span of the units."""
-    step, operand = reading.watch
-    assert step.op is not None
     array, leading = _in_order_of_time(reading, unshard(array), batch)
     # A reshape may have fused the units or the members with other axes, so all are taken apart.
     factors: list[Dim] = []
     is_summed: list[bool] = []
-    for axis, dim in enumerate((*leading, *step.op.inputs[operand])):
+    for axis, dim in enumerate((*leading, *reading.dims)):
         parts = dim.flattened(Form.PRODUCT) if dim else [Dim(array.shape[axis])]
         factors += parts
         is_summed += [axis - len(leading) in reading.summed] * len(parts)

@@ -116,12 +116,12 @@ class Evaluator:
     def _evaluate(self, step: Step, arrays: list[Array]) -> list[Array]:
         if not self._changes(step):
             return bind(step.equation, arrays)
+        for watch in self.watches.get(step, ()):
+            self.seen.append(Seen(watch, arrays[watch.operand]))
         known = PRIMITIVES[step.name]
         if isinstance(known, Holder):
             return known.evaluate(self, step, list(map(self.fit, arrays, step.operands)))
         assert step.op is not None  # Without a rule its axes are fixed, and a set was refused.
-        for watch in self.watches.get(step, ()):
-            self.seen.append(Seen(watch, arrays[watch.operand]))
         if mean := self.means.get(step):
             number = mean.number(step, self.widths)
             arrays[mean.operand] = jax.lax.full_like(arrays[mean.operand], number)

@@ -6,14 +6,17 @@ from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from varpath._core.errors import VarpathError
+from varpath._core.types import flattened
 from varpath._trace.algebra import Dim
 from varpath._trace.evaluator import Watch
 from varpath._trace.means import CASTS
+from varpath._trace.operation import shape_in_jaxpr
 from varpath._trace.primitives import PRIMITIVES, Holder
 from varpath._trace.reasons import Reason
 from varpath._trace.recording import Recorder, Step
+from varpath._trace.sites import jax_function
 from varpath._trace.uses import is_plain_view, origin_dims
-from varpath._trace.values import Value
+from varpath._trace.values import Dims, Value
 from varpath._trace.views import is_outgoing
 
 # After these it is still the same array, so it counts once however many weights it meets.
@@ -21,14 +24,16 @@ _SAME_ARRAY = CASTS | {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
 
 
 class Reading(NamedTuple):
-    """An operand of a product, on some of whose summed axes the units lie.
+    """An operand of a product, or what it was before it was padded.
 
     Attributes:
+        summed: Its axes on which the product sums over the units.
         around: The scans and shard maps around the product, from the outside in.
         first_constant: The first of those that is given the array from outside, and so repeats it.
     """
 
     watch: Watch
+    dims: Dims
     summed: list[int]
     around: list[Step]
     first_constant: int
@@ -38,8 +43,11 @@ def find_readings(recorder: Recorder, atoms: Container[Dim]) -> dict[Dim, list[R
     """Return the readings of each atom that has any, in the order of the computation."""
     first_use: dict[int, tuple[int, int]] = {}  # By a value's id: that of its source, and a depth.
     readings: dict[Dim, dict[int, Reading]] = collections.defaultdict(dict)
+    pads: dict[int, Step] = {}  # By the id of their result.
     for step in recorder.steps:
         around = _stacking_steps(step)
+        if _is_padding(step):
+            pads.setdefault(id(step.results[0]), step)
         for value in step.operands:
             first_use.setdefault(id(value), (id(value), len(around)))
         if step.op is None:
@@ -51,8 +59,31 @@ def find_readings(recorder: Recorder, atoms: Container[Dim]) -> dict[Dim, list[R
         for operand, atom, summed in _units_read(step, atoms):
             _refuse_unknown_count(step, step.operands[1 - operand])
             source, depth = first_use[id(step.operands[operand])]
-            readings[atom].setdefault(source, Reading(Watch(step, operand), summed, around, depth))
+            reading = Reading(Watch(step, operand), step.op.inputs[operand], summed, around, depth)
+            while source in pads and (axes := _unpadded_axes(pads[source], atom, len(summed))):
+                pad, unpadded = pads[source], pads[source].operands[0]
+                source, depth = first_use[id(unpadded)]
+                reading = Reading(Watch(pad, 0), unpadded.dims, axes, _stacking_steps(pad), depth)
+            readings[atom].setdefault(source, reading)
     return {atom: list(by_source.values()) for atom, by_source in readings.items()}
+
+
+def _is_padding(step: Step) -> bool:
+    """Tell whether a step only adds positions around an array, as before a causal convolution."""
+    if step.name == "pad":
+        config = step.equation.params["padding_config"]
+        return not any(isinstance(width, int) and width < 0 for width in flattened(config))
+    is_jnp_pad = jax_function(step.equation) == "_pad"
+    return is_jnp_pad and step.results[0] is not step.operands[0]
+
+
+def _unpadded_axes(pad: Step, atom: Dim, count: int) -> list[int]:
+    """Return the axes that have the units, if there are `count`, and none of them is padded."""
+    before, after = pad.operands[0].dims, pad.results[0].dims
+    axes = [axis for axis, dim in enumerate(after) if dim and atom in dim.walk()]
+    shapes = shape_in_jaxpr(pad.equation.invars[0]), shape_in_jaxpr(pad.equation.outvars[0])
+    is_unchanged = all(before[axis] and shapes[0][axis] == shapes[1][axis] for axis in axes)
+    return axes if is_unchanged and len(axes) == count else []
 
 
 def _holders(step: Step) -> list[Step]:

@@ -36,7 +36,7 @@ def user_line(site: Site) -> str:
         sites.append(sites[-1].caller)
     # JAX traces its own jitted functions once. The tracebacks inside them are those of the first
     # call, which may be anywhere, so the outermost such call stands for all that is in it.
-    innermost = max((i for i, each in enumerate(sites) if _calls_jax(each.equation)), default=0)
+    innermost = max((i for i, each in enumerate(sites) if jax_function(each.equation)), default=0)
     libraries = _library_files(*_LIBRARIES)
     # A Keras model is built before it is called, so its layers are the nearest to the user's code.
     keras_layers = tuple(os.path.join(folder, "src", "layers", "") for folder in _folders("keras"))
@@ -52,11 +52,13 @@ def user_line(site: Site) -> str:
     return ""
 
 
-def _calls_jax(equation: JaxprEqn) -> bool:
+def jax_function(equation: JaxprEqn) -> str | None:
+    """Return the name of the function that an equation calls, if it is a jitted one of JAX's."""
     if equation.primitive.name != "jit":
-        return False
-    source = equation.params["jaxpr"].jaxpr.debug_info.func_src_info or ""
-    return source.partition(" at ")[2].startswith(_library_files("jax"))
+        return None
+    source: str = equation.params["jaxpr"].jaxpr.debug_info.func_src_info or ""
+    name, _, place = source.partition(" at ")
+    return name if place.startswith(_library_files("jax")) else None
 
 
 def _library_files(*names: str) -> tuple[str, ...]:
