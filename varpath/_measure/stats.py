@@ -140,9 +140,10 @@ class _Statistics:
 
     @functools.cached_property
     def _count(self) -> jax.Array:
-        if all(operand.mask is None and operand.kept is None for operand in self.operands):
-            return jnp.asarray(float(self.total), self.dtype)
-        return self._how_many(lambda values: jnp.ones_like(values, bool)).astype(self.dtype)
+        # Unlike a number from Python, `x ** 0` shows in the trace which axes it counts, so that
+        # `take_fn` can follow their width. XLA does not read `x` for it.
+        ones = functools.partial(jax.lax.integer_pow, y=0)
+        return self._how_many(lambda values: ones(jnp.isnan(values).astype(int))).astype(self.dtype)
 
     def _how_many(self, test: Callable[[jax.Array], jax.Array]) -> jax.Array:
         dtype = jnp.int32 if self.total < 2**31 else jnp.float32
