@@ -128,3 +128,10 @@ def test_an_unread_array_is_left_by_name():
     table = vp.find_units(networks.two_layers, params, networks.ROWS)
     smaller = vp.take(params, {"/up:1": [0]}, table, leave=vp.exact(*table.unused))
     assert (smaller["bias"].size, smaller["head"]["scale"].size) == (1, 6)
+
+
+def test_a_mean_by_hand_is_recounted():
+    params = networks.members()
+    (hidden,) = vp.find_units(networks.two_layers, params, networks.ROWS).values()
+    mean = vp.take_fn(lambda p: p["bias"].sum() / 6, params, [0, 1], hidden, recount=True)
+    assert mean(vp.take(params, [0, 1], hidden)) == pytest.approx(params["bias"][:2].mean())

@@ -22,7 +22,7 @@ KEY = jax.random.key(0)
 KEEP = [4, 0, 3]
 
 
-def cut(f, keep=KEEP):
+def cut(f, keep=KEEP, **options):
     """Return `f(h)` between two layers as `take_fn` runs it, and as plain JAX runs it."""
 
     def fn(p, x):
@@ -31,7 +31,7 @@ def cut(f, keep=KEEP):
     params = networks.members()
     hidden = vp.find_units(networks.two_layers, params, ROWS).find("bias", 0)
     smaller = vp.take(params, keep, hidden)
-    return vp.take_fn(fn, params, keep, hidden), fn, smaller
+    return vp.take_fn(fn, params, keep, hidden, **options), fn, smaller
 
 
 def assert_same_function(cut_fn, rebuilt, *args):
@@ -43,35 +43,6 @@ def assert_same_function(cut_fn, rebuilt, *args):
 
     with jax.default_matmul_precision("highest"):
         assert_close(with_gradient(cut_fn), with_gradient(rebuilt))
-
-
-MASK = np.array([[True], [True]])
-MEANS = {
-    "mean": lambda h: h - h.mean(-1, keepdims=True),
-    "of everything": lambda h: h - h.mean(),
-    "var": lambda h: h / h.var(-1, keepdims=True),
-    "one less": lambda h: h / h.std(-1, ddof=1, keepdims=True),
-    "two less": lambda h: h * h.var(ddof=2),
-    "by hand": lambda h: h - h.sum(-1)[:, None] / h.shape[-1] + h.sum(0).sum() * (1 / h.size),
-    "by a product": lambda h: h * (h[0] @ h[0] / h.shape[-1]),
-    "masked": lambda h: h - h.mean(-1, where=MASK, keepdims=True) + h.var(where=MASK, ddof=1),
-    "in bfloat16": lambda h: h * h.astype("bfloat16").mean(),
-    "in a jitted function": lambda h: h * jax.jit(jnp.divide)(h.sum(), h.size),
-    "of sums over as many rows": lambda h: h * jnp.tile(h, (3, 1)).sum(-1).mean(),
-    "standardize": jax.nn.standardize,
-}
-
-
-@pytest.mark.parametrize("keep", [KEEP, (*range(6), 0, 1)])
-@pytest.mark.parametrize("name", MEANS)
-def test_a_mean_counts_the_units_that_are_left(name, keep):
-    ours, theirs, smaller = cut(MEANS[name], keep=keep)
-    assert_same_function(ours, theirs, smaller, ROWS)
-
-
-def test_any_other_number_from_a_width_keeps_its_value():
-    ours, _, smaller = cut(lambda h: h / h.shape[-1] ** 0.5)
-    assert_same_function(ours, cut(lambda h: h / 6**0.5)[1], smaller, ROWS)
 
 
 @jax.custom_vjp
@@ -104,7 +75,7 @@ straight_through.defjvp(
     ],
 )
 def test_custom_derivatives_are_kept(f):
-    ours, theirs, smaller = cut(f)
+    ours, theirs, smaller = cut(f, recount=True)  # A rule's traceback does not show its means.
     assert_same_function(ours, theirs, smaller, ROWS)
 
 
@@ -345,7 +316,7 @@ def test_a_set_that_fn_ties_to_more(keep):
     (hidden,) = vp.find_units(networks.two_layers, params, ROWS).values()
     apply = vp.take_fn(lambda p: p["bias"] @ p["other"]["gate"], params, keep, hidden)
     with pytest.raises(vp.NoMatchError, match="ties its units to axis 0 of /other/gate"):
-        apply(vp.take(params, keep, hidden))
+        apply(vp.take(params, keep, hidden, leave="gate"))
 
 
 def test_members_that_fn_mixes_cannot_have_their_own_units():
@@ -356,20 +327,6 @@ def test_members_that_fn_mixes_cannot_have_their_own_units():
     assert_close(vp.take_fn(apart, params, keep, hidden)(smaller, x), apart(smaller, x))
     with pytest.raises(vp.NoMatchError, match="share the units"):
         vp.take_fn(mixed, params, keep, hidden)(smaller, x)
-
-
-def test_a_gradient_through_a_mean_is_refused_and_the_advice_works():
-    ours, theirs, smaller = cut(jax.nn.standardize)
-    params = networks.members()
-    (hidden,) = vp.find_units(networks.two_layers, params, ROWS).values()
-    for loss in (
-        lambda p: jnp.sin(theirs(p, ROWS)).sum(),
-        lambda p: (p["bias"] + p["down"].max()).sum(),
-    ):
-        with pytest.raises(vp.VarpathError, match="takes a gradient.*differentiate the function"):
-            vp.take_fn(jax.grad(loss), params, KEEP, hidden)(smaller)
-        ours = jax.grad(vp.take_fn(loss, params, KEEP, hidden))
-        assert_close(ours(smaller), jax.grad(loss)(smaller))
 
 
 def test_mistakes():
@@ -384,6 +341,7 @@ def test_mistakes():
         (lambda: vp.take_fn(networks.two_layers, params, [], hidden), "at least one"),
         (lambda: vp.take_fn(networks.two_layers, params, [6], hidden), "out of range"),
         (lambda: vp.take_fn(params, networks.two_layers, KEEP, hidden), "function first"),
+        (lambda: vp.take_fn(networks.two_layers, params, KEEP, hidden, recount=1), "True, False"),
     ]:
         with pytest.raises(vp.VarpathError, match=message):
             mistake()

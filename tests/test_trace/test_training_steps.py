@@ -1,6 +1,9 @@
 """A whole training step, cut by `take_fn`, against the step of the rebuilt model."""
 
+import functools
+
 import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import networks
@@ -8,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 import zoo
-from networks import assert_close
+from networks import KEY, assert_close, w
 
 import varpath as vp
 
@@ -57,7 +60,47 @@ def compare_steps(build, widths, tx=ADAMW):
         ("depthwise_with_squeeze_and_excite", {6: 3}),
         ("depthwise_with_squeeze_and_excite", {6: 1, 4: 5}),
         ("grouped_convolution", {2: 3, 3: 2, 5: 4}),
+        ("group_norm", {2: 3, 3: 2}),
+        ("equinox_convolutions", {2: 3, 3: 2}),
+        ("diffusion_unet_of_2_groups", {4: 3}),
+        ("resnet_in_training_mode", {4: 3, 5: 2, 6: 7}),
+        ("lstm", {6: 4}),
+        ("transformer", {8: 6, 2: 1, 3: 2, 5: 3, 6: 4, 7: 5}),
+        ("transformer_under_scan_and_remat", {8: 6, 2: 1, 3: 2, 5: 3, 6: 4, 7: 5}),
+        ("top_k_experts_by_mask", {3: 2, 6: 4}),
     ],
 )
 def test_a_step_with_clipping_and_adamw(name, widths):
     compare_steps(networks.NETWORKS[name][0], widths)
+
+
+LAYERS = {
+    "LayerNorm": nn.LayerNorm,
+    "LayerNorm in two passes": lambda: nn.LayerNorm(use_fast_variance=False),
+    "masked LayerNorm": lambda: functools.partial(nn.LayerNorm(), mask=np.ones((10, 1, 1), bool)),
+    "RMSNorm": nn.RMSNorm,
+    "InstanceNorm": nn.InstanceNorm,
+    "GroupNorm": lambda: nn.GroupNorm(1),
+    "WeightNorm": lambda: nn.WeightNorm(nn.Dense(w(10))),
+    "attention": lambda: nn.MultiHeadAttention(1, qkv_features=4, normalize_qk=True),
+    "PReLU": nn.PReLU,
+    "softmax": lambda: nn.softmax,
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_flaxs_layers_need_no_option_though_the_batch_and_adams_numbers_equal_the_width(name):
+    def body(x):
+        return nn.Dense(1)(LAYERS[name]()(nn.Dense(w(10))(x)))
+
+    compare_steps(lambda: networks.linen(body, networks.inputs(10, 3, 4)), {10: 6})
+
+
+@pytest.mark.parametrize("layer", [eqx.nn.LayerNorm, eqx.nn.RMSNorm])
+def test_nor_do_equinoxs(layer):
+    def build():
+        first, last = eqx.nn.Linear(4, w(10), key=KEY), eqx.nn.Linear(w(10), 1, key=KEY)
+        model = eqx.nn.Sequential([first, layer(w(10)), last])
+        return lambda model, x: jax.vmap(model)(x), model, networks.inputs(10, 4)
+
+    compare_steps(build, {10: 6})

@@ -16,6 +16,7 @@ DType: TypeAlias = Any  # NumPy's, or that of a typed PRNG key, which has no pub
 Array: TypeAlias = chex.Array  # NumPy's or JAX's, traced or not.
 TreeDef: TypeAlias = chex.PyTreeDef
 PRNGKey: TypeAlias = chex.PRNGKey
+Length: TypeAlias = Any  # Of an axis: an int, or one of `jax.export`'s symbolic dimensions.
 Shape: TypeAlias = tuple[int, ...]
 Leaves: TypeAlias = Mapping[str, Leaf]  # By path.
 IsLeaf: TypeAlias = Callable[[Tree], bool] | None

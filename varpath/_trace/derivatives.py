@@ -17,7 +17,7 @@ from varpath._core.types import Array
 from varpath._trace.copies import Copies
 from varpath._trace.evaluator import Evaluator, bind
 from varpath._trace.recording import Recorder, Step
-from varpath._trace.resizing import resizing_evaluator, why_no_set
+from varpath._trace.resizing import resize, why_no_set
 from varpath._trace.values import Value
 
 
@@ -156,5 +156,5 @@ def _resized(
     units = {copies.of(atom): count for atom, count in evaluator.widths.units.items()}
     for reason in filter(None, map(why_no_set, units)):
         raise VarpathError(f"in a custom derivative, the units are no set: {reason}")
-    inner = resizing_evaluator(recorder, units)
+    inner = resize(recorder, units, evaluator.recount, is_rule=True).evaluator
     return list(map(inner.fit, inner.run(recorder.bodies[0], arrays), like))

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from varpath._core.types import Array, Shape, flattened
 from varpath._trace.interpreter import opened, relevant_equations
-from varpath._trace.means import Mean
+from varpath._trace.numbers import Number, Operand
 from varpath._trace.operation import Operation, axes_that_differ
 from varpath._trace.primitives import PRIMITIVES, Holder
 from varpath._trace.recording import Body, Step
@@ -42,10 +42,18 @@ class Evaluator:
     """Evaluates the bodies of one recording."""
 
     def __init__(
-        self, widths: Widths, means: Mapping[Step, Mean], watches: Iterable[Watch] = ()
+        self,
+        widths: Widths,
+        numbers: Mapping[Operand, Number],
+        watches: Iterable[Watch] = (),
+        *,
+        recount: bool | None = None,
     ) -> None:
         self.widths = widths
-        self.means = {step: mean for step, mean in means.items() if widths.change(mean.terms)}
+        self.recount = recount  # For the rules of custom derivatives, which are resized later.
+        self.numbers: dict[Step, dict[int, Number]] = {}  # The operands that get another value.
+        for (step, operand), number in numbers.items():
+            self.numbers.setdefault(step, {})[operand] = number
         self.watches: dict[Step, list[Watch]] = {}
         for watch in watches:
             self.watches.setdefault(watch.step, []).append(watch)
@@ -107,7 +115,7 @@ class Evaluator:
     def _changes(self, step: Step) -> bool:
         if step not in self._is_changed:
             inside = flattened(body.steps for body in step.bodies)
-            is_special = step in self.means or step in self.watches
+            is_special = step in self.numbers or step in self.watches
             self._is_changed[step] = (
                 is_special or self.is_resized(step) or any(map(self._changes, inside))
             )
@@ -122,9 +130,8 @@ class Evaluator:
         if isinstance(known, Holder):
             return known.evaluate(self, step, list(map(self.fit, arrays, step.operands)))
         assert step.op is not None  # Without a rule its axes are fixed, and a set was refused.
-        if mean := self.means.get(step):
-            number = mean.number(step, self.widths)
-            arrays[mean.operand] = jax.lax.full_like(arrays[mean.operand], number)
+        for operand, value in self.numbers.get(step, {}).items():
+            arrays[operand] = value.filled(arrays[operand])
         new = self._resized(step, step.op)
         arrays = list(map(with_shape, arrays, new.operands))
         for number, axis in step.op.counters.items():

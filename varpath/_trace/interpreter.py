@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from jax.extend.core import JaxprEqn, Literal
 
+from varpath._core.types import Array
 from varpath._trace.keys import Keys
 from varpath._trace.operation import Joiner, Operation, UnknownFormError, shape_in_jaxpr
 from varpath._trace.positions import fix_positions
@@ -35,12 +36,12 @@ class Interpreter:
         """Return a jaxpr's results."""
         jaxpr = opened(program)
         values = dict(zip(jaxpr.invars, inputs, strict=True))
-        for variable in jaxpr.constvars:
-            values[variable] = self._closed_over(variable)
+        for variable, array in zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True):
+            values[variable] = self._closed_over(variable, array)
 
         def read(atom: Any) -> Value:
             if isinstance(atom, Literal):
-                return self._closed_over(atom)
+                return self._closed_over(atom, atom.val)
             if atom not in values:  # It has no elements, so its equation was skipped.
                 return Value((None,) * len(atom.aval.shape))
             return values[atom]
@@ -60,7 +61,7 @@ class Interpreter:
         self.joiner.site = caller
         return list(map(read, jaxpr.outvars))
 
-    def _closed_over(self, variable: Any) -> Value:
+    def _closed_over(self, variable: Any, array: Array) -> Value:
         return Value(self.joiner.fresh(shape_in_jaxpr(variable), CLOSED_OVER))
 
     def _apply(self, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
@@ -134,7 +135,15 @@ class Interpreter:
             return values[0]
         dims = self.joiner.merge(map(self.use, values))
         is_draw = any(value.is_draw for value in values)
-        return Value(dims, None, self.joiner.site, has_input=True, is_draw=is_draw)
+        either = Value(dims, None, self.joiner.site, has_input=True, is_draw=is_draw)
+        return self.passed_on(values, either)
+
+    def passed_on(self, sources: Sequence[Value], value: Value) -> Value:
+        """Return a value that has the elements of others, as they enter or leave a loop or branch.
+
+        Their last axes correspond.
+        """
+        return value
 
 
 def _are_only_draws(operands: Sequence[Value]) -> bool:

@@ -1,179 +1,136 @@
-"""Finding the divisions that make a mean, whose divisor must follow the width.
+"""The count in JAX's own means, which must follow the width.
 
-In a jaxpr, `h.mean(-1)` is `reduce_sum(h) / 6.0`, and nothing says where the 6 comes from. It is
-taken for the number of terms if it equals that, or that less one.
+In a jaxpr, `h.mean(-1)` is `reduce_sum(h) / 6.0`. The traceback of the division shows that JAX
+wrote it, and the sum before it shows which axes the 6 counts. In a gradient the division comes
+first, and the broadcast after it has those axes.
 """
 
+import collections
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
-import numpy as np
-from jax.extend.core import Literal
-
-from varpath._core.leaves import FLOATING, dtype_kind
-from varpath._trace.operation import Joiner, Operation
-from varpath._trace.primitives import PRIMITIVES, Category, Primitive
+from varpath._trace.algebra import Dim
+from varpath._trace.constants import ConstantAxes
+from varpath._trace.numbers import Number, Numbers, Operand, keeps_elements
+from varpath._trace.operation import axes_that_differ
 from varpath._trace.recording import Recorder, Step
-from varpath._trace.sites import Site
-from varpath._trace.values import Dims
+from varpath._trace.sites import is_in_jax_mean
+from varpath._trace.sums import is_sum, summed_dims
+from varpath._trace.values import Value
 from varpath._trace.widths import Widths
-
-CASTS = frozenset(["convert_element_type", "copy", "pvary", "sharding_constraint", "reshard"])
-
-
-class _Number(NamedTuple):
-    """An array whose elements all have one known value."""
-
-    value: float
-    minuend: float | None = None  # For `n - ddof`, this is n.
-
-
-class _Sum(NamedTuple):
-    """An array that is a sum, or a sum of sums."""
-
-    step: Step
-    terms: Dims  # The axes that it has summed over.
-    devices: int  # How many devices it has also summed over.
-    inner: "_Sum | None"
 
 
 class Mean(NamedTuple):
-    """A sum that is divided by its number of terms, or is multiplied by the reciprocal."""
+    """The number of terms in one of JAX's means, and the axes that it counts."""
 
-    operand: int  # Which of the operation's operands is that number.
-    terms: Dims
-    devices: int
-    fewer: int  # How much less than the number of terms it is.
+    divisor: Number
+    terms: list[Dim] | None  # `None` if the trace does not show them.
+    is_backward: bool = False
 
-    def number(self, step: Step, widths: Widths) -> float:
-        """Return that operand's value at the new widths."""
-        divisor = self.devices * math.prod(map(widths.length, self.terms)) - self.fewer
-        if step.name == "div":
-            return divisor
-        return 1 / divisor if divisor else math.inf
+    def new_count(self, widths: Widths) -> Number:
+        """Return the count at the new widths. The devices of a `pmean` stay in it."""
+        old = math.prod(dim.size for dim in self.terms or ())
+        new = math.prod(map(widths.length, self.terms or ()))
+        if isinstance(self.divisor.value, float):
+            return Number(float(round(self.divisor.value / old) * new))
+        return Number(self.divisor.value // old * new)
 
 
-def find_means(recorder: Recorder) -> dict[Step, Mean]:
-    """Return the divisions and products that make means."""
-    finder = _Finder(recorder.joiner)
+def find_means(
+    recorder: Recorder, numbers: Numbers, constants: ConstantAxes
+) -> dict[Operand, Mean]:
+    """Return the operands that are counts. Link the mask of a mean with `where=` to its terms."""
+    finder = _Finder(recorder, numbers, constants)
     for step in recorder.steps:
-        finder.visit(step)
+        if step.op and step.name in ("div", "sub"):
+            finder.visit(step)
     return finder.means
 
 
 class _Finder:
-    """Follows sums and known numbers to where they meet. It knows values by their ids."""
+    """Looks from each division to the steps before and after it."""
 
-    def __init__(self, joiner: Joiner) -> None:
-        self.joiner = joiner
-        self.numbers: dict[int, _Number] = {}
-        self.sums: dict[int, _Sum] = {}
-        self.counts: dict[int, Step] = {}  # Sums, also with a number added or as a maximum.
-        self.means: dict[Step, Mean] = {}
+    def __init__(self, recorder: Recorder, numbers: Numbers, constants: ConstantAxes) -> None:
+        self.numbers, self.constants = numbers, constants
+        self.means: dict[Operand, Mean] = {}
+        self.maker: dict[int, Step] = {}  # By the id of a value, as is the next.
+        self.readers: dict[int, list[Step]] = collections.defaultdict(list)
+        for step in recorder.steps:
+            if step.op:
+                self.maker.update(dict.fromkeys(map(id, step.results), step))
+                for value in step.operands:
+                    self.readers[id(value)].append(step)
 
     def visit(self, step: Step) -> None:
-        for variable, operand in zip(step.equation.invars, step.operands, strict=True):
-            if isinstance(variable, Literal) and _is_real_scalar(variable):
-                self.numbers[id(operand)] = _Number(float(variable.val))
-        if step.op is None or not step.operands:
+        count = self._count_in(step)
+        if count is None:
             return
-        known = PRIMITIVES[step.name]
-        assert isinstance(known, Primitive)
-        if step.name in CASTS or known.category is Category.MOVE:
-            self._pass_on(step)
-        elif step.name == "reduce_sum" or step.name.startswith("psum"):
-            self._sum(step, step.op)
-        elif step.name == "dot_general":
-            self._dot(step, step.op)
-        elif step.name in ("add", "sub", "max"):
-            self._shift(step)
-        elif step.name == "div":
-            self._divide(step, 1)
-        elif step.name == "mul":
-            self._divide(step, 0)
-            self._divide(step, 1)
+        value = count.step.operands[count.number]
+        number, mask_sum = self.numbers.get(id(value)), self._origin(value)
+        if number and is_in_jax_mean(step.site):
+            mean = self._mean(step, count, number)
+            if mean.terms is not None or count not in self.means:
+                self.means[count] = mean
+        elif mask_sum and is_sum(mask_sum) and is_in_jax_mean(step.site):
+            self._link_mask(step, summed_dims(mask_sum))
 
-    def _pass_on(self, step: Step) -> None:
-        tables: list[dict[int, Any]] = [self.numbers, self.sums, self.counts]
-        for table in tables:
-            if id(step.operands[0]) in table:
-                for result in step.results:
-                    table[id(result)] = table[id(step.operands[0])]
+    def _count_in(self, step: Step) -> Operand | None:
+        """Return where the count would be, if a step were the last of a mean."""
+        before = self._origin(step.operands[1])
+        if step.name == "sub":  # `logmeanexp` subtracts `log(count)`.
+            return Operand(before, 0) if before and before.name == "log" else None
+        if before and before.name == "sub":  # `var` divides by `count - ddof`.
+            return Operand(before, 0)
+        return Operand(step, 1)
 
-    def _sum(self, step: Step, op: Operation) -> None:
-        axes = op.params["axes"]
-        terms = [op.inputs[0][axis] for axis in axes if isinstance(axis, int | np.integer)]
-        devices = math.prod(_devices_along(step.site, axis) for axis in axes)
-        inner = self.sums.get(id(step.operands[0]))
-        self.sums[id(step.results[0])] = _Sum(step, tuple(filter(None, terms)), devices, inner)
-        self.counts[id(step.results[0])] = step
+    def _origin(self, value: Value) -> Step | None:
+        """Return the step that computed a value's elements."""
+        step = self.maker.get(id(value))
+        while step and keeps_elements(step):
+            step = self.maker.get(id(step.operands[0]))
+        return step
 
-    def _dot(self, step: Step, op: Operation) -> None:
-        # A layer's output that is divided by some temperature is no mean, but `h @ h / n` is.
-        if not any(operand.view for operand in step.operands):
-            terms = [op.inputs[0][axis] for axis in op.params["dimension_numbers"][0][0]]
-            self.sums[id(step.results[0])] = _Sum(step, tuple(filter(None, terms)), 1, None)
+    def _mean(self, step: Step, count: Operand, number: Number) -> Mean:
+        for other, terms in self._possible_terms(step):
+            total = Number(math.prod(dim.size for dim in terms))
+            if other.name.startswith("psum") or total.equals(number, count.dtype):
+                return Mean(number, terms, is_backward=not is_sum(other))
+        return Mean(number, None)
 
-    def _shift(self, step: Step) -> None:
-        left, right = map(id, step.operands)
-        if right not in self.numbers:
-            return
-        if left in self.counts:
-            self.counts[id(step.results[0])] = self.counts[left]
-        if left in self.numbers and step.name == "sub":
-            minuend, subtrahend = self.numbers[left].value, self.numbers[right].value
-            self.numbers[id(step.results[0])] = _Number(minuend - subtrahend, minuend)
+    def _link_mask(self, step: Step, mask: list[Dim]) -> None:
+        """Tie the terms to the mask that counts them, which JAX broadcasts anew for that."""
+        for _, terms in self._possible_terms(step):
+            if [dim.size for dim in terms] == [dim.size for dim in mask]:
+                for term, dim in zip(terms, mask, strict=True):
+                    self.constants.link(term, dim)
+                return
 
-    def _divide(self, step: Step, operand: int) -> None:
-        total = self.sums.get(id(step.operands[1 - operand]))
-        divisor = id(step.operands[operand])
-        if total and divisor in self.numbers:
-            if mean := _as_mean(step, operand, total, self.numbers[divisor]):
-                self.means[step] = mean
-        elif total and divisor in self.counts and step.name == "div":
-            self._count_the_same_terms(total.step, self.counts[divisor])
+    def _possible_terms(self, step: Step) -> Iterator[tuple[Step, list[Dim]]]:
+        """Yield the mean's own sum before a step, and then its sums and broadcasts after it."""
+        before = self._origin(step.operands[0])
+        while step.name == "sub" and before and before.operands and not is_sum(before):
+            before = self._origin(before.operands[0])  # Back through `log(sum) + largest`.
+        if before and is_sum(before) and is_in_jax_mean(before.site):
+            yield before, summed_dims(before)
 
-    def _count_the_same_terms(self, total: Step, count: Step) -> None:
-        """Join the axes of a masked mean. Its mask may be constant along the units."""
-        if not (total.op and count.op and total.name == count.name == "reduce_sum"):
-            return
-        axes = total.op.params["axes"]
-        if (total.op.shape(), axes) != (count.op.shape(), count.op.params["axes"]):
-            return
-        for axis in axes:
-            if count.operands[0].dims[axis] is None:
-                self.joiner.merge([(total.op.inputs[0][axis],), (count.op.inputs[0][axis],)])
+        pending = list(self.readers[id(step.results[0])])
+        while pending:
+            after = pending.pop()
+            if (is_sum(after) or keeps_elements(after)) and is_in_jax_mean(after.site):
+                terms = summed_dims(after) if is_sum(after) else self._stretched(after)
+                yield after, terms
+                pending += [] if terms else self.readers[id(after.results[0])]
 
-
-def _is_real_scalar(literal: Any) -> bool:
-    return not literal.aval.shape and dtype_kind(literal.aval.dtype) in ("int", "float")
-
-
-def _devices_along(site: Site | None, axis: object) -> int:
-    while site and not isinstance(axis, int | np.integer):
-        if site.equation.primitive.name == "shard_map":
-            return int(site.equation.params["mesh"].shape.get(axis, 1))
-        site = site.caller
-    return 1
-
-
-def _as_mean(step: Step, operand: int, total: _Sum | None, number: _Number) -> Mean | None:
-    """Compare a number with the terms of the last sum, and then of the last two, and so on."""
-    dtype = step.equation.invars[operand].aval.dtype  # type: ignore[attr-defined]
-    if dtype_kind(dtype) not in FLOATING:
-        return None
-    terms: Dims = ()
-    devices = 1
-    while total:
-        terms, devices = terms + total.terms, devices * total.devices
-        count = devices * math.prod(dim.size for dim in terms if dim)
-        if number.minuend == count:
-            return Mean(operand, terms, devices, int(count - number.value))
-        for fewer in (0, 1):
-            divisor = max(count - fewer, 1)
-            expected = divisor if step.name == "div" else 1 / divisor
-            # To multiply by 1 is what a default weight of a loss does, and is no mean.
-            if divisor > 1 and np.array(expected, dtype) == np.array(number.value, dtype):
-                return Mean(operand, terms, devices, fewer)
-        total = total.inner
-    return None
+    def _stretched(self, step: Step) -> list[Dim]:
+        """Return the axes that a broadcast adds or lengthens."""
+        if step.op is None or step.name != "broadcast_in_dim":
+            return []
+        shape = step.op.result_shape()
+        before = [1] * len(shape)
+        for axis, length in zip(
+            step.op.params["broadcast_dimensions"], step.op.shape(), strict=True
+        ):
+            before[axis] = length
+        axes = axes_that_differ(tuple(before), shape)
+        return [self.constants.axis(step.results[0], axis, shape[axis]) for axis in axes]

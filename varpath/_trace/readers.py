@@ -9,7 +9,7 @@ from varpath._core.errors import VarpathError
 from varpath._core.types import flattened
 from varpath._trace.algebra import Dim
 from varpath._trace.evaluator import Watch
-from varpath._trace.means import CASTS
+from varpath._trace.numbers import CASTS
 from varpath._trace.operation import shape_in_jaxpr
 from varpath._trace.primitives import PRIMITIVES, Holder
 from varpath._trace.reasons import Reason

@@ -6,6 +6,8 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
+from varpath._core.leaves import is_traced
+from varpath._core.types import Array
 from varpath._trace.interpreter import AnyJaxpr, Interpreter
 from varpath._trace.operation import Operation, shape_in_jaxpr
 from varpath._trace.primitives import Holder, Primitive, look_up
@@ -20,6 +22,7 @@ class Step:
     Attributes:
         op: For a primitive with a rule. In its operands, the constant axes have dimensions too,
             which say how long the operation needs them to be.
+        full_results: The dimensions that the rule gives the results, if the operands have those.
         bodies: For a holder, the jaxprs that were followed, in that order.
         loops: The axes of the scans around it.
         parent: The holder that it lies in.
@@ -31,6 +34,7 @@ class Step:
     parent: "Step | None"
     results: list[Value] = dataclasses.field(default_factory=list)
     op: Operation | None = None
+    full_results: Sequence[Dims] = ()
     bodies: list["Body"] = dataclasses.field(default_factory=list)
 
     @property
@@ -61,6 +65,9 @@ class Recorder(Interpreter):
         super().__init__()
         self.steps: list[Step] = []  # All of them, each before those inside it.
         self.bodies: list[Body] = []  # The outermost ones.
+        # These two are by a value's id, which stays taken since they hold the value.
+        self.scalars: dict[int, tuple[Value, Array]] = {}  # Those that are known.
+        self.sources: dict[int, tuple[Value, Sequence[Value]]] = {}  # Of those that are passed on.
         self._body: Body | None = None
         self._step: Step | None = None
 
@@ -74,6 +81,17 @@ class Recorder(Interpreter):
         finally:
             self._body = outer
         return body.outputs
+
+    def passed_on(self, sources: Sequence[Value], value: Value) -> Value:
+        """Record where a value has its elements from."""
+        self.sources[id(value)] = value, sources
+        return value
+
+    def _closed_over(self, variable: Any, array: Array) -> Value:
+        value = super()._closed_over(variable, array)
+        if set(shape_in_jaxpr(variable)) <= {1} and not is_traced(array):
+            self.scalars[id(value)] = value, array
+        return value
 
     def _apply(self, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
         assert self._body is not None
@@ -94,7 +112,7 @@ class Recorder(Interpreter):
 
     def _with_all_dims(self, value: Value, variable: Any) -> Value:
         dims = self._all_dims(value.dims, variable)
-        return value if dims == value.dims else value._replace(dims=dims)
+        return value if dims == value.dims else self.passed_on([value], value._replace(dims=dims))
 
     def _all_dims(self, dims: Dims, variable: Any) -> Dims:
         if None not in dims:
@@ -114,7 +132,8 @@ class Recorder(Interpreter):
         if inputs != op.inputs:
             op = op._replace(inputs=inputs, pieces={}, counters={})
             with self.joiner.without_notes():
-                for dims, again in zip(results, known.rule(op), strict=True):
+                self._step.full_results = known.rule(op)
+                for dims, again in zip(results, self._step.full_results, strict=True):
                     self.joiner.merge([dims, again])
         self._step.op = op
         return results

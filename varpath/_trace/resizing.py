@@ -1,19 +1,47 @@
 """Checking that a recorded trace can be evaluated at new widths, and making its evaluator."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-from varpath._core.errors import VarpathError
+from varpath._core.errors import MismatchError, VarpathError, listing
+from varpath._core.types import Length
 from varpath._trace.algebra import Dim, Form
+from varpath._trace.constants import ConstantAxes
 from varpath._trace.evaluator import Evaluator
-from varpath._trace.means import find_means
+from varpath._trace.lookalikes import find_lookalikes
+from varpath._trace.means import Mean, find_means
+from varpath._trace.numbers import Number, Operand, known_numbers
 from varpath._trace.reasons import GROUPED, Reason
 from varpath._trace.recording import Recorder, Step
-from varpath._trace.sites import Site
+from varpath._trace.sites import Site, is_in_jax_mean, user_line
+from varpath._trace.sums import is_sum, summed_dims
 from varpath._trace.widths import Widths
 
-_DIFFERENTIATE_OUTSIDE = (
-    "Give take_fn the model's function or the loss, and differentiate the function that it returns."
+_USE_MEAN = "Write the means with .mean(), whose count always follows the width."
+_STATE_WHICH = (
+    "If they all count the units, as a mean's divisor does, pass recount=True to take_fn.\n"
+    "If none does, as with a coefficient or a batch size, pass recount=False.\n"
+    "If only some do, write the means with .mean(), and pass recount=False."
 )
+
+
+class _Question(NamedTuple):
+    """A number that may count the units, and what it would become if it did."""
+
+    site: Site
+    subject: str
+    answers: set[Number]
+
+    def __str__(self) -> str:
+        new = " or ".join(sorted(map(str, self.answers)))
+        return f"{self.subject}{user_line(self.site)}, which as a count would become {new}"
+
+
+class Resizing(NamedTuple):
+    """A trace at new widths."""
+
+    evaluator: Evaluator
+    constants: ConstantAxes
 
 
 def why_no_set(atom: Dim) -> str | None:
@@ -25,15 +53,98 @@ def why_no_set(atom: Dim) -> str | None:
     return str(reasons[0] if reasons else Reason(GROUPED, atom.site))
 
 
-def resizing_evaluator(recorder: Recorder, units: Mapping[Dim, int]) -> Evaluator:
-    """Return the evaluator that gives some free atoms other numbers of units."""
-    means = find_means(recorder)  # It joins dimensions, so it comes before their lengths.
-    evaluator = Evaluator(Widths(units), means)
-    backward = [step for step in recorder.steps if _is_under(step.site, "transpose(")]
-    if backward:
-        _refuse_gradient_of_mean(evaluator)
-        _refuse_sums_of_unknown_length(evaluator, recorder, backward)
-    return evaluator
+def resize(
+    recorder: Recorder, units: Mapping[Dim, int], recount: bool | None, *, is_rule: bool = False
+) -> Resizing:
+    """Give some free atoms other numbers of units, and JAX's means their new counts.
+
+    `is_rule` says that the trace is the rule of a custom derivative, so the user wrote all of it.
+    """
+    constants = ConstantAxes(recorder, Widths(units))
+    numbers = known_numbers(recorder)
+    means = find_means(recorder, numbers, constants)
+    lengths, questions = _constant_lengths(recorder, constants, means, recount)
+    widths = Widths({**units, **lengths})
+
+    lookalikes = {} if recount is False else find_lookalikes(recorder, numbers, widths, constants)
+    new_numbers = {}
+    for operand, mean in means.items():
+        if mean.terms and widths.change(tuple(mean.terms)):
+            new_numbers[operand] = mean.new_count(widths)
+        elif (
+            mean.terms is None and mean.divisor.value in constants.changed and recount is not False
+        ):
+            lookalikes[operand] = set(map(Number, constants.changed[mean.divisor.value]))
+    for operand, answers in lookalikes.items():
+        number = numbers[id(operand.step.operands[operand.number])]
+        questions.append(
+            _Question(operand.step.site, f"{number} in `{operand.step.name}`", answers)
+        )
+        new_numbers[operand] = next(iter(answers))
+    _refuse_open(questions, recount)
+    if lookalikes and not is_rule:
+        _refuse_gradient_through([operand.step for operand in lookalikes], recorder)
+    return Resizing(Evaluator(widths, new_numbers, recount=recount), constants)
+
+
+def _constant_lengths(
+    recorder: Recorder,
+    constants: ConstantAxes,
+    means: Mapping[Operand, Mean],
+    recount: bool | None,
+) -> tuple[dict[Dim, Length], list[_Question]]:
+    """Return the new lengths of the constant axes that are counted, and ask about the others."""
+    lengths, questions = {}, []
+    for step, dim, is_backward in _counted_axes(recorder, means):
+        if not constants.is_stand_in(dim):
+            continue
+        met = constants.new_lengths(dim)
+        possible = met or constants.changed.get(dim.size, set())
+        if len(met) == 1:
+            (lengths[dim],) = met
+        elif not possible or (not is_backward and is_in_jax_mean(step.site)):
+            continue  # The mean of a constant is the same at any length.
+        elif met:
+            widths = " and ".join(sorted(map(str, met)))
+            cause = f"fn sums a constant that meets units of two widths, {widths}, in {{}}"
+            raise MismatchError(f"{Reason(cause, step.site)} Make one such array for each layer.")
+        elif recount is not False:
+            subject = f"the length {dim.size} of a constant axis in `{step.name}`"
+            questions.append(_Question(step.site, subject, set(map(Number, possible))))
+            lengths[dim] = next(iter(possible))
+    return lengths, questions
+
+
+def _counted_axes(
+    recorder: Recorder, means: Mapping[Operand, Mean]
+) -> Iterator[tuple[Step, Dim, bool]]:
+    """Yield each axis whose length changes a value, and whether it is a gradient's of a mean."""
+    for step in recorder.steps:
+        if is_sum(step) or (step.op and step.name in ("dot_general", "reduce_prod")):
+            yield from ((step, dim, False) for dim in summed_dims(step))
+    for operand, mean in means.items():
+        if mean.is_backward:
+            yield from ((operand.step, dim, True) for dim in mean.terms or ())
+
+
+def _refuse_open(questions: list[_Question], recount: bool | None) -> None:
+    if questions and recount is None:
+        title = "these numbers in fn equal a count of the units that are cut, perhaps by chance"
+        raise MismatchError(listing(title, list(dict.fromkeys(map(str, questions))), _STATE_WHICH))
+    if unclear := [str(question) for question in questions if len(question.answers) > 1]:
+        title = "these numbers in fn equal several counts, which are no longer equal"
+        raise MismatchError(listing(title, list(dict.fromkeys(unclear)), _USE_MEAN))
+
+
+def _refuse_gradient_through(steps: list[Step], recorder: Recorder) -> None:
+    # The backward pass has the number too, but not beside a sum, so it cannot be recognised.
+    differentiated = [step for step in steps if _is_under(step.site, "jvp(")]
+    if differentiated and any(_is_under(step.site, "transpose(") for step in recorder.steps):
+        cause = "fn takes a gradient through a number that is recounted, in {}"
+        raise VarpathError(
+            f"{Reason(cause, differentiated[0].site)}\n{_USE_MEAN} Or give take_fn the loss, and "
+            "differentiate the function that it returns."
+        )
 
 
 def _is_under(site: Site | None, transform: str) -> bool:
@@ -43,27 +154,3 @@ def _is_under(site: Site | None, transform: str) -> bool:
             return True
         site = site.caller
     return False
-
-
-def _refuse_gradient_of_mean(evaluator: Evaluator) -> None:
-    # In the backward pass the divisor comes before the terms, so it cannot be recognised.
-    for step in evaluator.means:
-        if _is_under(step.site, "jvp("):
-            reason = Reason("fn takes a gradient through a mean over the units, in {}", step.site)
-            raise VarpathError(f"{reason} {_DIFFERENTIATE_OUTSIDE}")
-
-
-def _refuse_sums_of_unknown_length(
-    evaluator: Evaluator, recorder: Recorder, backward: list[Step]
-) -> None:
-    # The gradient of `(h + s).sum()` for `s` adds up ones, which nothing ties to the units.
-    for step in recorder.steps:
-        evaluator.is_resized(step)  # So that every length has been asked for.
-    widths = evaluator.widths.old_lengths()
-    for step in backward:
-        if step.name != "reduce_sum" or step.op is None:
-            continue
-        for axis in step.op.params["axes"]:
-            if step.operands[0].dims[axis] is None and step.op.shape()[axis] in widths:
-                cause = "fn takes a gradient that sums a constant as long as the units, in {}"
-                raise VarpathError(f"{Reason(cause, step.site)} {_DIFFERENTIATE_OUTSIDE}")

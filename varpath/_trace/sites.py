@@ -4,7 +4,8 @@ import contextlib
 import functools
 import os
 import sys
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
@@ -20,6 +21,13 @@ _LIBRARIES = (
     "keras",
     "varpath",
 )
+
+# JAX's own means: the functions in each of its files, and those of their names after a `_`.
+_MEANS = {
+    ("numpy", "reductions.py"): {"mean", "var", "std", "average", "nanmean", "nanvar", "nanstd"},
+    ("nn", "functions.py"): {"logmeanexp"},
+    ("lax", "parallel.py"): {"pmean"},
+}
 
 
 class Site(NamedTuple):
@@ -50,6 +58,41 @@ def user_line(site: Site) -> str:
             ):
                 return f", at {frame.file_name}:{frame.line_num} ({frame.function_name})"
     return ""
+
+
+def is_in_jax_mean(site: Site) -> bool:
+    """Tell whether one of JAX's own means wrote an equation."""
+    jax_files = _library_files("jax")
+    for frame in _frames(site):
+        if not frame.file_name.startswith(jax_files):
+            break
+        file = tuple(frame.file_name.split(os.sep)[-2:])
+        if frame.function_name.removeprefix("_") in _MEANS.get(file, ()):
+            return True
+    return False
+
+
+def is_written_by(site: Site, *libraries: str) -> bool:
+    """Tell whether the code that called JAX for an equation is that of one of some libraries."""
+    jax_files = _library_files("jax")
+    for frame in _frames(site):
+        if not frame.file_name.startswith(jax_files):
+            return bool(frame.file_name.startswith(_folders(*libraries)))
+    return False
+
+
+def _frames(site: Site) -> Iterator[Any]:
+    """Yield the calls that led to an equation, the innermost first."""
+    function = site.caller and jax_function(site.caller.equation)
+    traceback = site.equation.source_info.traceback
+    frames: list[Any] = traceback.frames if traceback else []
+    for frame in frames:
+        yield frame
+        # JAX traces its own jitted functions once, so the outer frames are those of the first call.
+        if frame.function_name == function:
+            break
+    if site.caller and function:
+        yield from _frames(site.caller)
 
 
 def jax_function(equation: JaxprEqn) -> str | None:

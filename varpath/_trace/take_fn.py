@@ -18,7 +18,7 @@ from varpath._trace.choices import Choice, check_choice, refuse_other_shapes
 from varpath._trace.following import Followed, follow_program
 from varpath._trace.locating import batch_axes_of, locate, refuse_other_places
 from varpath._trace.recording import Recorder
-from varpath._trace.resizing import resizing_evaluator
+from varpath._trace.resizing import resize
 from varpath._trace.results import fit_results
 from varpath._trace.signatures import Signature
 from varpath._trace.tracing import trace
@@ -33,12 +33,14 @@ def take_fn(
     /,
     indices: IndicesLike | Mapping[str, IndicesLike],
     axes: Units | UnitTable,
+    *,
+    recount: bool | None = None,
 ) -> Callable[..., Tree]:
     """Return the function for the tree that `take(tree, indices, axes)` returns.
 
     It is `fn` with every array that counts the units at its new width, so you need not rebuild the
-    model. A mean over the units counts those that are left. Any other number that Python computed
-    from a width, such as the scale of attention, keeps its value.
+    model. JAX's own means, such as `mean` and `var`, count the units that are left. Every number
+    that your code computed keeps its value, such as the scale of attention.
 
     Args:
         fn: A function of the tree and then of anything else: the model, a loss or a training step.
@@ -46,11 +48,15 @@ def take_fn(
         tree: The tree before the cut, concrete or abstract. Only its shapes are kept.
         indices: As in `take`.
         axes: A set, or a table, from `find_units`.
+        recount: What to do with a number that scales a sum over the units and equals their count,
+            as in `h.sum() / 32`. With `True` it follows the new width, as a mean's divisor must.
+            With `False` it keeps its value, as a coefficient must. By default it is an error.
 
     Raises:
         VarpathError: If `axes` are named by hand. From the returned function, if `fn` takes a
-            gradient through a mean over the units.
-        MismatchError: As in `take`. From the returned function, if its tree has other shapes.
+            gradient through a number that is recounted.
+        MismatchError: As in `take`. From the returned function, if its tree has other shapes,
+            or if `recount` is needed.
         NoMatchError: From the returned function, if a set is no set in `fn`.
 
     Examples:
@@ -64,13 +70,17 @@ def take_fn(
     """
     if not callable(fn):
         raise VarpathError(f"take_fn(fn, tree, ...) takes the function first, not {brief(fn)}.")
+    if not isinstance(recount, bool | None):
+        raise VarpathError(f"recount is True, False or None, not {brief(recount)}.")
     choice = check_choice(tree, indices, axes)
 
     @jax.jit  # So that a call with the same shapes is not traced again.
     def on_arrays(
         of_tree: Signature, weights: list[Array], of_inputs: Signature, data: list[Array]
     ) -> _Outcome:
-        return _evaluate(fn, choice, of_tree.with_arrays(weights), of_inputs.with_arrays(data))
+        return _evaluate(
+            fn, choice, recount, of_tree.with_arrays(weights), of_inputs.with_arrays(data)
+        )
 
     def cut_fn(tree: Tree, /, *args: Tree, **kwargs: Tree) -> Tree:
         indexed = index_tree(tree)
@@ -94,7 +104,11 @@ class _Outcome(NamedTuple):
 
 
 def _evaluate(
-    fn: Callable[..., Tree], choice: Choice, indexed: IndexedTree[Tree], inputs: IndexedTree[Tree]
+    fn: Callable[..., Tree],
+    choice: Choice,
+    recount: bool | None,
+    indexed: IndexedTree[Tree],
+    inputs: IndexedTree[Tree],
 ) -> _Outcome:
     known_shapes = {p: x for p, x in choice.new_shapes.items() if p not in choice.unowned}
     refuse_other_shapes(indexed, known_shapes)
@@ -108,7 +122,8 @@ def _evaluate(
         )
     recorder = Recorder()
     followed = follow_program(recorder, program, indexed, inputs)
-    evaluator = resizing_evaluator(recorder, _new_counts(recorder, choice, indexed, followed))
+    units = _new_counts(recorder, choice, indexed, followed)
+    evaluator, constants = resize(recorder, units, recount)
     for i in recorder.uses.read:
         path = indexed.index.paths[i]
         if path in choice.unowned:  # The trace says what its shape must be.
@@ -120,7 +135,7 @@ def _evaluate(
     arrays = [*indexed.at(list(followed.leaves)), *inputs.at(list(followed.given))]
     results = evaluator.run(recorder.bodies[0], arrays)
     count = len(followed.returned)
-    returned = fit_results(evaluator, choice, program.result, followed.returned, results[:count])
+    returned = fit_results(constants, choice, program.result, followed.returned, results[:count])
     written: list[dict[int, Array]] = [{}, {}]
     for (argument, position), array in zip(program.written, results[count:], strict=True):
         variable = (followed.leaves, followed.given)[argument][position]

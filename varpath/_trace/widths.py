@@ -44,10 +44,6 @@ class Widths:
         """Tell whether some of these dimensions have another length now."""
         return any(dim and self.length(dim) != dim.size for dim in dims)
 
-    def old_lengths(self) -> set[int]:
-        """Return what the lengths were, of those that have changed and have been asked for."""
-        return {dim.size for dim, length in self._lengths.items() if length != dim.size}
-
 
 class Resized(NamedTuple):
     """An operation at the new widths."""

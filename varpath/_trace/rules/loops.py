@@ -28,7 +28,7 @@ def _carry(
     for value, before, after in zip(initial, jaxpr.invars[first:], jaxpr.outvars, strict=False):
         if after is not before:  # The body changes it, so it may stop being constant on any axis.
             dims = joiner.merge([interpreter.use(value), joiner.fresh(shape_in_jaxpr(before))])
-            value = Value(dims, None, joiner.site, has_input=True)
+            value = interpreter.passed_on([value], Value(dims, None, joiner.site, has_input=True))
         joiner.note(value.dims)
         carry.append(value)
     return carry
@@ -114,16 +114,18 @@ def one_step(interpreter: Interpreter, stacked: Value) -> Value:
         step = step._replace(meaning=None)
     view = stacked.view
     if view is None:
-        return step
+        return interpreter.passed_on([stacked], step)
     # The leading axis is used. The leaf is read only if the body reads it.
     unread = view._replace(leaves=(), absorbed=frozenset())
     interpreter.uses.add(stacked._replace(view=unread), axes=[0])
-    return step._replace(view=view._replace(origins=view.origins[1:]))
+    step = step._replace(view=view._replace(origins=view.origins[1:]))
+    return interpreter.passed_on([stacked], step)
 
 
 def all_steps(interpreter: Interpreter, steps: Dims, result: Value) -> Value:
     """Return the stack of what each step gives."""
-    return result._replace(dims=(*steps, *interpreter.use(result)), view=None, meaning=None)
+    stack = result._replace(dims=(*steps, *interpreter.use(result)), view=None, meaning=None)
+    return interpreter.passed_on([result], stack)
 
 
 def run_steps(

@@ -107,21 +107,21 @@ def _shard_map(interpreter: Interpreter, equation: JaxprEqn, operands: list[Valu
     arguments = []
     for value, whole, local in zip(operands, equation.invars, opened(body).invars, strict=True):
         if shards := _shards(shape_in_jaxpr(whole), shape_in_jaxpr(local)):
-            value = _split(value, _one_shard(joiner, value.dims, shards))
+            value = _split(interpreter, value, _one_shard(joiner, value.dims, shards))
         joiner.note(value.dims)
         arguments.append(value)
     results = interpreter.run(body, arguments)
     for number, local in enumerate(map(shape_in_jaxpr, opened(body).outvars)):
         if shards := _shards(shape_in_jaxpr(equation.outvars[number]), local):
             dims = _all_shards(joiner, results[number].dims, local, shards)
-            results[number] = _split(results[number], dims)
+            results[number] = _split(interpreter, results[number], dims)
     return results
 
 
-def _split(value: Value, dims: Dims) -> Value:
+def _split(interpreter: Interpreter, value: Value, dims: Dims) -> Value:
     """Return a value with other dimensions. One shard of a count does not start from 0."""
     meaning = None if isinstance(value.meaning, Counting) else value.meaning
-    return value._replace(dims=dims, meaning=meaning)
+    return interpreter.passed_on([value], value._replace(dims=dims, meaning=meaning))
 
 
 @primitive("pvary", "axes axis_index_groups", views=same_axes, positions=same_elements)
