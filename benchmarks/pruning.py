@@ -50,8 +50,8 @@ class Pruning:
         }
         self.cut = vp.take(self.variables, self.keep, self.table)
 
-    def cut_apply(self):
-        return vp.take_fn(self.module.apply, self.variables, self.keep, self.table)
+    def cut_apply(self, fn=None):
+        return vp.take_fn(fn or self.module.apply, self.variables, self.keep, self.table)
 
     def mean_activations(self, variables, x):
         activations = vp.unit_activations(self.module.apply, variables, self.table, x)
@@ -79,9 +79,8 @@ def gradient(model):
 
 
 def outside_jit(model):
-    """Call the cut function as it is. Tracing it again each time would show here."""
-    ours = model.cut_apply()
-    return forward(model)._replace(ours=lambda: ours(model.cut, model.x))
+    ours, peer = model.cut_apply(), model.rebuilt.apply
+    return Contest(lambda: ours(model.cut, model.x), lambda: peer(model.cut, model.x))
 
 
 def mean_activations(model):

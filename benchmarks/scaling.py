@@ -144,6 +144,19 @@ def _many_structures():
     return held
 
 
+def _many_cut_calls():
+    """Return the resident size after 100 calls of a cut model outside `jit`, and after 200."""
+    model = pruning.Pruning(2)
+    apply = model.cut_apply(lambda variables, x, scale: scale * model.module.apply(variables, x))
+    sizes = []
+    for i in range(1, 201):
+        apply(model.cut, model.x[:1], 1 + i / 1000).block_until_ready()
+        if i in (100, 200):
+            gc.collect()
+            sizes.append(_status("VmRSS"))
+    return sizes
+
+
 def _seven_billion():
     shapes = trees.shapes(35, 4096)
     tree = trees.each_shape(lambda shape: jax.ShapeDtypeStruct(shape, "bfloat16"), shapes)
@@ -180,6 +193,11 @@ def main(wanted):
     _ratio(
         "held after 10,000 structures, beside 1,000",
         *in_fresh_process(_many_structures),
+        _megabytes,
+    )
+    _ratio(
+        "resident after 200 calls of `take_fn`, beside 100",
+        *in_fresh_process(_many_cut_calls),
         _megabytes,
     )
     size, seconds, arrays = in_fresh_process(_seven_billion)

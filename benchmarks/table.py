@@ -90,7 +90,7 @@ OTHERS = [
     row("a step through `unflatten`", "9.5M floats", warm, c.step_through_unflatten, "`unravel`"),
     row("`jit(grad)` of `take_fn`", "6 layers", first, pruning.gradient, REBUILT),
     row("`jit(grad)` of `take_fn`", "6 layers", warm, pruning.gradient, REBUILT),
-    row("`take_fn` outside `jit`", "6 layers", warm, pruning.outside_jit, f"{REBUILT}, jitted"),
+    row("`take_fn` outside `jit`", "6 layers", warm, pruning.outside_jit, f"{REBUILT}, eager"),
     row("hypernetwork step", "64 nets", warm, c.hypernetwork, "slicing by hand"),
     row("`read_jsonl`", LOG, warm, f.read_log, "a loop of `json.loads`"),
     row("`read_jsonl`", LOG, warm, f.read_log_floor, ORJSON),

@@ -96,7 +96,7 @@ def check_guarantee(fn, tree, *args, table=None):
         choices.append(orders)
     with jax.default_matmul_precision("highest"):
         for choice in choices:
-            reordered = vp.take(tree, choice, table)
+            reordered = vp.take(tree, choice, table, leave=vp.optional(vp.exact(*table.unused)))
             assert_close(run(reordered, *args), run(tree, *args), f"{list(choice)}\n{table}")
     return table
 

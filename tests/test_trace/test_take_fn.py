@@ -1,5 +1,6 @@
 """`take_fn`: what the returned function takes, keeps and refuses."""
 
+import dataclasses
 import functools
 import gc
 import weakref
@@ -138,19 +139,37 @@ def test_it_takes_whatever_fn_takes(linen):
     assert_close(jax.vmap(apply, (None, 0))(smaller, ROWS), Net(3).apply(smaller, ROWS))
 
 
-def test_a_loop_outside_jit_traces_once_for_each_shape(linen):
+def test_each_call_sees_what_has_changed_since_the_last(linen):
     variables, hidden, smaller = linen
-    traces = []
+    settings, closed_over = dataclasses.make_dataclass("Settings", ["scale"], eq=False)(1), {}
 
-    def fn(variables, x, scale):
-        traces.append(scale)
-        return scale * Net().apply(variables, x)
+    def fn(variables, x, settings):
+        return settings.scale * Net().apply(variables, x) + closed_over["shift"]
 
     apply = vp.take_fn(fn, variables, KEEP, hidden)
-    for rows, scale in [(2, 1), (2, 1), (3, 1), (2, 1), (2, True), (2, 2), (2, 2)]:
-        x = networks.inputs(rows, 4)
-        assert_close(apply(smaller, x, scale), scale * Net(3).apply(smaller, x))
-    assert traces == [1, 1, True, 2]
+    for settings.scale, closed_over["shift"] in [(1, 0), (2, 0), (2, jnp.ones(2))]:
+        expected = settings.scale * Net(3).apply(smaller, ROWS) + closed_over["shift"]
+        assert_close(apply(smaller, ROWS, settings), expected)
+    with zoo.compilations() as compiled:
+        for settings.scale in (3, 4, 5):
+            apply(smaller, ROWS, settings)
+    assert not compiled
+
+
+def test_calls_outside_jit_keep_no_compiled_loop():
+    def fn(p, x, scale):
+        return lax.scan(lambda x, own: (scale * networks.two_layers(own, x), None), x, p)[0]
+
+    params = networks.members(3)
+    (hidden,) = vp.find_units(fn, params, ROWS, 1).values()
+    apply, smaller = vp.take_fn(fn, params, KEEP, hidden), vp.take(params, KEEP, hidden)
+    alive = []
+    for scale in range(4):
+        apply(smaller, ROWS, scale)
+        vp.unit_activations(fn, params, hidden, ROWS, scale)
+        gc.collect()
+        alive.append(len(jax.devices()[0].client.live_executables()))
+    assert alive[1] >= alive[3]
 
 
 def test_a_training_step_returns_everything_at_the_new_widths():

@@ -5,7 +5,7 @@ axes to what they meet there. A step in which nothing changes is bound just as i
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
+from varpath._core.leaves import is_traced
 from varpath._core.types import Array, Shape, flattened
 from varpath._trace.interpreter import opened, relevant_equations
 from varpath._trace.numbers import Number, Operand
@@ -22,6 +23,8 @@ from varpath._trace.primitives import PRIMITIVES, Holder
 from varpath._trace.recording import Body, Step
 from varpath._trace.values import Value
 from varpath._trace.widths import Resized, Widths
+
+_ALWAYS_COMPILED = frozenset({"cond", "scan", "shard_map", "while"})
 
 
 class Watch(NamedTuple):
@@ -77,18 +80,23 @@ class Evaluator:
         for step in body.steps:
             equation = step.equation
             with _as_traced(equation):
-                results = self._evaluate(step, list(map(read, equation.invars)))
+                operands = list(map(read, equation.invars))
+                is_eager = step.name in _ALWAYS_COMPILED and not any(map(is_traced, operands))
+                results = (self._compiled if is_eager else self._evaluate)(step, operands)
             for variable in equation.invars:  # Outside `jit`, this frees the arrays.
                 if last_use[id(variable)] is equation and not isinstance(variable, Literal):
                     values.pop(variable, None)
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def run_apart(self, body: Body, arrays: Sequence[Array]) -> tuple[list[Array], list[Seen]]:
+    def run_apart(self, body: Body, arrays: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         """Return a body's results and what was watched in it, to pass both out of a transform."""
+        return self._apart(lambda: self.run(body, arrays))
+
+    def _apart(self, compute: Callable[[], list[Array]]) -> tuple[list[Array], list[Array]]:
         outside, self.seen = self.seen, []
         try:
-            return self.run(body, arrays), self.seen
+            return compute(), [each.array for each in self.seen]
         finally:
             self.seen = outside
 
@@ -120,6 +128,16 @@ class Evaluator:
                 is_special or self.is_resized(step) or any(map(self._changes, inside))
             )
         return self._is_changed[step]
+
+    def _compiled(self, step: Step, arrays: list[Array]) -> list[Array]:
+        """Evaluate a step in a `jit` of its own, whose code is freed with it.
+
+        JAX would compile a loop anyway, and would keep the code of thousands of calls.
+        """
+        evaluate = jax.jit(lambda arrays: self._apart(lambda: self._evaluate(step, arrays)))
+        results, watched = evaluate(arrays)
+        self.seen += map(Seen, self.watches_in(Body(None, [], [step])), watched)
+        return list(results)
 
     def _evaluate(self, step: Step, arrays: list[Array]) -> list[Array]:
         if not self._changes(step):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from varpath._core.errors import MismatchError, NoMatchError, VarpathError, brief, first_few
@@ -20,8 +20,7 @@ from varpath._trace.locating import batch_axes_of, locate, refuse_other_places
 from varpath._trace.recording import Recorder
 from varpath._trace.resizing import resize
 from varpath._trace.results import fit_results
-from varpath._trace.signatures import Signature
-from varpath._trace.tracing import trace
+from varpath._trace.tracing import trace, with_arrays
 from varpath._units.indices import IndicesLike
 from varpath._units.unit_table import UnitTable
 from varpath._units.units import Units
@@ -74,33 +73,10 @@ def take_fn(
         raise VarpathError(f"recount is True, False or None, not {brief(recount)}.")
     choice = check_choice(tree, indices, axes)
 
-    @jax.jit  # So that a call with the same shapes is not traced again.
-    def on_arrays(
-        of_tree: Signature, weights: list[Array], of_inputs: Signature, data: list[Array]
-    ) -> _Outcome:
-        return _evaluate(
-            fn, choice, recount, of_tree.with_arrays(weights), of_inputs.with_arrays(data)
-        )
-
     def cut_fn(tree: Tree, /, *args: Tree, **kwargs: Tree) -> Tree:
-        indexed = index_tree(tree)
-        inputs: IndexedTree[Tree] = index_tree((args, kwargs))
-        of_tree, of_inputs = Signature(indexed), Signature(inputs)
-        outcome = on_arrays(
-            of_tree, indexed.at(of_tree.positions), of_inputs, inputs.at(of_inputs.positions)
-        )
-        _write(indexed, outcome.written[0])
-        _write(inputs, outcome.written[1])
-        result = outcome.signature.with_arrays(outcome.returned)
-        return result.rebuild(result.leaves)
+        return _evaluate(fn, choice, recount, index_tree(tree), index_tree((args, kwargs)))
 
     return cut_fn
-
-
-class _Outcome(NamedTuple):
-    signature: Signature  # Of the result.
-    returned: list[Array]
-    written: list[dict[int, Array]]  # To the tree and to the inputs, by position.
 
 
 def _evaluate(
@@ -109,7 +85,7 @@ def _evaluate(
     recount: bool | None,
     indexed: IndexedTree[Tree],
     inputs: IndexedTree[Tree],
-) -> _Outcome:
+) -> Tree:
     known_shapes = {p: x for p, x in choice.new_shapes.items() if p not in choice.unowned}
     refuse_other_shapes(indexed, known_shapes)
     _refuse_another_tree(indexed, choice)
@@ -133,7 +109,7 @@ def _evaluate(
     refuse_other_shapes(indexed, known_shapes)
 
     arrays = [*indexed.at(list(followed.leaves)), *inputs.at(list(followed.given))]
-    results = evaluator.run(recorder.bodies[0], arrays)
+    results = evaluator.run(recorder.bodies[0], list(map(jnp.asarray, arrays)))
     count = len(followed.returned)
     returned = fit_results(constants, choice, program.result, followed.returned, results[:count])
     written: list[dict[int, Array]] = [{}, {}]
@@ -141,7 +117,9 @@ def _evaluate(
         variable = (followed.leaves, followed.given)[argument][position]
         is_same_rank = np.ndim(array) == len(variable.dims)
         written[argument][position] = evaluator.fit(array, variable) if is_same_rank else array
-    return _Outcome(Signature(program.result), returned, written)
+    _write(indexed, written[0])
+    _write(inputs, written[1])
+    return with_arrays(program.result, returned)
 
 
 def _refuse_another_tree(indexed: IndexedTree[Tree], choice: Choice) -> None:

@@ -73,8 +73,7 @@ def checkpointed(
     """Evaluate a body under `jax.checkpoint`."""
 
     def call(*arrays: Array) -> tuple[list[Array], list[Array]]:
-        results, seen = evaluator.run_apart(body, arrays)
-        return results, [each.array for each in seen]
+        return evaluator.run_apart(body, arrays)
 
     prevent_cse = bool(np.any(params["prevent_cse"]))
     if params.get("differentiated") and prevent_cse:

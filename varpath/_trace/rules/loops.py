@@ -63,7 +63,7 @@ def scanned(
             operands[i] = array
         results, seen = evaluator.run_apart(body, operands)
         carry = list(map(evaluator.fit, results, carried))
-        return carry, (results[len(carry) :], [each.array for each in seen])
+        return carry, (results[len(carry) :], seen)
 
     initial = [evaluator.fit(arrays[i], body.inputs[i]) for i in in_carry]
     stacked = [with_shape(arrays[i], (length, *arrays[i].shape[1:])) for i in in_stack]

@@ -84,7 +84,7 @@ def _evaluate(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Arr
             for axis, count in _shards(whole, local).items():
                 shape[axis] //= count
             results[number] = with_shape(results[number], tuple(shape))
-        return tuple(results), [each.array[None] for each in seen]
+        return tuple(results), [array[None] for array in seen]
 
     by_device = [PartitionSpec(_varying_axes(step, watch) or None) for watch in watches]
     results, watched = jax.shard_map(
