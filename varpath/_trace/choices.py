@@ -8,6 +8,7 @@ from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import is_array, shape_of
 from varpath._core.types import Shape, Tree
+from varpath._roles.roles import model_state, optimizer_state
 from varpath._roles.states import find_states
 from varpath._trace.locating import KnownSet
 from varpath._units.take import choose_units, cuts_by_leaf, refuse_traced
@@ -24,6 +25,21 @@ class Choice(NamedTuple):
     old_shapes: dict[str, Shape]
     new_shapes: dict[str, Shape]
     unowned: frozenset[str]  # Optimizer state of which only `take` was told whose it is.
+    model_state: frozenset[str]
+
+    def fitted_to(self, indexed: IndexedTree[Tree]) -> "Choice":
+        """Take from a tree the lengths that its model state has on the axes with no units."""
+        old_shapes, new_shapes = dict(self.old_shapes), dict(self.new_shapes)
+        for path in self.model_state & indexed.index.position.keys():
+            found = shape_of(indexed.leaves[indexed.index.position[path]])
+            if found == new_shapes[path] or len(found) != len(new_shapes[path]):
+                continue
+            cut = {span.axis for known in self.sets for span in known.spans.get(path, ())}
+            for shapes in (old_shapes, new_shapes):
+                shapes[path] = tuple(
+                    shapes[path][i] if i in cut else n for i, n in enumerate(found)
+                )
+        return self._replace(old_shapes=old_shapes, new_shapes=new_shapes)
 
 
 def check_choice(tree: Tree, indices: Any, axes: object) -> Choice:
@@ -56,7 +72,10 @@ def check_choice(tree: Tree, indices: Any, axes: object) -> Choice:
         for axis, positions in cuts.items():
             shape[axis] = positions.shape[-1]
         new_shapes[paths[i]] = tuple(shape)
-    choice = Choice([], [], [], old_shapes, new_shapes, unowned)
+    state = {paths[i] for i in model_state(indexed.index) - optimizer_state(indexed.index)}
+    choice = Choice(
+        [], [], [], old_shapes, new_shapes, unowned, frozenset(state & old_shapes.keys())
+    )
     for (_, units), (spans, kept) in zip(pairs, chosen, strict=True):
         if not kept.shape[-1]:
             raise MismatchError(

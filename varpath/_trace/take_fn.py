@@ -86,6 +86,7 @@ def _evaluate(
     indexed: IndexedTree[Tree],
     inputs: IndexedTree[Tree],
 ) -> Tree:
+    choice = choice.fitted_to(indexed)
     known_shapes = {p: x for p, x in choice.new_shapes.items() if p not in choice.unowned}
     refuse_other_shapes(indexed, known_shapes)
     _refuse_another_tree(indexed, choice)
