@@ -71,3 +71,32 @@ def test_the_units_of_a_cache_must_be_cut():
     uncut = with_cache(vp.take(TREE, KEEP, HEADS)["params"], 2, 3)
     with pytest.raises(vp.MismatchError, match=r"cached_key: expected \(2, 3, 2, 5\)"):
         vp.take_fn(step, TREE, KEEP, HEADS)(uncut, jnp.zeros((2, 1, 4)))
+
+
+def test_a_cut_cache_as_an_argument_is_told_to_go_into_the_tree():
+    def apart(tree, x, cache):
+        return step(tree | {"cache": cache}, x)
+
+    weights, x = {"params": PARAMS}, jnp.zeros((1, 1, 4))
+    heads = vp.find_units(Decoder(decode=False).apply, weights, x).find("query/bias", 0)
+    small_step, cut = vp.take_fn(apart, weights, KEEP, heads), vp.take(TREE, KEEP, HEADS)
+    with pytest.raises(vp.MismatchError, match="(?s)argument cache/.*cached_key.*in the tree"):
+        small_step({"params": cut["params"]}, x, cache=cut["cache"])
+    with pytest.raises(KeyError):  # The batch has the new width by chance.
+        vp.take_fn(lambda tree, x: tree["none"], weights, KEEP, heads)(cut, jnp.zeros(2))
+
+
+def test_so_is_an_adapter_that_is_added_later():
+    def adapted(p, x):
+        return jnp.tanh(x @ (p["up"] + p["adapter"])) @ p["down"]
+
+    params = networks.members()
+    (hidden,) = vp.find_units(networks.two_layers, params, networks.ROWS).values()
+    later = vp.take(params, KEEP, hidden) | {"adapter": jnp.ones((4, 2))}
+    with pytest.raises(vp.MismatchError, match="(?s)units: /adapter.*before the cut"):
+        vp.take_fn(adapted, params, KEEP, hidden)(later, networks.ROWS)
+
+    params = networks.weights(up=(4, 6), down=(6, 4), adapter=(4, 6))
+    (hidden,) = vp.find_units(adapted, params, networks.ROWS).values()
+    smaller, apply = vp.take(params, KEEP, hidden), vp.take_fn(adapted, params, KEEP, hidden)
+    assert_close(apply(smaller, networks.ROWS), adapted(smaller, networks.ROWS))
