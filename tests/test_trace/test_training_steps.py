@@ -1,6 +1,7 @@
 """A whole training step, cut by `take_fn`, against the step of the rebuilt model."""
 
 import functools
+import re
 
 import equinox as eqx
 import flax.linen as nn
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import networks
 import numpy as np
 import optax
+import optimizers
 import pytest
 import zoo
 from networks import KEY, assert_close, w
@@ -104,3 +106,43 @@ def test_nor_do_equinoxs(layer):
         return lambda model, x: jax.vmap(model)(x), model, networks.inputs(10, 4)
 
     compare_steps(build, {10: 6})
+
+
+# These need other parameters, other gradients or a second function.
+NO_PLAIN_STEP = {
+    "differentially_private_aggregate",
+    "dpsgd",
+    "lookahead",
+    "sam",
+    "scale_by_muon",
+    "sophia",
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*is deprecated:DeprecationWarning")
+@pytest.mark.parametrize("name", sorted(optimizers.FACTORIES.keys() - NO_PLAIN_STEP))
+def test_every_optimizers_step_inside_equals_its_step_outside_or_raises(name):
+    tx = optax.with_extra_args_support(optimizers.build(name, optimizers.FACTORIES[name]))
+    params = networks.weights(up=(4, 10), bias=(10,), down=(10, 7))  # 1 / 10 is a common setting.
+
+    def loss(params):
+        return (networks.two_layers(params, networks.ROWS) ** 2).mean()
+
+    def step(state, loss=loss):
+        value, grads = jax.value_and_grad(loss)(state["params"])
+        extra = {"value": value, "grad": grads, "value_fn": loss}
+        return tx.update(grads, state["opt_state"], state["params"], **extra)[0]
+
+    state, keep = {"params": params, "opt_state": tx.init(params)}, [0, 3, 4]
+    hidden = vp.find_units(lambda state: loss(state["params"]), state).find("/params/bias", 0)
+    if re.search("adafactor|flatten|lbfgs|distance_over|sm3|galore", name):
+        with pytest.raises(vp.MismatchError):
+            vp.take(state, keep, hidden)
+        return
+    cut, inside = vp.take(state, keep, hidden), jax.jit(vp.take_fn(step, state, keep, hidden))
+    if name == "muon":
+        with pytest.raises(vp.VarpathError, match="call the optimizer outside"):
+            inside(cut)
+        on_cut = vp.take_fn(lambda state: loss(state["params"]), state, keep, hidden)
+        inside = functools.partial(step, loss=lambda params: on_cut(cut | {"params": params}))
+    assert_close(inside(cut), jax.jit(step)(cut))

@@ -6,7 +6,7 @@ import sys
 import types
 from collections.abc import Iterator
 
-from varpath._core.index import Index, IndexedTree
+from varpath._core.index import Index, IndexedTree, Node
 from varpath._core.nodes import node_at
 from varpath._core.spelling import is_under, parent_of, spell, split_path
 from varpath._core.types import Tree
@@ -173,3 +173,9 @@ def _wrapped_by(part: object) -> list[object]:
 def projects_matrices(cls: type) -> bool:
     """Tell whether a state keeps a matrix's slots in a basis of its own, whatever their shape."""
     return is_optax_state(cls) and cls.__name__ == "GaLoreState"
+
+
+def states_that_read_shapes(index: Index) -> list[Node]:
+    """List the states whose step depends on a weight's shape, as Muon's scale does."""
+    states = (node for node in index.nodes if is_optax_state(node.type))
+    return [node for node in states if node.type.__name__ in ("GaLoreState", "MuonState")]

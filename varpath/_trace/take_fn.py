@@ -12,6 +12,7 @@ from varpath._core.errors import MismatchError, NoMatchError, VarpathError, at, 
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.nodes import is_flax
 from varpath._core.types import Array, Tree
+from varpath._roles.optimizers import states_that_read_shapes
 from varpath._select.matchers import variables_of
 from varpath._trace.algebra import Dim
 from varpath._trace.choices import Choice, check_choice, refuse_other_shapes
@@ -53,7 +54,7 @@ def take_fn(
 
     Raises:
         VarpathError: If `axes` are named by hand. From the returned function, if `fn` takes a
-            gradient through a number that is recounted.
+            gradient through a number that is recounted, or a step of Muon.
         MismatchError: As in `take`. From the returned function, if its tree has other shapes,
             or if `recount` is needed.
         NoMatchError: From the returned function, if a set is no set in `fn`.
@@ -99,6 +100,7 @@ def _evaluate(
         )
     recorder = Recorder()
     followed = follow_program(recorder, program, indexed, inputs)
+    _refuse_step_that_reads_shapes(choice, indexed, recorder.uses.read)
     units = _new_counts(recorder, choice, indexed, followed)
     evaluator, constants = resize(recorder, units, recount)
     for i in recorder.uses.read:
@@ -143,7 +145,7 @@ def _arrays_cut_elsewhere(
     fn: Callable[..., Tree], choice: Choice, indexed: IndexedTree[Tree], inputs: IndexedTree[Tree]
 ) -> list[str]:
     """Name the inputs and the added leaves that have a new width, if `fn` takes them at the old."""
-    old_length = {}
+    old_length: dict[int, int] = {}
     for path, old in choice.old_shapes.items():
         old_length.update(
             (n, o) for n, o in zip(choice.new_shapes[path], old, strict=True) if n != o
@@ -175,6 +177,21 @@ def _refuse_another_tree(indexed: IndexedTree[Tree], choice: Choice) -> None:
             raise MismatchError(
                 f"the tree has none of the leaves of the set {known.units.name!r}, such as "
                 f"{first_few(known.units.paths)}. Pass the tree that take returns."
+            )
+
+
+def _refuse_step_that_reads_shapes(
+    choice: Choice, indexed: IndexedTree[Tree], read: Container[int]
+) -> None:
+    for state in states_that_read_shapes(indexed.index):
+        slots = indexed.by_path(i for i in range(state.start, state.stop) if i in read)
+        if any(
+            leaf.shape != choice.old_shapes.get(path, leaf.shape) for path, leaf in slots.items()
+        ):
+            raise VarpathError(
+                f"fn takes a step of the optimizer at {at(state.path)}, which scales it by each "
+                "weight's shape, and would use the old shapes. Give take_fn the loss or its "
+                "gradient, and call the optimizer outside."
             )
 
 
