@@ -21,9 +21,17 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 
+from jax.export import is_symbolic_dim
+
+from varpath._core.types import Length
 from varpath._trace.reasons import REGROUPED, SINGLE_POSITIONS, Reason
 from varpath._trace.sites import Site
 from varpath._units.spans import Frame, Span
+
+
+def is_symbolic(*lengths: Length) -> bool:
+    """Tell whether some of these lengths are symbolic, so that they cannot be put in order."""
+    return any(map(is_symbolic_dim, lengths))
 
 
 class Form(enum.IntEnum):
@@ -39,8 +47,9 @@ class Dim:
 
     __slots__ = ("form", "parent", "parts", "reason", "site", "size")
 
-    def __init__(self, size: int, reason: Reason | None = None) -> None:
-        self.size = int(size)  # Some parameters of primitives are NumPy integers.
+    def __init__(self, size: Length, reason: Reason | None = None) -> None:
+        # Some parameters of primitives are NumPy integers.
+        self.size: Length = size if is_symbolic(size) else int(size)
         self.reason = reason  # Why it is fixed. All its parts are then fixed too.
         self.site: Site | None = None  # Where an atom was given parts.
         self.form = Form.ATOM
@@ -178,6 +187,8 @@ class Algebra:
         """Cut two structures into pieces that correspond."""
         if a.form is Form.SUM and (a.reason or b.reason):
             return []
+        if a.form is Form.SUM and is_symbolic(a.size):
+            return self._matching_terms(a, b)
         if b.form is Form.PRODUCT:
             outer, inner = b.parts
             if a.form is Form.PRODUCT or _rows(a, inner.size):
@@ -191,6 +202,14 @@ class Algebra:
         sizes = [stop - start for start, stop in itertools.pairwise([0, *ends])]
         return zip(self.split(a, sizes), self.split(b, sizes), strict=True)
 
+    def _matching_terms(self, a: Dim, b: Dim) -> Iterable[tuple[Dim, Dim]]:
+        """Pair the terms of two sums that cannot be cut, or else fix them."""
+        a_terms, b_terms = a.flattened(Form.SUM), b.flattened(Form.SUM)
+        if [term.size for term in a_terms] == [term.size for term in b_terms]:
+            return zip(a_terms, b_terms, strict=True)
+        fix(a, Reason(REGROUPED, self.site))
+        return []
+
     def split(self, dim: Dim, sizes: Sequence[int]) -> Sequence[Dim]:
         """Return consecutive pieces of a dimension. No size may be 0.
 
@@ -201,6 +220,8 @@ class Algebra:
         dim = dim.root()
         if len(sizes) == 1:
             return [dim]
+        if dim.form is not Form.ATOM and is_symbolic(dim.size, *sizes):
+            fix(dim, Reason(REGROUPED, self.site))
         if dim.reason:
             return [Dim(size, dim.reason) for size in sizes]
         if dim.form is Form.ATOM:
@@ -261,7 +282,7 @@ class Algebra:
 
     def _factor_sum(self, dim: Dim, count: int) -> Sequence[Dim]:
         width = dim.size // count
-        blocks = _rows(dim, width)
+        blocks = [] if is_symbolic(dim.size) else _rows(dim, width)
         if not blocks:
             return self._regroup(dim, count)
         factors = [self.factor(block, block.size // width) for block in blocks]
@@ -279,7 +300,7 @@ class Algebra:
 
         `2 × 4 + 2 × 8` in rows of 12 has runs of 4 positions, which all get one order.
         """
-        run = math.gcd(dim.size // count, _run_length(dim))
+        run = 1 if is_symbolic(dim.size) else math.gcd(dim.size // count, _run_length(dim))
         if run == 1:
             return self._scramble(dim, count)
         runs, positions = self.factor(dim, dim.size // run)

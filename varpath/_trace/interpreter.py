@@ -18,6 +18,7 @@ from varpath._trace.positions import fix_positions
 from varpath._trace.primitives import PRIMITIVES, Category, Holder, Primitive, look_up
 from varpath._trace.reasons import CLOSED_OVER, NO_RULE, RANDOM_FEATURES, Reason
 from varpath._trace.sites import Site
+from varpath._trace.slices import is_symbolic_gather, with_slices
 from varpath._trace.uses import Uses
 from varpath._trace.values import Chosen, Dims, Meaning, Value, View
 
@@ -48,7 +49,7 @@ class Interpreter:
 
         caller = self.joiner.site
         equations, last_use = relevant_equations(jaxpr)
-        for equation in equations:
+        for equation in with_slices(equations):
             self.joiner.site = Site(equation, caller)
             results = self._apply(equation, list(map(read, equation.invars)))
             # If every value stayed to the end, Python's collector would take longer than the walk.
@@ -165,6 +166,7 @@ def relevant_equations(jaxpr: Any) -> tuple[list[JaxprEqn], dict[int, JaxprEqn |
     for equation in reversed(jaxpr.eqns):
         known = PRIMITIVES.get(equation.primitive.name)
         is_move = isinstance(known, Primitive) and known.category is Category.MOVE
+        is_move = is_move or is_symbolic_gather(equation)
         if is_move and not any(id(x) in last_use and x.aval.size for x in equation.outvars):
             continue
         kept.append(equation)

@@ -10,6 +10,7 @@ import numpy as np
 
 from varpath._core.leaves import dtype_kind
 from varpath._core.types import Array, DType
+from varpath._trace.algebra import is_symbolic
 from varpath._trace.primitives import PRIMITIVES, Category, Primitive
 from varpath._trace.recording import Recorder, Step
 
@@ -49,7 +50,7 @@ class Number(NamedTuple):
         return jax.lax.full_like(like, self._plain())
 
     def _is_symbolic(self) -> bool:
-        return not isinstance(self.value, int | float)
+        return is_symbolic(self.value)
 
     def _plain(self) -> Array:
         value = jnp.asarray(self.value) if self._is_symbolic() else self.value

@@ -61,7 +61,7 @@ class Joiner(Algebra):
 
     def fresh(self, shape: Shape, reason: Reason | None = None) -> Dims:
         """Make new dimensions for an array."""
-        return tuple(Dim(size, reason) if size > 1 else None for size in shape)
+        return tuple(None if size in (0, 1) else Dim(size, reason) for size in shape)
 
     def explicit(self, dim: Dim | None, size: int) -> Dim:
         """Give a constant axis a dimension of its own, to be part of a sum or a product."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from varpath._core.types import Shape
+from varpath._core.types import Length, Shape
 from varpath._trace.algebra import Dim, Form
 from varpath._trace.operation import Operation
 from varpath._trace.values import Dims
@@ -17,7 +17,7 @@ class Widths:
         self.units = {atom.root(): count for atom, count in units.items()}
         self._lengths = dict(self.units)
 
-    def length(self, dim: Dim | None) -> int:
+    def length(self, dim: Dim | None) -> Length:
         """Return a dimension's new length. `None` stands for a piece of no length."""
         if dim is None:
             return 0
@@ -26,7 +26,7 @@ class Widths:
             self._lengths[dim] = self._from_parts(dim)
         return self._lengths[dim]
 
-    def _from_parts(self, dim: Dim) -> int:
+    def _from_parts(self, dim: Dim) -> Length:
         if dim.form is Form.ATOM:
             return dim.size
         lengths = map(self.length, dim.flattened(dim.form))

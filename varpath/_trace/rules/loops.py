@@ -68,7 +68,9 @@ def scanned(
     initial = [evaluator.fit(arrays[i], body.inputs[i]) for i in in_carry]
     stacked = [with_shape(arrays[i], (length, *arrays[i].shape[1:])) for i in in_stack]
     options = {"reverse": params["reverse"], "unroll": params["unroll"]}
-    final, (outputs, watched) = jax.lax.scan(one, initial, stacked, length, **options)
+    if not stacked:  # `scan` takes a symbolic length only from its operands.
+        options["length"] = length
+    final, (outputs, watched) = jax.lax.scan(one, initial, stacked, **options)
     evaluator.seen += map(Seen, evaluator.watches_in(body), watched)
     return [*final, *outputs]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from varpath._core.errors import MismatchError
 from varpath._core.leaves import dtype_kind
+from varpath._trace.algebra import is_symbolic
 from varpath._trace.operation import Label, Operation, labels_except, without_axes
 from varpath._trace.positions import used
 from varpath._trace.primitives import Category, primitive
@@ -75,7 +76,7 @@ def _best_position(op: Operation) -> list[Dims]:
 
 def _resize_top_k(new: Resized) -> Mapping[str, Any]:
     count, k = new.operands[0][_ranked_axis(new.op)], new.op.params["k"]
-    if count < k:
+    if not is_symbolic(count, k) and count < k:
         reason = Reason(
             f"only {count} units are left, but {{}} chooses {k}", Site(new.op.equation, None)
         )

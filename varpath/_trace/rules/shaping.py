@@ -4,8 +4,8 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from varpath._core.types import T
-from varpath._trace.algebra import Dim, concatenation, product
+from varpath._core.types import Length, T
+from varpath._trace.algebra import Dim, concatenation, is_symbolic, product
 from varpath._trace.operation import (
     Label,
     Labels,
@@ -80,19 +80,24 @@ def _reshape_groups(op: Operation) -> Iterator[tuple[list[int], list[int]]]:
     if 0 in old_shape:
         return
     order = op.params["dimensions"] or range(len(old_shape))
-    old_axes = (axis for axis in order if old_shape[axis] > 1)
-    new_axes = (axis for axis, length in enumerate(new_shape) if length > 1)
-    for first in old_axes:
-        old_group, new_group = [first], []
-        old_size, new_size = old_shape[first], 1
+    old_axes = [axis for axis in order if old_shape[axis] != 1]
+    new_axes = [axis for axis, length in enumerate(new_shape) if length != 1]
+    while old_axes:
+        old_group, new_group = [old_axes.pop(0)], []
+        old_size, new_size = old_shape[old_group[0]], 1
         while old_size != new_size:
-            if old_size < new_size:
-                old_group.append(next(old_axes))
+            if old_axes and (not new_axes or _is_smaller(old_size, new_size)):
+                old_group.append(old_axes.pop(0))
                 old_size *= old_shape[old_group[-1]]
             else:
-                new_group.append(next(new_axes))
+                new_group.append(new_axes.pop(0))
                 new_size *= new_shape[new_group[-1]]
         yield old_group, new_group
+
+
+def _is_smaller(a: Length, b: Length) -> bool:
+    # Symbolic lengths have no order. A wrong answer only makes a group larger than it need be.
+    return bool(a % b != 0 if is_symbolic(a, b) else a < b)
 
 
 def _reshaped_origins(op: Operation, origins: Origins) -> Origins:
@@ -127,7 +132,7 @@ def _reshape(op: Operation) -> list[Dims]:
 
 def _resize_tile(new: Resized) -> Mapping[str, Any]:
     lengths = zip(new.operands[0], new.results[0], strict=True)
-    return {"reps": tuple(after // max(before, 1) for before, after in lengths)}
+    return {"reps": tuple(after // (before or 1) for before, after in lengths)}
 
 
 @primitive("tile", "reps", category=Category.MOVE, resize=_resize_tile)
@@ -155,7 +160,7 @@ def _pieces(op: Operation, dim: Dim | None, sizes: Sequence[int]) -> list[Dim | 
     """Split a dimension, also into pieces of no length."""
     if dim is None:
         return [None] * len(sizes)
-    pieces = iter(op.joiner.split(dim, [int(size) for size in sizes if size]))
+    pieces = iter(op.joiner.split(dim, [size for size in sizes if size]))
     return [next(pieces) if size else None for size in sizes]
 
 
@@ -191,7 +196,7 @@ def _pad(op: Operation) -> list[Dims]:
     for axis in padded:
         before, after, between = config[axis]
         dim = op.inputs[0][axis]
-        if between or min(before, after) < 0:
+        if between or is_symbolic(before, after) or min(before, after) < 0:
             dim = _fixed_instead(op, dim, op.result_shape()[axis])
         else:
             left, right = (op.joiner.atom(size) if size else None for size in (before, after))
@@ -229,7 +234,9 @@ def _resize_slice(new: Resized) -> Mapping[str, Any]:
         if axis in new.op.pieces:
             before, taken, after = map(new.widths.length, new.op.pieces[axis])
             starts[axis], limits[axis] = before, before + taken
-            if new.op.result_shape()[axis] > 1 and strides[axis] > 1:  # The pieces are of one row.
+            if (
+                new.op.result_shape()[axis] != 1 and strides[axis] != 1
+            ):  # The pieces are of one row.
                 limits[axis], strides[axis] = length, before + taken + after
             else:
                 strides[axis] = 1
