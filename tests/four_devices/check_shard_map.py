@@ -61,7 +61,7 @@ def test_units_are_found_cut_and_watched(name, check_vma):
     smaller = vp.take(params, [2, 0], units)
     results = [
         jax.jit(jax.value_and_grad(lambda p, f=f: jnp.sin(f(p, x)).sum()))(smaller)
-        for f in (vp.take_fn(fn, params, [2, 0], units), fn)
+        for f in (vp.take_fn(fn, params, [2, 0], units, recount=True), fn)
     ]
     assert_close(*results)
 

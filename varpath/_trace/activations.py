@@ -106,7 +106,7 @@ def _activations(
     watches = dict.fromkeys(reading.watch for reading in flattened(readings.values()))
     evaluator = Evaluator(Widths({}), {}, watches)
     arrays = [*indexed.at(list(followed.leaves)), *inputs.at(list(followed.given))]
-    evaluator.run(recorder.bodies[0], list(map(jnp.asarray, arrays)))
+    evaluator.call(recorder.bodies[0], arrays)
     seen = dict(evaluator.seen)
 
     batch_axes = batch_axes_of(recorder, atoms, known_sets, dims_of, indexed)

@@ -5,6 +5,7 @@ axes to what they meet there. A step in which nothing changes is bound just as i
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
 from varpath._core.leaves import is_traced
+from varpath._core.shardings import is_explicit
 from varpath._core.types import Array, Shape, flattened
 from varpath._trace.interpreter import opened, relevant_equations
 from varpath._trace.numbers import Number, Operand
@@ -24,6 +26,7 @@ from varpath._trace.recording import Body, Step
 from varpath._trace.values import Value
 from varpath._trace.widths import Resized, Widths
 
+# JAX compiles these even outside `jit`, and would keep the code of thousands of calls.
 _ALWAYS_COMPILED = frozenset({"cond", "scan", "shard_map", "while"})
 
 
@@ -63,6 +66,15 @@ class Evaluator:
         self.seen: list[Seen] = []
         self._is_changed: dict[Step, bool] = {}
 
+    def call(self, body: Body, arrays: Sequence[Array]) -> list[Array]:
+        """Return the results of the outermost body, for arrays as the user has passed them."""
+        arrays = list(map(jnp.asarray, arrays))
+        is_on_mesh = any(is_explicit(jax.typeof(array).sharding) for array in arrays)
+        # A jaxpr names no devices, so with no mesh set only `jit` can place a sharded constant.
+        if is_on_mesh and jax.sharding.get_abstract_mesh().empty:
+            return self._compiled(functools.partial(self.run, body), body, arrays)
+        return self.run(body, arrays)
+
     def run(self, body: Body, arrays: Sequence[Array]) -> list[Array]:
         """Return a body's results."""
         jaxpr = opened(body.program)
@@ -81,8 +93,11 @@ class Evaluator:
             equation = step.equation
             with _as_traced(equation):
                 operands = list(map(read, equation.invars))
-                is_eager = step.name in _ALWAYS_COMPILED and not any(map(is_traced, operands))
-                results = (self._compiled if is_eager else self._evaluate)(step, operands)
+                if step.name in _ALWAYS_COMPILED and not any(map(is_traced, operands)):
+                    evaluate = functools.partial(self._evaluate, step)
+                    results = self._compiled(evaluate, Body(None, [], [step]), operands)
+                else:
+                    results = self._evaluate(step, operands)
             for variable in equation.invars:  # Outside `jit`, this frees the arrays.
                 if last_use[id(variable)] is equation and not isinstance(variable, Literal):
                     values.pop(variable, None)
@@ -129,14 +144,12 @@ class Evaluator:
             )
         return self._is_changed[step]
 
-    def _compiled(self, step: Step, arrays: list[Array]) -> list[Array]:
-        """Evaluate a step in a `jit` of its own, whose code is freed with it.
-
-        JAX would compile a loop anyway, and would keep the code of thousands of calls.
-        """
-        evaluate = jax.jit(lambda arrays: self._apart(lambda: self._evaluate(step, arrays)))
-        results, watched = evaluate(arrays)
-        self.seen += map(Seen, self.watches_in(Body(None, [], [step])), watched)
+    def _compiled(
+        self, evaluate: Callable[[list[Array]], list[Array]], body: Body, arrays: list[Array]
+    ) -> list[Array]:
+        """Evaluate some steps in a `jit` of their own, whose code is freed with it."""
+        results, watched = jax.jit(lambda arrays: self._apart(lambda: evaluate(arrays)))(arrays)
+        self.seen += map(Seen, self.watches_in(body), watched)
         return list(results)
 
     def _evaluate(self, step: Step, arrays: list[Array]) -> list[Array]:
@@ -171,9 +184,17 @@ def with_shape(array: Array, shape: Shape) -> Array:
     old = getattr(array, "shape", ())
     if old == shape:
         return array
-    for axis in axes_that_differ(old, shape):
+    axes, sharding = axes_that_differ(old, shape), jax.typeof(array).sharding
+    is_sharded = is_explicit(sharding) and any(sharding.spec[axis] for axis in axes)
+    if is_sharded:  # One element cannot be sliced from an axis that is split.
+        spec = [None if axis in axes else names for axis, names in enumerate(sharding.spec)]
+        array = jax.sharding.reshard(
+            array, sharding.update(spec=sharding.spec.update(partitions=spec))
+        )
+    for axis in axes:
         array = jax.lax.slice_in_dim(array, 0, 1, axis=axis)
-    return jax.lax.broadcast_in_dim(array, shape, range(len(shape)))
+    out_sharding = sharding if is_sharded else None
+    return jax.lax.broadcast_in_dim(array, shape, range(len(shape)), out_sharding=out_sharding)
 
 
 def bind(equation: JaxprEqn, arrays: Sequence[Array], **changed: Any) -> list[Array]:

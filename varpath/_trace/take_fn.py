@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Mapping
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from varpath._core.errors import MismatchError, NoMatchError, VarpathError, at, brief, first_few
@@ -112,7 +111,7 @@ def _evaluate(
     refuse_other_shapes(indexed, known_shapes)
 
     arrays = [*indexed.at(list(followed.leaves)), *inputs.at(list(followed.given))]
-    results = evaluator.run(recorder.bodies[0], list(map(jnp.asarray, arrays)))
+    results = evaluator.call(recorder.bodies[0], arrays)
     count = len(followed.returned)
     returned = fit_results(constants, choice, program.result, followed.returned, results[:count])
     written: list[dict[int, Array]] = [{}, {}]
