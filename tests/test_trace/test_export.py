@@ -16,7 +16,7 @@ import varpath as vp
 
 def exported(fn, tree, choice, table, x, axes, **options):
     """Return the export of a cut function, whose `x` has some symbolic leading axes."""
-    (spec,) = export.symbolic_args_specs([x], f"{axes}, ...")
+    (spec,) = export.symbolic_args_specs([jnp.asarray(x)], f"{axes}, ...")
     small, cut = vp.take_fn(fn, tree, choice, table, **options), vp.take(tree, choice, table)
     return export.export(jax.jit(lambda x: small(cut, x)))(spec), lambda x: small(cut, x)
 
@@ -131,7 +131,7 @@ def test_an_export_runs_without_varpath(tmp_path):
     code = """if True:
         import sys
         sys.modules["varpath"] = None
-        import jax
+        import jax.export
         model = jax.export.deserialize(bytearray(open("model", "rb").read()))
         print(*(model.call(jax.numpy.ones((batch, 4))).sum() for batch in (1, 5)))
     """
@@ -157,6 +157,8 @@ def test_slices_of_the_units(pieces):
 
     params, x = networks.weights(up=(4, 12), down=(6, 2)), networks.SEQUENCES
     table = vp.find_units(fn, params, x)
+    if not table and jax.__version_info__ < (0, 8):
+        pytest.skip("This JAX writes a gather for any shape, so there is no set.")
     assert [units.size for units in table.values()] == [6]
     ours, _ = exported(fn, params, halved(table), table, x, "b, t + 1")
     assert_close(ours.call(x), fn(vp.take(params, halved(table), table), x))

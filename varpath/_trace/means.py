@@ -26,7 +26,6 @@ class Mean(NamedTuple):
 
     divisor: Number
     terms: list[Dim] | None  # `None` if the trace does not show them.
-    is_backward: bool = False
 
     def new_count(self, widths: Widths) -> Number:
         """Return the count at the new widths. The devices of a `pmean` stay in it."""
@@ -37,15 +36,20 @@ class Mean(NamedTuple):
         return Number(self.divisor.value // old * new)
 
 
-def find_means(
-    recorder: Recorder, numbers: Numbers, constants: ConstantAxes
-) -> dict[Operand, Mean]:
-    """Return the operands that are counts. Link the mask of a mean with `where=` to its terms."""
+class Means(NamedTuple):
+    """JAX's means in a trace."""
+
+    counts: dict[Operand, Mean]
+    divided_by: list[tuple[Step, Dim]]  # Axes that are divided by, and not summed over before.
+
+
+def find_means(recorder: Recorder, numbers: Numbers, constants: ConstantAxes) -> Means:
+    """Find the operands that are counts. Link the mask of a mean with `where=` to its terms."""
     finder = _Finder(recorder, numbers, constants)
     for step in recorder.steps:
         if step.op and step.name in ("div", "sub"):
             finder.visit(step)
-    return finder.means
+    return Means(finder.means, finder.divided_by)
 
 
 class _Finder:
@@ -54,6 +58,7 @@ class _Finder:
     def __init__(self, recorder: Recorder, numbers: Numbers, constants: ConstantAxes) -> None:
         self.numbers, self.constants = numbers, constants
         self.means: dict[Operand, Mean] = {}
+        self.divided_by: list[tuple[Step, Dim]] = []
         self.maker: dict[int, Step] = {}  # By the id of a value, as is the next.
         self.readers: dict[int, list[Step]] = collections.defaultdict(list)
         for step in recorder.steps:
@@ -95,23 +100,26 @@ class _Finder:
         for other, terms in self._possible_terms(step):
             total = Number(math.prod(dim.size for dim in terms))
             if other.name.startswith("psum") or total.equals(number, count.dtype):
-                return Mean(number, terms, is_backward=not is_sum(other))
+                self.divided_by += [] if is_sum(other) else [(step, dim) for dim in terms]
+                return Mean(number, terms)
         return Mean(number, None)
 
     def _link_mask(self, step: Step, mask: list[Dim]) -> None:
         """Tie the terms to the mask that counts them, which JAX broadcasts anew for that."""
-        for _, terms in self._possible_terms(step):
+        for other, terms in self._possible_terms(step):
             if [dim.size for dim in terms] == [dim.size for dim in mask]:
                 for term, dim in zip(terms, mask, strict=True):
                     self.constants.link(term, dim)
-                return
+                if is_sum(other):
+                    return
+        self.divided_by += [(step, dim) for dim in mask]
 
     def _possible_terms(self, step: Step) -> Iterator[tuple[Step, list[Dim]]]:
         """Yield the mean's own sum before a step, and then its sums and broadcasts after it."""
         before = self._origin(step.operands[0])
         while step.name == "sub" and before and before.operands and not is_sum(before):
             before = self._origin(before.operands[0])  # Back through `log(sum) + largest`.
-        if before and is_sum(before) and is_in_jax_mean(before.site):
+        if before and is_sum(before) and (step.name == "sub" or is_in_jax_mean(before.site)):
             yield before, summed_dims(before)
 
         pending = list(self.readers[id(step.results[0])])

@@ -9,8 +9,8 @@ from varpath._trace.algebra import Dim, Form
 from varpath._trace.constants import ConstantAxes
 from varpath._trace.evaluator import Evaluator
 from varpath._trace.lookalikes import find_lookalikes
-from varpath._trace.means import Mean, find_means
-from varpath._trace.numbers import Number, Operand, known_numbers
+from varpath._trace.means import Means, find_means
+from varpath._trace.numbers import Number, known_numbers
 from varpath._trace.reasons import GROUPED, Reason
 from varpath._trace.recording import Recorder, Step
 from varpath._trace.sites import Site, is_in_jax_mean, user_line
@@ -68,7 +68,7 @@ def resize(
 
     lookalikes = {} if recount is False else find_lookalikes(recorder, numbers, widths, constants)
     new_numbers = {}
-    for operand, mean in means.items():
+    for operand, mean in means.counts.items():
         if mean.terms and widths.change(tuple(mean.terms)):
             new_numbers[operand] = mean.new_count(widths)
         elif (
@@ -90,19 +90,20 @@ def resize(
 def _constant_lengths(
     recorder: Recorder,
     constants: ConstantAxes,
-    means: Mapping[Operand, Mean],
+    means: Means,
     recount: bool | None,
 ) -> tuple[dict[Dim, Length], list[_Question]]:
     """Return the new lengths of the constant axes that are counted, and ask about the others."""
     lengths, questions = {}, []
-    for step, dim, is_backward in _counted_axes(recorder, means):
+    divided_by = set(means.divided_by)
+    for step, dim in [*_summed_axes(recorder), *means.divided_by]:
         if not constants.is_stand_in(dim):
             continue
         met = constants.new_lengths(dim)
         possible = met or constants.changed.get(dim.size, set())
         if len(met) == 1:
             (lengths[dim],) = met
-        elif not possible or (not is_backward and is_in_jax_mean(step.site)):
+        elif not possible or ((step, dim) not in divided_by and is_in_jax_mean(step.site)):
             continue  # The mean of a constant is the same at any length.
         elif met:
             widths = " and ".join(sorted(map(str, met)))
@@ -115,16 +116,10 @@ def _constant_lengths(
     return lengths, questions
 
 
-def _counted_axes(
-    recorder: Recorder, means: Mapping[Operand, Mean]
-) -> Iterator[tuple[Step, Dim, bool]]:
-    """Yield each axis whose length changes a value, and whether it is a gradient's of a mean."""
+def _summed_axes(recorder: Recorder) -> Iterator[tuple[Step, Dim]]:
     for step in recorder.steps:
         if is_sum(step) or (step.op and step.name in ("dot_general", "reduce_prod")):
-            yield from ((step, dim, False) for dim in summed_dims(step))
-    for operand, mean in means.items():
-        if mean.is_backward:
-            yield from ((operand.step, dim, True) for dim in mean.terms or ())
+            yield from ((step, dim) for dim in summed_dims(step))
 
 
 def _refuse_open(questions: list[_Question], recount: bool | None) -> None:
