@@ -18,6 +18,7 @@ nav:
   - Units:
       - Pruning: units.md
       - Scoring units: scores.md
+      - Shipping a pruned model: shipping.md
       - How sets are found: sets.md
       - Inside a leaf: inside-a-leaf.md
   - Results:

@@ -222,3 +222,41 @@ def resnet_variables(model):
 def resnet_widths(model):
     named = flax.traverse_util.flatten_dict(model, sep="/")
     return {path.removesuffix("/kernel"): x.shape[-1] for path, x in named.items() if x.ndim == 4}
+
+
+def smollm_cache(batch, length):
+    return {name: jnp.zeros((30, batch, length, 3, 64)) for name in "kv"}
+
+
+def smollm_with_cache(tree, ids, start):
+    """Return the logits of some tokens from position `start` on, and the cache that holds them.
+
+    Its widths are written out, so the cut arrays do not fit it.
+    """
+    p, (batch, length) = tree["params"], ids.shape
+    positions = start + jnp.arange(length)
+    angles = positions[:, None, None] / 1e5 ** (jnp.arange(32) / 32)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+
+    def norm(x, scale):
+        return x * lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-5) * scale
+
+    def rotate(x):
+        a, b = x[..., :32], x[..., 32:]
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+
+    def block(x, layer):
+        w, cache = layer
+        h = norm(x, w["input"])
+        q, k, v = ((h @ w[n]).reshape(batch, length, 9 if n == "q" else 3, 64) for n in "qkv")
+        new = {"k": rotate(k), "v": v}
+        cache = {n: lax.dynamic_update_slice_in_dim(cache[n], new[n], start, 1) for n in "kv"}
+        is_seen = jnp.arange(cache["k"].shape[1]) <= positions[:, None]
+        mixed = jax.nn.dot_product_attention(rotate(q), *cache.values(), mask=is_seen[None, None])
+        x += mixed.reshape(batch, length, 576) @ w["o"]
+        h = norm(x, w["post_attention"])
+        neurons = (jax.nn.silu(h @ w["gate"]) * (h @ w["up"])).reshape(batch, length, 1536)
+        return x + neurons @ w["down"], cache
+
+    x, cache = lax.scan(block, p["embed"][ids], (p["blocks"], tree["cache"]))
+    return norm(x, p["norm"]) @ p["embed"].T, cache

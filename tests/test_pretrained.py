@@ -1,13 +1,17 @@
 """Real weights. `make test-pretrained` downloads them."""
 
+import json
+
 import jax
 import jax.numpy as jnp
 import networks
 import numpy as np
+import optax
 import pretrained
 import pytest
 import zoo
 from flax import nnx
+from jax import export
 from safetensors.numpy import load_file, save_file
 
 import varpath as vp
@@ -24,6 +28,7 @@ def test_resnet_loads_and_exports_every_bit():
     zoo.assert_same(pretrained.RESNET.export(model), original)
 
 
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "One, two, three, four, five,"
 
 
@@ -34,11 +39,10 @@ def load_resnet():
 
 
 def load_smollm():
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     model = pretrained.SMOLLM.load(
-        pretrained.smollm_template(), pretrained.download(name), cast=True
+        pretrained.smollm_template(), pretrained.download(SMOLLM), cast=True
     )
-    ids, decode = pretrained.tokens(name, TEXT)
+    ids, decode = pretrained.tokens(SMOLLM, TEXT)
     assert decode([pretrained.smollm(model, ids)[-1].argmax()]) == " six"
     return pretrained.smollm, model, ids
 
@@ -134,13 +138,69 @@ def test_each_layer_of_smollm_drops_its_own_units_and_the_result_loads_again(tmp
     assert len({frozenset(row) for row in keep.tolist()}) == 30
     cut = vp.take(model, keep, hidden, batch_dims=1)
     tensors = pretrained.SMOLLM.export(cut, dtype=jnp.bfloat16)
-    original = load_file(pretrained.download("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    original = load_file(pretrained.download(SMOLLM))
     name = "model.layers.17.mlp.up_proj.weight"
     zoo.assert_same(tensors[name], original[name][np.asarray(keep[17])])
     save_file(tensors, tmp_path / "model.safetensors")
     zoo.assert_same(
         pretrained.SMOLLM.load(pretrained.smollm_template(1152), tmp_path, cast=True), cut
     )
+
+
+def test_smollm_is_pruned_fine_tuned_decoded_and_exported(tmp_path):
+    _, params, prompt = load_smollm()
+    decode, prompt = pretrained.smollm_with_cache, np.int32(prompt)[None]
+    tree = {"params": params, "cache": pretrained.smollm_cache(1, 16)}
+    table = vp.find_units(lambda *args: decode(*args)[0], tree, prompt, 0)
+    chosen = {**table.find_all("gate", -1), **table.find_all("blocks/k", -1, size=3)}
+    kept = {name: strongest(tree, u, {1536: 1152, 3: 2}[u.size]) for name, u in chosen.items()}
+
+    ids, to_text = pretrained.tokens(SMOLLM, TEXT + " six, seven, eight")
+    tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(2e-4))
+
+    def loss(params, cache, ids):
+        logits, _ = decode({"params": params, "cache": cache}, ids[:, :-1], 0)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, ids[:, 1:]).mean()
+
+    def step(state, ids):
+        value, grads = jax.value_and_grad(loss)(state["params"], state["cache"], ids)
+        updates, opt_state = tx.update(grads, state["opt_state"], state["params"])
+        params = optax.apply_updates(state["params"], updates)
+        return state | {"params": params, "opt_state": opt_state}, value
+
+    shapes = tree | {"opt_state": jax.eval_shape(tx.init, params)}
+    small_step = jax.jit(vp.take_fn(step, shapes, kept, table), donate_argnums=0)
+    small_decode = vp.take_fn(decode, tree, kept, table)
+    state = jax.tree.map(jnp.copy, vp.take(tree, kept, table))
+    del tree, params
+    state["opt_state"], losses = tx.init(state["params"]), []
+    for _ in range(25):
+        state, value = small_step(state, ids[None])
+        losses.append(float(value))
+    params, count = state.pop("params"), 5
+    del state
+
+    cache = dict.fromkeys("kv", jnp.zeros((30, 1, prompt.size + count, 2, 64)))
+    tokens, start, run = prompt[0].tolist(), 0, jax.jit(small_decode)
+    for _ in range(count):
+        logits, cache = run({"params": params, "cache": cache}, np.int32([tokens[start:]]), start)
+        tokens, start = [*tokens, int(logits[0, -1].argmax())], len(tokens)
+    generated = tokens[-count:]
+    print(f"\nloss {losses[0]:.3g}, then {losses[-1]:.3g}; it goes on with {to_text(generated)!r}")
+    assert to_text(generated) == " six, seven, eight"
+
+    weights, structure = jax.tree.flatten(params)
+
+    def served(weights, cache, ids, start):
+        return small_decode({"params": structure.unflatten(weights), "cache": cache}, ids, start)
+
+    arguments = weights, cache, prompt, np.int32(0)
+    symbols = None, "_, batch, room, _, _", "batch, length", None
+    specs = export.symbolic_args_specs(arguments, symbols, constraints=["room >= length"])
+    (tmp_path / "model.jax").write_bytes(export.export(jax.jit(served))(*specs).serialize())
+    np.savez(tmp_path / "weights.npz", *weights)
+    script, prompts = zoo.ROOT / "tests/processes/generate_from_export.py", prompt.tolist() * 2
+    assert json.loads(zoo.python(script, prompts, count, cwd=tmp_path)) == [generated] * 2
 
 
 GPT = vp.Conversion(pretrained.GPT_RULES, optional_prefix="transformer.")
