@@ -217,14 +217,14 @@ class Conversion(metaclass=PublicClass):
             )
         wanted = _floating_dtype(dtype)
         indexed, chosen = _leaves_to_export(tree, where)
-        with contextlib.ExitStack() as files:
 
-            def contents_like(like: Tree) -> Contents:
-                opened = None if like is None else files.enter_context(self._open(like))
-                return Contents(self._rules, indexed, chosen, wanted, opened)
+        @contextlib.contextmanager
+        def contents_like(like: Tree) -> Iterator[Contents]:
+            with contextlib.nullcontext() if like is None else self._open(like) as opened:
+                yield Contents(self._rules, indexed, chosen, wanted, opened)
 
-            target = pathlib.Path(local_path(path))
-            save_contents(target, contents_like, like, max_shard_bytes, progress)
+        target = pathlib.Path(local_path(path))
+        save_contents(target, contents_like, like, max_shard_bytes, progress)
 
     def plan(self, template: Tree, source: Tree, /) -> Plan:
         """Say what `load` would do, reading no values.

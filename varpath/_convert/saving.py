@@ -4,7 +4,7 @@ import contextlib
 import math
 import pathlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -189,18 +189,22 @@ def _no_dtype(like: Source, name: str) -> Fault:
     )
 
 
+# Opens a `like`, and gives the contents for as long as it is open.
+ContentsLike: TypeAlias = Callable[[Tree], contextlib.AbstractContextManager[Contents]]
+
+
 def save_contents(
     path: pathlib.Path,
-    contents_like: Callable[[Tree], Contents],
+    contents_like: ContentsLike,
     like: Tree,
     max_shard_bytes: int,
     progress: bool,
 ) -> None:
     """Write a checkpoint. With several processes the first writes, and all return together."""
     is_writer = jax.process_index() == 0
-    with contextlib.ExitStack() as cleanup:
+    with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as reading:
         with in_every_process():
-            contents = contents_like(like)
+            contents = reading.enter_context(contents_like(like))
             shards = contents.shards(math.inf if is_one_file(path) else max_shard_bytes)
             if is_writer:
                 writer = CheckpointWriter(path, len(shards), contents.packaging)
@@ -214,16 +218,19 @@ def save_contents(
                     writer.write_shard(contents.values(shard, leaves))
             del leaves  # Before the next ones are gathered.
         with in_every_process():
+            reading.close()  # Windows does not replace a file that is open.
+        with in_every_process():
             if is_writer:
                 writer.commit()
 
 
 def _would_delete(
-    lost: list[str], path: pathlib.Path, contents_like: Callable[[Tree], Contents]
+    lost: list[str], path: pathlib.Path, contents_like: ContentsLike
 ) -> MismatchError:
     advice = "Save somewhere else, or delete the old checkpoint first."
-    with contextlib.suppress(VarpathError):  # Then `like` would be no way on.
-        if not contents_like(path).lacking(lost):
+    # After an error, `like` would be no way on.
+    with contextlib.suppress(VarpathError), contents_like(path) as contents:
+        if not contents.lacking(lost):
             advice += f" To keep those tensors, pass like={str(path)!r}."
     return MismatchError(
         f"this save would delete {first_few(lost)} from {path}, since the new checkpoint has no "

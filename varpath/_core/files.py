@@ -47,8 +47,9 @@ def local_path(file: str | os.PathLike[str]) -> str:
 
 def sync(path: str | os.PathLike[str]) -> None:
     """Wait until a file, or a folder's list of files, is on the disk."""
+    # Windows syncs only what is open for writing, and does not open folders at all.
     with if_supported():
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY if os.path.isdir(path) else os.O_RDWR)
         try:
             os.fsync(descriptor)
         finally:
