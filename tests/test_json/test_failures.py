@@ -113,7 +113,7 @@ class Flaky(fsspec.AbstractFileSystem):
     """A driver that truncates a file before it writes, and overwrites when asked to append."""
 
     protocol, cachable = "flaky", False
-    files, faults, appends = None, None, False
+    files, faults = None, None
 
     def info(self, path, **_):
         self.faults.tick()
@@ -126,8 +126,7 @@ class Flaky(fsspec.AbstractFileSystem):
         if mode == "rb":
             size = self.info(path)["size"]
             return type("Reader", (io.BytesIO,), {"size": size})(self.files[path])
-        if not (mode == "ab" and self.appends):
-            self.files[path] = b""
+        self.files[path] = b""
 
         def write(data):
             self.files[path] += data
@@ -145,17 +144,28 @@ def flaky(monkeypatch, tmp_path):
     return Flaky
 
 
-@pytest.mark.parametrize("appends", [False, True])
 @pytest.mark.parametrize("write", [vp.append_jsonl, vp.write_json])
-def test_a_timeout_at_each_call_of_a_driver(flaky, monkeypatch, write, appends):
-    monkeypatch.setattr(flaky, "appends", appends)
-    monkeypatch.setattr(storage, "REALLY_APPEND", {"flaky"} if appends else set())
+def test_a_timeout_at_each_call_of_a_driver(flaky, write):
     for faults in each_failure(TimeoutError, lasting=False):
         flaky.files["log"], flaky.faults = OLD_BYTES, faults
         done = succeeds(lambda: write("flaky://log", 1.2345e-7))
         flaky.faults = Faults(0, None, False)
         kept = [] if done and write is vp.write_json else OLD
         assert read_log("flaky://log") == kept + [1.2345e-7] * done
+
+
+@pytest.mark.parametrize("write", [vp.append_jsonl, vp.write_json])
+def test_a_driver_whose_error_does_not_say_that_a_file_is_missing_writes_nothing(
+    flaky, monkeypatch, write
+):
+    def unclear(*_, **__):
+        raise OSError("NtStatus 0xc0000034")
+
+    flaky.files["log"], flaky.faults = OLD_BYTES, Faults(0, None, False)
+    monkeypatch.setattr(flaky, "cat_file", unclear)
+    with pytest.raises(OSError, match="NtStatus"):
+        write("flaky://log", 1)
+    assert flaky.files == {"log": OLD_BYTES}
 
 
 def test_what_cannot_be_put_back_is_kept_on_this_machine(flaky, tmp_path):

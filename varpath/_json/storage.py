@@ -20,9 +20,8 @@ MAX_SHOWN = 1000  # Characters of a removed half line, in the warning about it.
 
 FileSystem = Any  # fsspec.AbstractFileSystem, which has no annotations.
 
-# fsspec has no way to ask a driver these things, and some overwrite when asked to append.
-REALLY_APPEND = frozenset({"memory", "sftp", "ssh", "smb", "hdfs", "arrow_hdfs", "webhdfs"})
-REPLACE_ATOMICALLY = frozenset({"s3", "s3a", "gs", "gcs", "abfs", "az"})
+# fsspec has no way to ask a driver whether a failed write leaves the old contents.
+REPLACE_ATOMICALLY = frozenset({"s3", "s3a"})
 
 File = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
@@ -229,23 +228,11 @@ class RemoteFile:
         self._rewrite(None if is_safe else self._old_contents(), data)
 
     def append(self, line: bytes) -> None:
-        """Add a line, with the driver's own append if it has a real one."""
-        if self.protocols.isdisjoint(REALLY_APPEND):
-            old = self._old_contents()
-            kept = old or b""
-            check_start(kept[:PEEK])
-            self._rewrite(old, kept + fresh_line(kept[-PEEK:]) + line)
-            return
-        try:
-            size = self.store.size(self.path)
-        except FileNotFoundError:
-            self._rewrite(None, line)
-            return
-        check_start(self.store.cat_file(self.path, 0, min(size, PEEK)))
-        tail = self.store.cat_file(self.path, max(size - PEEK, 0), size)
-        with self.store.open(self.path, "ab") as stream:
-            stream.write(fresh_line(tail) + line)
-        self._forget()
+        """Add a line by writing the log again, since some drivers overwrite when they append."""
+        old = self._old_contents()
+        kept = old or b""
+        check_start(kept[:PEEK])
+        self._rewrite(old, kept + fresh_line(kept[-PEEK:]) + line)
 
     def _old_contents(self) -> bytes | None:
         try:
