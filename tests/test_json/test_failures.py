@@ -287,3 +287,16 @@ def test_chained_urls_and_auto_mkdir(tmp_path, monkeypatch):
     assert os.listdir() == ["c"]
     vp.write_json(f"file://{tmp_path}/new/a.json", 3, storage_options={"auto_mkdir": True})
     assert vp.read_json("new/a.json") == 3
+
+
+@pytest.mark.parametrize("scheme", ["file", "memory"])
+def test_zeros_after_a_whole_record_do_not_cost_the_record(tmp_path, scheme):
+    url = f"{scheme}://{tmp_path}/log"
+    system, path = fsspec.core.url_to_fs(url)
+    system.pipe_file(path, b'{"a":1}\n{"b":2}\0\0')
+    with pytest.warns(vp.VarpathWarning, match="cut short"):
+        assert vp.read_jsonl(url) == [{"a": 1}, {"b": 2}]
+    with warnings.catch_warnings(action="ignore"):
+        vp.append_jsonl(url, 3)
+        assert vp.read_jsonl(url) == [{"a": 1}, {"b": 2}, 3]
+    assert scheme == "memory" or system.cat_file(path) == b'{"a":1}\n{"b":2}\n3\n'

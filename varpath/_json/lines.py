@@ -57,6 +57,18 @@ def fresh_line(tail: bytes) -> bytes:
     return mark_if_cut_short(tail) + b"\n"
 
 
+def zeros_after_record(line: bytes) -> int:
+    """Count the zeros that a power cut has left after a whole record; 0 for any other line."""
+    record = line.rstrip(b"\0")
+    if record == line or mark_if_cut_short(record):
+        return 0
+    try:
+        parse(record)
+    except FormatError:
+        return 0
+    return len(line) - len(record)
+
+
 def is_cut_short(line: bytes) -> bool:
     """Tell whether a line is the start of a record, as opposed to something else altogether."""
     # After a power cut, some file systems leave zeros where the rest would have been.

@@ -16,7 +16,13 @@ from varpath._json.decode import AsStored
 from varpath._json.documents import errors_naming
 from varpath._json.dump import Default, Style, dump
 from varpath._json.format import MAX_BYTES, Json
-from varpath._json.lines import PEEK, is_cut_short, mark_if_cut_short, refuse_other_encodings
+from varpath._json.lines import (
+    PEEK,
+    is_cut_short,
+    mark_if_cut_short,
+    refuse_other_encodings,
+    zeros_after_record,
+)
 from varpath._json.load import load_record
 from varpath._json.parse import has_room_for_orjson, parse, scan_documents
 from varpath._json.records import records_in
@@ -208,6 +214,9 @@ def _parse_together(lines: list[bytes], numbers: range) -> RecordBatch | None:
 def _parse_each(lines: list[bytes], numbers: range, file: File, torn: list[int]) -> RecordBatch:
     kept, documents = [], []
     for number, line in zip(numbers, lines, strict=True):
+        if zeros := zeros_after_record(line):  # They stand where the next record was lost.
+            line = line[:-zeros]
+            torn.append(number)
         try:
             documents.append(parse(line, number))
             kept.append(number)

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from varpath._core.errors import FormatError, VarpathError, brief, warn
 from varpath._core.files import if_supported, local_path, sync
-from varpath._json.lines import PEEK, check_start, fresh_line, is_cut_short
+from varpath._json.lines import PEEK, check_start, fresh_line, is_cut_short, zeros_after_record
 from varpath._json.parse import check_size
 
 READ_BYTES = 2**20
@@ -98,14 +98,14 @@ class LocalFile:
             check_start(stream.read(PEEK))
             start, unfinished = _unfinished_line(stream)
             # Without the lock, the half line may be one that another process is still writing.
-            is_removed = is_locked and bool(unfinished.strip()) and is_cut_short(unfinished)
-            if is_removed:
-                stream.truncate(start)
-            else:
-                line = fresh_line(unfinished) + line
-            _write_or_take_back(stream, line, may_take_back=is_locked)
-        if is_removed:
-            text = unfinished.decode(errors="replace")
+            removed = b""
+            if is_locked and unfinished.strip() and is_cut_short(unfinished):
+                removed = b"\0" * zeros_after_record(unfinished) or unfinished
+                unfinished = unfinished.removesuffix(removed)
+                stream.truncate(start + len(unfinished))
+            _write_or_take_back(stream, fresh_line(unfinished) + line, may_take_back=is_locked)
+        if removed:
+            text = removed.decode(errors="replace")
             shown = repr(text[:MAX_SHOWN]) + ("..." if len(text) > MAX_SHOWN else "")
             warn(f"{self.path}: removed a last record that was cut short: {shown}")
 
