@@ -253,8 +253,11 @@ def test_a_number_with_no_line_end_is_never_read_as_whole(tmp_path, torn):
         "[1]\n".encode("utf-16"),
         b"step,loss\n",
         b'{\n  "a": 1\n}\n',
+        b'{"a": "' + b"x" * 5000 + b'",\n  "b": 2\n}\n',
+        b'{"a": [' + b"1, " * 20_000 + b'1],\n"b": 2}',
+        b'["a",\n  2\n]\n',
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_appending_to_what_is_no_log_changes_nothing(tmp_path, data):
     for url in (f"file://{tmp_path}/log.gz", f"memory://{tmp_path}/log.gz"):

@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import json
 import re
+from typing import IO
 
 from varpath._core.errors import FormatError
 from varpath._json.parse import parse, refuse_compressed
@@ -15,23 +16,38 @@ PEEK = 4096  # How many bytes of each end are looked at.
 _OPEN_NUMBER = re.compile(rb"(?:\A|[\r\n])-?\d+(\.\d+)?([eE][+-]?\d+)?\Z")
 
 
-def check_start(head: bytes) -> None:
-    """Refuse to append to a file whose first bytes show that a line would spoil it."""
+def check_start(stream: IO[bytes]) -> None:
+    """Refuse to append to a file whose first lines show that a record would spoil it."""
+    size = PEEK
+    while True:
+        stream.seek(0)
+        head = stream.read(size)
+        if _has_record(head) or len(head) < size:
+            return
+        size *= 8
+
+
+def _has_record(head: bytes) -> bool:
+    """Tell whether a file's first bytes have a whole record. Raise if they are not a log's."""
+    is_after_half = False
     for line in head.removeprefix(codecs.BOM_UTF8).splitlines(keepends=True):
         text = line.strip()
         if not text:
             continue
-        if b"\0" in text.rstrip(b"\0"):  # UTF-16, which only the reader of documents takes.
+        is_utf16 = b"\0" in text.rstrip(b"\0")  # Which only the reader of documents takes.
+        if is_utf16 or (is_after_half and line[:1].isspace()):
             raise _not_a_log()
         with contextlib.suppress(FormatError):
             parse(text)
-            return
+            return True
         # A crash can leave half a record before the first whole one. A column's name such as `t`,
         # or the bracket that opens a document, is the start of a value too, but then has a line to
         # itself.
         has_own_line = line.endswith((b"\n", b"\r")) and (text.isalpha() or text == b"[")
         if has_own_line or not is_cut_short(text):
             raise _not_a_log()
+        is_after_half = True
+    return False
 
 
 def _not_a_log() -> FormatError:

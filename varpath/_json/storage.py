@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import os
 import re
 import stat
@@ -94,8 +95,7 @@ class LocalFile:
             return
         self._make_folder()
         with open(self.path, "a+b", buffering=0) as stream, _locked(stream) as is_locked:
-            stream.seek(0)
-            check_start(stream.read(PEEK))
+            check_start(stream)
             start, unfinished = _unfinished_line(stream)
             # Without the lock, the half line may be one that another process is still writing.
             removed = b""
@@ -231,7 +231,7 @@ class RemoteFile:
         """Add a line by writing the log again, since some drivers overwrite when they append."""
         old = self._old_contents()
         kept = old or b""
-        check_start(kept[:PEEK])
+        check_start(io.BytesIO(kept))
         self._rewrite(old, kept + fresh_line(kept[-PEEK:]) + line)
 
     def _old_contents(self) -> bytes | None:
