@@ -5,6 +5,7 @@ import sys
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors
 import zoo
 from flax import nnx
 from safetensors.numpy import load_file
@@ -133,3 +134,43 @@ def test_a_failure_at_any_step_leaves_no_mixture(tmp_path, fate):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_a_save_holds_one_shard(tmp_path):
     assert float(zoo.python(zoo.ROOT / "tests/processes/save_peak.py", tmp_path)) < 1.5
+
+
+@pytest.mark.parametrize(("before", "after"), [(32, 32), (32, 999), (999, 32)])
+def test_a_load_at_each_moment_of_a_save_gives_one_version_or_says_to_load_again(
+    tmp_path, monkeypatch, before, after
+):
+    conversion, outcomes = vp.Conversion([("{name}", "/{name}")]), []
+    old, new = ({name: np.full(4, value) for name in "abc"} for value in (1.0, 2.0))
+    conversion.save(old, tmp_path, max_shard_bytes=before)
+
+    def and_then_load(change):
+        def changed(*args, **options):
+            change(*args, **options)
+            try:
+                (value,) = set(np.ravel(list(conversion.load(old, tmp_path).values())))
+                outcomes.append(value)
+            except vp.FormatError as error:
+                outcomes.append("Load it again" in str(error) and "again")
+
+        return changed
+
+    for name in ("replace", "unlink"):
+        monkeypatch.setattr(os, name, and_then_load(getattr(os, name)))
+    conversion.save(new, tmp_path, max_shard_bytes=after)
+    assert {"again", 2} <= set(outcomes) <= {1, "again", 2}
+
+
+def test_a_shard_that_a_save_removes_while_it_is_opened(tmp_path, monkeypatch):
+    conversion, tree = vp.Conversion([("{name}", "/{name}")]), {"a": np.ones(4), "b": np.ones(4)}
+    conversion.save(tree, tmp_path, max_shard_bytes=32)
+
+    def open_after_a_save(*args, **options):
+        monkeypatch.undo()
+        conversion.save(tree, tmp_path)
+        return safetensors.safe_open(*args, **options)
+
+    monkeypatch.setattr(safetensors, "safe_open", open_after_a_save)
+    with pytest.raises(vp.FormatError, match="Load it again"):
+        conversion.load(tree, tmp_path)
+    zoo.assert_same(conversion.load(tree, tmp_path), tree)

@@ -19,6 +19,7 @@ from varpath._core.leaves import Spec
 from varpath._core.limits import MAX_AXES, MAX_EMPTY_EXTENT, empty_extent
 
 MAX_INDEX_BYTES = 2**27
+STAGING_SUFFIX = ".saving"  # Of the hidden folder in which a save writes its files first.
 
 
 NUMBERED_SHARD = re.compile(r"(?P<stem>.+)-\d+-of-(?P<count>\d+)\.safetensors")
@@ -40,6 +41,30 @@ DTYPES = {
 
 
 def open_checkpoint(path: pathlib.Path, files: contextlib.ExitStack) -> Source:
+    """Open a file, an index or a folder. `files` closes it."""
+    folder = path if path.is_dir() else path.parent
+    before = _checkpoint_files(folder)
+    try:
+        return _open_as_it_is(path, files)
+    except (FormatError, FileNotFoundError) as error:
+        after = _checkpoint_files(folder)
+        staging = [name for name in after if name.endswith(STAGING_SUFFIX)]
+        if after == before and not staging:
+            raise
+        raise FormatError(
+            f"a save to {folder} was not finished when this load began. Load it again, once "
+            f"the save is done. If none is running, it was interrupted: {error}"
+        ) from None
+
+
+def _checkpoint_files(folder: pathlib.Path) -> dict[str, int]:
+    """Return the inode of each entry that a save may write."""
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        return {entry.name: entry.inode() for entry in entries if ".safetensors" in entry.name}
+    return {}
+
+
+def _open_as_it_is(path: pathlib.Path, files: contextlib.ExitStack) -> Source:
     if path.is_dir():
         path = _main_file(path)
     check_regular(path)

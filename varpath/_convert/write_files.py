@@ -15,6 +15,7 @@ import numpy as np
 
 from varpath._convert.read_files import (
     NUMBERED_SHARD,
+    STAGING_SUFFIX,
     check_regular,
     count_of_shards,
     import_safetensors,
@@ -48,7 +49,7 @@ class CheckpointWriter:
         self.old = _old_shards(path, packaging) if self.is_folder else {path}
         for name in self.names:
             check_regular(self.folder / name)
-        self.staging = self.folder / f".{single}.saving"
+        self.staging = self.folder / f".{single}{STAGING_SUFFIX}"
         self.shard_of: dict[str, str] = {}
         self.total_size = self.total_parameters = self.written = 0
         self.is_replacing = False
