@@ -1,9 +1,12 @@
 """What a key can do to a table or a message."""
 
+import ast
+import dataclasses
 import pickle
 
 import jax.numpy as jnp
 import pytest
+import zoo
 
 import varpath as vp
 
@@ -61,3 +64,16 @@ def test_a_pickled_error_names_no_private_module(call):
         copy = pickle.loads(data)
         assert b"varpath._" not in data
         assert (str(copy), type(copy).__bases__) == (str(error), type(error).__bases__)
+
+
+def test_no_message_shows_a_private_name():
+    @dataclasses.dataclass
+    class Hidden:
+        w: object
+
+    with pytest.raises(vp.MismatchError, match=r"/a/w differs \(shape\)"):
+        vp.transfer({"a": Hidden(jnp.ones(2))}, {"a": Hidden(jnp.ones(3))})
+    for file in zoo.ROOT.glob("varpath/**/*.py"):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Constant) and isinstance(node.value, str):
+                assert "FaultKind" not in node.value, file

@@ -146,7 +146,7 @@ def _check_present(path: str, leaf: Leaf, value: Leaf, options: Options) -> list
             return [hidden_fault(path, leaf)]
         inside = compare(hidden_arrays(leaf, path), hidden_arrays(value, path))
         return [
-            Fault(FaultKind.VALUE, path, f"{at(f.path)} differs ({f.kind}): {f.detail}")
+            Fault(FaultKind.VALUE, path, f"{at(f.path)} differs ({f.kind.value}): {f.detail}")
             for f in inside
         ]
     if is_sharding(leaf) and spec_of(value):
