@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import pickle
+import traceback
 
 import jax.numpy as jnp
 import pytest
@@ -55,10 +56,13 @@ def test_a_key_cannot_change_the_terminal_or_add_a_line(key):
         lambda: vp.from_json("{"),
     ],
 )
-def test_a_pickled_error_names_no_private_module(call):
+def test_a_traceback_and_a_pickle_name_only_what_users_can_catch(call):
     with pytest.raises(vp.VarpathError) as caught:
         call()
     error = copy = caught.value
+    module, name = traceback.format_exception_only(error)[0].partition(":")[0].split(".")
+    assert module == "varpath"
+    assert isinstance(error, getattr(vp, name))
     for _ in range(2):
         data = pickle.dumps(copy)
         copy = pickle.loads(data)

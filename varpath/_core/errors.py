@@ -7,15 +7,14 @@ import operator
 import re
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 MAX_LISTED = 20
 MAX_KEY = 200  # Characters of one key that are shown.
 
+ErrorT = TypeVar("ErrorT", bound=Exception)
+
 _LIBRARIES = ("varpath", "jax", "contextlib")
-
-
-_PUBLIC = ("VarpathError", "NoMatchError", "MismatchError", "FormatError")
 
 
 class _JoinedClass:
@@ -26,7 +25,7 @@ class _JoinedClass:
 
     def __reduce__(self) -> tuple[Any, ...]:
         members = {"__module__": "varpath", "__str__": Exception.__str__}
-        return type, (self.cls.__name__.lstrip("_"), self.cls.__bases__, members)
+        return type, (self.cls.__name__, self.cls.__bases__, members)
 
 
 class VarpathError(Exception):
@@ -38,8 +37,8 @@ class VarpathError(Exception):
     def __reduce__(self) -> tuple[Any, ...]:
         cls = type(self)
         # A few errors are of two classes at once. The class that joins them has no public name.
-        is_private = cls.__module__.partition(".")[0] == "varpath" and cls.__name__ not in _PUBLIC
-        if not is_private:
+        is_joined = cls.__module__.partition(".")[0] == "varpath" and cls not in _PUBLIC
+        if not is_joined:
             return cls, self.args, vars(self)
         return operator.call, (_JoinedClass(cls), *self.args), vars(self)
 
@@ -52,12 +51,23 @@ class MismatchError(VarpathError, ValueError):
     """Trees, or a tree and a vector or document, disagree in paths, shapes, dtypes or values."""
 
 
-class IdleRuleError(NoMatchError, MismatchError):
-    """A rule wins nothing, which usually leaves two sides mismatched as well."""
-
-
 class FormatError(VarpathError, ValueError):
     """A tree or a document is malformed, cannot be stored, or is past a limit."""
+
+
+_PUBLIC = (VarpathError, NoMatchError, MismatchError, FormatError)
+
+
+def shown_as_first_base(cls: type[ErrorT]) -> type[ErrorT]:
+    """Give a class that joins two errors the name of the first, which users can catch."""
+    cls.__module__ = "varpath"
+    cls.__name__ = cls.__qualname__ = cls.__bases__[0].__name__
+    return cls
+
+
+@shown_as_first_base
+class IdleRuleError(NoMatchError, MismatchError):
+    """A rule wins nothing, which usually leaves two sides mismatched as well."""
 
 
 class VarpathWarning(UserWarning):

@@ -6,7 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from varpath._core.compare import compare
-from varpath._core.errors import MismatchError, NoMatchError, VarpathError, brief
+from varpath._core.errors import (
+    MismatchError,
+    NoMatchError,
+    VarpathError,
+    brief,
+    shown_as_first_base,
+)
 from varpath._core.faults import Advice, Fault, FaultKind, refuse
 from varpath._core.leaves import FLOATING, NUMERIC, describe, is_python_number, kind_of
 from varpath._core.spelling import natural_order
@@ -18,6 +24,7 @@ from varpath._select.selectors import SelectorLike, may_be_empty
 _ADVICE: Advice = {FaultKind.DTYPE: "To compare values across dtypes, pass check_dtype=False."}
 
 
+@shown_as_first_base
 class NotCloseError(MismatchError, AssertionError):
     """What `assert_close` raises, so that a test runner counts it as a failure."""
 
@@ -56,7 +63,7 @@ def assert_close(
     Examples:
         >>> vp.assert_close({"w": jnp.array([1.0, 2.0])}, {"w": jnp.array([1.0, 2.5])})
         Traceback (most recent call last):
-        varpath...NotCloseError: the actual tree is not close to the expected:
+        varpath.MismatchError: the actual tree is not close to the expected:
           /w: by up to 0.5: 1 of 2 differ, most at [1]: 2.0 vs 2.5
     """
     __tracebackhide__ = True  # Has pytest show the caller's line.

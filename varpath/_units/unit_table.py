@@ -22,6 +22,7 @@ from varpath._core.errors import (
     first_few,
     listing,
     nearest,
+    shown_as_first_base,
 )
 from varpath._core.index import Index, IndexedTree, Node, without_arrays
 from varpath._core.leaves import NUMERIC, is_array, kind_of
@@ -34,6 +35,7 @@ from varpath._units.spans import by_axis
 from varpath._units.units import Units, describe_place, places_of, spans_in_tree
 
 
+@shown_as_first_base
 class _UnknownSetError(NoMatchError, KeyError):
     """A table has no set of some name. As a `KeyError`, it lets `in` and `get` work."""
 
