@@ -1,4 +1,4 @@
-"""One mistake is named in the last line, and following that gives the right result."""
+"""One mistake is named in the first line, and following that gives the right result."""
 
 import re
 
@@ -19,7 +19,8 @@ def advice(call, pattern):
         _, message = str(call()).split("\n\n")  # A plan may have it below its table.
     except vp.MismatchError as error:
         message = str(error)
-    return re.search(pattern, message.splitlines()[-1])[1]
+        assert len(message.splitlines()) <= 6  # With a title, three examples and a count.
+    return re.search(pattern, message.splitlines()[0])[1]
 
 
 def under(key, tree):

@@ -82,18 +82,18 @@ def warn(message: str) -> None:
     warnings.warn(_escaped(message), VarpathWarning, stacklevel=level)
 
 
-def listing(title: str, lines: Sequence[str], *advice: str) -> str:
+def listing(title: str, lines: Sequence[str], *advice: str, most: int = MAX_LISTED) -> str:
     """Lay out a message: the title, the first faults, a count of the others, and the advice."""
-    shown = [f"  {printable(line)}" for line in lines[:MAX_LISTED]]
-    if len(lines) > MAX_LISTED:
-        shown.append(f"  ... and {len(lines) - MAX_LISTED} more")
+    shown = [f"  {printable(line)}" for line in lines[:most]]
+    if len(lines) > most:
+        shown.append(f"  ... and {len(lines) - most} more")
     return "\n".join([f"{title}:", *shown, *advice])
 
 
 def printable(line: str) -> str:
     """Make a line safe for a terminal, and shorten its very long words. Keys can hold anything."""
     if len(line) > MAX_KEY:
-        line = re.sub(r"(?<=/)[^/]{500,}|[^/ ]+", lambda word: _shortened(word[0]), line)
+        line = re.sub(r"(?<=/)[^/]{1000,}|[^/ ]+", lambda word: _shortened(word[0]), line)
     return _escaped(line)
 
 

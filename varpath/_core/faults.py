@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from varpath._core.errors import MAX_LISTED, MismatchError, at, listing, nearest
 
+_EXAMPLES = 3  # How many faults are shown, if their cause is known.
+
 
 class FaultKind(enum.Enum):
     """What is wrong. A caller gives its advice by kind."""
@@ -48,7 +50,7 @@ def refuse(
     """Raise one `MismatchError` for all the faults, if there are any.
 
     A missing path comes with the nearest of the extra paths and of those `unused`. A `hint` names
-    their likely cause.
+    their likely cause, and comes first.
     """
     if not faults:
         return
@@ -62,8 +64,9 @@ def refuse(
     if "" in spare:
         title += ": it is a single leaf, not a tree. The faults"
     # If one mistake explains the faults, the advice on each of them would only mislead.
-    advice = [hint] if hint else _advice(faults, advice_for or {})
-    raise error(listing(title, lines, *advice))
+    if hint:
+        raise error(f"{hint}\n{listing(f'As it is, {title}', lines, most=_EXAMPLES)}")
+    raise error(listing(title, lines, *_advice(faults, advice_for or {})))
 
 
 def _line(fault: Fault, spare: Sequence[str]) -> str:
