@@ -1,5 +1,9 @@
 """Each error says what to do, and doing so works."""
 
+import re
+
+import equinox as eqx
+import jax
 import pytest
 import zoo
 from advice import rewrite
@@ -47,3 +51,42 @@ def test_a_predicates_own_error_shows_the_order_of_its_arguments():
 def test_the_message_leads_to_the_fix(mistake, fix):
     with pytest.raises(vp.VarpathError, match=fix):
         mistake()
+
+
+MLP = eqx.nn.MLP(3, 2, 4, 2, key=jax.random.key(0))
+
+
+def selected(tree, where):
+    return [path for path, _ in vp.flatten_with_paths(tree, where=where)]
+
+
+def advised(call, pattern):
+    """Return the value of the code that an error suggests."""
+    with pytest.raises(vp.VarpathError) as caught:
+        call()
+    assert "optional" not in str(caught.value)
+    return eval(re.search(pattern, str(caught.value))[1], vars(vp).copy())
+
+
+@pytest.mark.parametrize(
+    ("tree", "pattern", "expected"),
+    [
+        (MLP, "layers/-1", ["/layers/2/weight", "/layers/2/bias"]),
+        (MLP, "layers[-3].bias", ["/layers/0/bias"]),
+        ({"block_0": 1, "block_1": 1, "block-1": 1}, "block_-1", ["/block_1"]),
+        *((PARAMS, f"{no}head", ["/body/bias", "/body/kernel"]) for no in ("~", "!", "-", "not ")),
+        (PARAMS, "head & kernel", ["/head/kernel"]),
+        (PARAMS, "head/bias, body/bias", ["/body/bias", "/head/bias"]),
+    ],
+)
+def test_a_pattern_with_pythons_operators_gets_the_selector_that_it_means(tree, pattern, expected):
+    assert selected(tree, advised(lambda: vp.select(tree, pattern), r"write (.*)\.$")) == expected
+
+
+@pytest.mark.parametrize(
+    "mistake", [lambda: vp.select(MLP, "layers/7"), lambda: vp.get(MLP, "/layers/-1")]
+)
+def test_another_layer_is_not_suggested_as_a_near_spelling(mistake):
+    with pytest.raises(vp.NoMatchError, match="from /?layers/0 to /?layers/2") as caught:
+        mistake()
+    assert "Did you mean" not in str(caught.value)

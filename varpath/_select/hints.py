@@ -2,10 +2,40 @@
 
 import fnmatch
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from varpath._core.errors import first_few, nearest
-from varpath._select.patterns import Pattern, glob_hint, text_of
+from varpath._core.errors import VarpathError, at, first_few, nearest
+from varpath._core.spelling import natural_order
+from varpath._select.patterns import Pattern, glob_hint, matches, text_of, whole_segments
+
+_NEGATION = re.compile(r"(?:[~!-]|not )\s*(.+)")
+_NEGATIVE_INDEX = re.compile(r"(?<![A-Za-z0-9])-\d+\b")
+
+
+def respelled(pattern: Pattern, paths: Sequence[str]) -> str:
+    """Return the selector for a pattern that is written with Python's operators, or ""."""
+
+    def selects(text: str) -> bool:
+        try:
+            return bool(text) and any(matches(whole_segments(text), path) for path in paths)
+        except (VarpathError, re.error):
+            return False
+
+    text = text_of(pattern)
+    if (negation := _NEGATION.fullmatch(text)) and selects(negation[1]):
+        return f"~Selector({negation[1]!r})"
+    first, *others = re.split(r"\s*&\s*| and ", text)
+    if others and all(map(selects, [first, *others])):
+        return " & ".join([f"Selector({first!r})", *map(repr, others)])
+    choices = re.split(r"\s*,\s*|\s+\|\s+| or ", text)
+    if len(choices) > 1 and all(map(selects, choices)):
+        return repr(choices)
+    segments = _as_segments(text)
+    if len(indices := _NEGATIVE_INDEX.findall(segments)) == 1:
+        layers = _NEGATIVE_INDEX.sub(lambda _: r"(\d+)", segments)
+        if selects(layers):
+            return f"along([{indices[0]}], r'{layers}')"
+    return ""
 
 
 def pattern_hint(pattern: Pattern, paths: Sequence[str]) -> str:
@@ -25,6 +55,8 @@ def pattern_hint(pattern: Pattern, paths: Sequence[str]) -> str:
     partial = []
     if text and as_segments not in spans:
         partial = [span for span in spans if text in span]
+    if not partial and (numbers := _other_numbers(as_segments, spans)):
+        return numbers
     for span in partial[:1] or nearest(as_segments, spans):
         rule = "A pattern must cover whole segments; add '.*' for the rest. " if partial else ""
         return f"{rule}Did you mean {span!r} ({first_few(spans[span])})?"
@@ -33,12 +65,27 @@ def pattern_hint(pattern: Pattern, paths: Sequence[str]) -> str:
 
 def path_hint(path: str, paths: Sequence[str]) -> str:
     """Guess which of `paths` was meant by a literal path that is not among them."""
-    respelled = f"/{_as_segments(path)}"
+    spelling = f"/{_as_segments(path)}"
     rule = "" if path.startswith("/") else "A path starts with '/' and has '/' between keys. "
     if "*" in path:
         rule += "It is literal, with no wildcards. "
-    close = [p for p in paths if p.endswith(respelled)] or nearest(respelled, paths, 3)
+    if numbers := _other_numbers(spelling, paths):
+        return rule + numbers
+    close = [p for p in paths if p.endswith(spelling)] or nearest(spelling, paths, 3)
     return rule + (f"Did you mean {first_few(close)}?" if close else some_paths(paths))
+
+
+def _other_numbers(text: str, known: Collection[str]) -> str:
+    """Give the range of the names that differ only in a number, since none is a near spelling."""
+    if text in known or not re.search(r"\d", text):
+        return ""
+    pieces = re.split(r"(?:(?<![A-Za-z0-9])-)?\d+", text)
+    alike = sorted(
+        filter(re.compile(r"\d+".join(map(re.escape, pieces))).fullmatch, known), key=natural_order
+    )
+    if len(alike) < 2:
+        return f"The only one of its kind is {at(alike[0])}." if alike else ""
+    return f"Those of its kind go from {at(alike[0])} to {at(alike[-1])}."
 
 
 def _as_segments(text: str) -> str:

@@ -1,7 +1,8 @@
 """The error for the parts of a selector that match nothing."""
 
 from varpath._core.errors import MAX_LISTED, NoMatchError, listing
-from varpath._select.matchers import ExactPath, Matcher, Scope, all_paths
+from varpath._select.hints import respelled
+from varpath._select.matchers import ExactPath, Matcher, Regex, Scope, all_paths
 from varpath._select.selectors import as_typed
 
 
@@ -17,12 +18,15 @@ def _explain(misses: list[Matcher], scopes: list[Scope]) -> str:
     lines = [
         f"{miss.noun} {as_typed(miss.value)} matches none of the {count} leaves." for miss in misses
     ]
+    advice = []
     for i, miss in enumerate(misses[:MAX_LISTED]):
+        if meant := isinstance(miss, Regex) and respelled(miss.value, all_paths(indexes)):
+            lines[i] += f" A pattern is a regex, so write {meant}."
+            continue
         lines[i] += f" {miss.hint(indexes)}"
-    shown = as_typed(misses[0].value)
-    if isinstance(misses[0], ExactPath):
-        shown = f"exact({shown})"
-    advice = f"If it may be absent, use optional({shown})."
+        shown = as_typed(miss.value)
+        shown = f"exact({shown})" if isinstance(miss, ExactPath) else shown
+        advice.append(f"If it may be absent, use optional({shown}).")
     if len(lines) == 1:
-        return f"{lines[0]}\n{advice}"
-    return listing(f"{len(lines)} selectors match nothing", lines, advice)
+        return "\n".join(lines + advice)
+    return listing(f"{len(lines)} selectors match nothing", lines, *advice[:1])
