@@ -90,3 +90,14 @@ def test_another_layer_is_not_suggested_as_a_near_spelling(mistake):
     with pytest.raises(vp.NoMatchError, match="from /?layers/0 to /?layers/2") as caught:
         mistake()
     assert "Did you mean" not in str(caught.value)
+
+
+def test_swapped_groups_are_shown_in_their_order():
+    swapped = {"head": "train", "body/bias": "train"}
+    groups = advised(lambda: vp.labels(PARAMS, swapped), r"\{label: where\}.*Swap them: (.*)\.")
+    labels = vp.labels(PARAMS, groups, default="frozen")
+    assert jax.tree.leaves(labels) == ["train", "frozen", "train", "train"]
+    groups = advised(lambda: vp.group_norms(PARAMS, {"head": "top"}), r"Swap them: (.*)\.")
+    assert vp.group_norms(PARAMS, groups) == {"top": pytest.approx(zoo.norm64(PARAMS["head"]))}
+    with pytest.raises(vp.NoMatchError, match="Did you mean 'head'"):
+        vp.group_norms(PARAMS, {"head": "haed"})

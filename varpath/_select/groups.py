@@ -1,18 +1,20 @@
 """Groups of leaves: by name, by the start of their paths, or by the sub-tree that matches."""
 
+import contextlib
 import functools
 import itertools
 import operator
 import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from varpath._core.errors import VarpathError, brief
+from varpath._core.errors import NoMatchError, VarpathError, brief, nearest
 from varpath._core.index import Index, IndexedTree
 from varpath._core.spelling import prefix
 from varpath._core.types import Tree
+from varpath._select.hints import selects_any
 from varpath._select.matchers import Scope
 from varpath._select.patterns import Pattern, matched_subtrees, text_of, whole_segments
 from varpath._select.resolve import refuse_empty, resolve, resolve_for_any_mask, resolve_some
@@ -116,7 +118,8 @@ def find_groups(
         groups = {text_of(pattern): pattern for pattern in groups}
     if isinstance(groups, Mapping):
         wheres = list(groups.values())
-        selections = resolve_some(wheres, indexed)
+        with checking_order(groups, indexed, "name"):
+            selections = resolve_some(wheres, indexed)
         for number, selection in enumerate(selections):
             if fixed_shape and not selection.marks.any():
                 scope = Scope(indexed, keeps_unchosen_layers=True)
@@ -132,6 +135,30 @@ def find_groups(
             f"not {brief(groups)}."
         )
     return groups_by_path(indexed.index, groups)
+
+
+@contextlib.contextmanager
+def checking_order(
+    groups: Mapping[Any, SelectorLike], indexed: IndexedTree[Tree], noun: str
+) -> Iterator[None]:
+    """Explain a selector that matches nothing, if the dict has its keys and values swapped."""
+    try:
+        yield
+    except NoMatchError as error:
+        is_text = all(isinstance(text, str) for pair in groups.items() for text in pair)
+        paths = indexed.index.paths
+        if not is_text or not all(selects_any(key, paths) for key in groups):
+            raise
+        # In {"head": "haed"}, the value is only misspelt.
+        if any(selects_any(str(x), paths) or nearest(str(x), [key]) for key, x in groups.items()):
+            raise
+        swapped: dict[object, list[str]] = {}
+        for where, name in groups.items():
+            swapped.setdefault(name, []).append(where)
+        raise type(error)(
+            f"the groups are {{{noun}: where}}, but here the keys match leaves, and the values "
+            f"match none. Swap them: {swapped}."
+        ) from None
 
 
 def selectors_of(groups: GroupsLike) -> list[SelectorLike]:

@@ -1,6 +1,7 @@
 """Suggesting what was meant by a pattern or a path that matches nothing."""
 
 import fnmatch
+import functools
 import re
 from collections.abc import Collection, Sequence
 
@@ -12,15 +13,17 @@ _NEGATION = re.compile(r"(?:[~!-]|not )\s*(.+)")
 _NEGATIVE_INDEX = re.compile(r"(?<![A-Za-z0-9])-\d+\b")
 
 
+def selects_any(text: str, paths: Sequence[str]) -> bool:
+    """Tell whether some text is a valid pattern that matches a path."""
+    try:
+        return bool(text) and any(matches(whole_segments(text), path) for path in paths)
+    except (VarpathError, re.error):
+        return False
+
+
 def respelled(pattern: Pattern, paths: Sequence[str]) -> str:
     """Return the selector for a pattern that is written with Python's operators, or ""."""
-
-    def selects(text: str) -> bool:
-        try:
-            return bool(text) and any(matches(whole_segments(text), path) for path in paths)
-        except (VarpathError, re.error):
-            return False
-
+    selects = functools.partial(selects_any, paths=paths)
     text = text_of(pattern)
     if (negation := _NEGATION.fullmatch(text)) and selects(negation[1]):
         return f"~Selector({negation[1]!r})"

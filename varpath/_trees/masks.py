@@ -21,6 +21,7 @@ from varpath._core.shardings import why_unplaceable
 from varpath._core.sharing import same_value
 from varpath._core.types import Key, Leaf, Shape, Tree
 from varpath._select.first_match import first_match
+from varpath._select.groups import checking_order
 from varpath._select.matchers import variables_of
 from varpath._select.patterns import Pattern, numbered
 from varpath._select.resolve import resolve, resolve_some, some_whole_leaves
@@ -82,7 +83,8 @@ def labels(
     if not isinstance(groups, Mapping):
         raise VarpathError(f"labels(tree, groups) takes {{label: where}}, not {brief(groups)}.")
     indexed = index_tree(tree)
-    winners = _winners(list(groups.values()), indexed)
+    with checking_order(groups, indexed, "label"):
+        winners = _winners(list(groups.values()), indexed)
     if default is None:
         _refuse_uncovered(indexed, winners, "group")
     return _in_place_of_boxes(indexed, _values_of(winners, list(groups), default))
