@@ -101,3 +101,21 @@ def test_swapped_groups_are_shown_in_their_order():
     assert vp.group_norms(PARAMS, groups) == {"top": pytest.approx(zoo.norm64(PARAMS["head"]))}
     with pytest.raises(vp.NoMatchError, match="Did you mean 'head'"):
         vp.group_norms(PARAMS, {"head": "haed"})
+
+
+@pytest.mark.parametrize(
+    ("pick", "expected"),
+    [
+        (lambda m: m.layers[0], ["/layers/0/weight", "/layers/0/bias"]),
+        (lambda m: m.layers[-1].bias, ["/layers/2/bias"]),
+        (lambda m: [layer.bias for layer in m.layers[:2]], ["/layers/0/bias", "/layers/1/bias"]),
+    ],
+)
+def test_a_function_that_picks_a_part_is_told_its_path(pick, expected):
+    assert selected(MLP, advised(lambda: vp.select(MLP, pick), r"part: (.*)\.$")) == expected
+
+
+def test_a_test_of_a_leaf_is_told_to_take_the_path_too():
+    with pytest.raises(vp.VarpathError, match=r"eqx.is_array, pass `lambda path, leaf: f\(leaf\)`"):
+        vp.select(MLP, eqx.is_array)
+    zoo.assert_same(vp.select(MLP, lambda path, leaf: eqx.is_array(leaf)), zoo.arrays_only(MLP))

@@ -1,12 +1,17 @@
 """Suggesting what was meant by a pattern or a path that matches nothing."""
 
+import contextlib
 import fnmatch
 import functools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from varpath._core.errors import VarpathError, at, first_few, nearest
+from varpath._core.index import IndexedTree
+from varpath._core.leaves import is_array
+from varpath._core.nodes import node_at
 from varpath._core.spelling import natural_order
+from varpath._core.types import Tree
 from varpath._select.patterns import Pattern, glob_hint, matches, text_of, whole_segments
 
 _NEGATION = re.compile(r"(?:[~!-]|not )\s*(.+)")
@@ -101,3 +106,27 @@ def some_paths(paths: Sequence[str]) -> str:
     if list(paths) == [""]:
         return "The tree is a single leaf: is it the first argument, and a pytree?"
     return f"The paths include {first_few(paths[:4], 4)}." if paths else "The tree is empty."
+
+
+def function_hint(function: Callable[..., object], indexed: IndexedTree[Tree]) -> str:
+    """Say what to pass in place of a function of one argument."""
+    # It may pick a part of the tree, as the function that `eqx.tree_at` takes does.
+    with contextlib.suppress(Exception):
+        picked = function(indexed.tree)
+        paths = _paths_of(picked, indexed)
+        if not paths and isinstance(picked, list | tuple):
+            paths = [_paths_of(part, indexed)[0] for part in picked]
+        if paths:
+            return f"This one picks part of the tree. Name that part: exact({str(paths)[1:-1]})."
+    return (
+        "For a test f of a leaf, such as eqx.is_array, pass `lambda path, leaf: f(leaf)`. For a "
+        "test of a path, pass `lambda path, leaf: f(path)`."
+    )
+
+
+def _paths_of(part: object, indexed: IndexedTree[Tree]) -> list[str]:
+    """Return the first path at which a tree has this very array or container, in a list."""
+    for node in indexed.index.nodes:
+        if node.path and type(part) is node.type and node_at(indexed.tree, node.path) is part:
+            return [node.path]
+    return [path for path, leaf in indexed.by_path().items() if leaf is part and is_array(leaf)][:1]

@@ -24,7 +24,7 @@ from varpath._core.leaves import (
 )
 from varpath._core.nodes import Level, is_flax
 from varpath._core.types import Key, Leaf, Tree, flattened
-from varpath._select.hints import path_hint, pattern_hint, some_paths
+from varpath._select.hints import function_hint, path_hint, pattern_hint, some_paths
 from varpath._select.patterns import as_glob, matches, required_keys, whole_segments
 from varpath._select.selection import Selection
 
@@ -227,10 +227,10 @@ class Predicate(Matcher):
         marks = scope.nothing()
         for i, (path, leaf) in enumerate(scope.indexed.by_path().items()):
             if scope.undecided is None or scope.undecided[i]:
-                marks[i] = self._ask(path, leaf)
+                marks[i] = self._ask(path, leaf, scope.indexed)
         return Selection(marks)
 
-    def _ask(self, path: str, leaf: Leaf) -> bool:
+    def _ask(self, path: str, leaf: Leaf, indexed: IndexedTree[Tree]) -> bool:
         try:
             answer = self.value(_PathText(path), leaf)
         except (TypeError, AttributeError) as error:
@@ -239,8 +239,8 @@ class Predicate(Matcher):
                 inspect.signature(self.value).bind(path, leaf)
             except TypeError:
                 raise VarpathError(
-                    "a predicate takes two arguments, (path, leaf). For a test f of one of them, "
-                    "pass `lambda path, leaf: f(leaf)` or `lambda path, leaf: f(path)`."
+                    "a function as a selector takes two arguments, (path, leaf). "
+                    + function_hint(self.value, indexed)
                 ) from None
             raise
         if isinstance(answer, bool):
