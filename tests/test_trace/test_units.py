@@ -504,3 +504,17 @@ def test_a_reason_points_at_a_keras_layer_and_not_into_its_backend(tmp_path, mon
     ]:
         with pytest.raises(vp.NoMatchError, match=f"{file}:"):
             vp.find_units(fn, weights(w=(4, 3)), ROWS).find("w", 0)
+
+
+def test_a_model_in_place_of_fn_is_shown_the_function_to_pass():
+    def advised(*arguments):
+        with pytest.raises(vp.VarpathError) as caught:
+            vp.find_units(*arguments)
+        return eval(re.search("Pass `(.*)`", str(caught.value))[1], {"model": arguments[0]})
+
+    variables, x = {"params": zoo.params()}, jnp.ones((2, 7))
+    table = vp.find_units(advised(zoo.MLP(), variables, x), variables, x)
+    assert [units.size for units in table.values()] == [13]
+    for model, x in [(zoo.Net(), jnp.ones((2, 3))), (zoo.make("equinox")["head"], jnp.ones(3))]:
+        for fn in (advised(model, x), advised(model, model, x)):
+            assert [units.size for units in vp.find_units(fn, model, x).values()] == [4]

@@ -19,7 +19,7 @@ from varpath._trace.locating import KnownSet, batch_axes_of, locate
 from varpath._trace.operation import without_axes
 from varpath._trace.readers import Reading, find_readings
 from varpath._trace.recording import Recorder
-from varpath._trace.tracing import trace
+from varpath._trace.tracing import check_function, trace
 from varpath._trace.values import Dims
 from varpath._trace.widths import Widths
 from varpath._units.unit_table import UnitTable
@@ -68,10 +68,11 @@ def unit_activations(
         Array([[1., 2., 0.],
                [0., 0., 3.]], dtype=float32)
     """
-    if not (callable(fn) and isinstance(axes, Units | UnitTable)):
+    call = "unit_activations(fn, tree, axes, *args)"
+    check_function(fn, tree, call)
+    if not isinstance(axes, Units | UnitTable):
         raise VarpathError(
-            "unit_activations(fn, tree, axes, *args) takes the function first, and a set or a "
-            f"table from find_units third, but found {brief(fn)} and {brief(axes)}."
+            f"{call} takes a set or a table from find_units third, not {brief(axes)}."
         )
     inputs: IndexedTree[Tree] = index_tree((args, kwargs))
     if isinstance(axes, UnitTable):

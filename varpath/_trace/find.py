@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from varpath._core.errors import VarpathError, brief
+from varpath._core.errors import VarpathError
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.types import Tree
 from varpath._roles.states import OptimizerStates, find_states
@@ -13,7 +13,7 @@ from varpath._trace.following import follow_program
 from varpath._trace.interpreter import Interpreter
 from varpath._trace.reasons import OUTPUT, Reason
 from varpath._trace.sets import build_table
-from varpath._trace.tracing import trace, traced_positions
+from varpath._trace.tracing import check_function, trace, traced_positions
 from varpath._trace.values import Value
 from varpath._units.unit_table import UnitTable
 
@@ -42,10 +42,7 @@ def find_units(fn: Callable[..., Tree], tree: Tree, /, *args: Tree, **kwargs: Tr
         units      size  leaves  weights per unit  batch_dims
         /hidden:1     8       2                 6           0
     """
-    if not callable(fn):
-        raise VarpathError(
-            f"find_units(fn, tree, *args) takes the function first, not {brief(fn)}."
-        )
+    check_function(fn, tree, "find_units(fn, tree, *args)")
     indexed = index_tree(tree)
     inputs: IndexedTree[Tree] = index_tree((args, kwargs))
     program = trace(fn, indexed, inputs)

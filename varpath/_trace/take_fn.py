@@ -20,7 +20,7 @@ from varpath._trace.locating import batch_axes_of, locate, refuse_other_places
 from varpath._trace.recording import Recorder
 from varpath._trace.resizing import resize
 from varpath._trace.results import fit_results
-from varpath._trace.tracing import Program, trace, traced_positions, with_arrays
+from varpath._trace.tracing import Program, check_function, trace, traced_positions, with_arrays
 from varpath._units.indices import IndicesLike
 from varpath._units.unit_table import UnitTable
 from varpath._units.units import Units
@@ -67,8 +67,7 @@ def take_fn(
         >>> vp.take_fn(apply, params, [0, 3, 5], hidden)(smaller, jnp.ones(4))
         Array([[12., 12.]], dtype=float32)
     """
-    if not callable(fn):
-        raise VarpathError(f"take_fn(fn, tree, ...) takes the function first, not {brief(fn)}.")
+    check_function(fn, tree, "take_fn(fn, tree, indices, axes)")
     if not isinstance(recount, bool | None):
         raise VarpathError(f"recount is True, False or None, not {brief(recount)}.")
     choice = check_choice(tree, indices, axes)

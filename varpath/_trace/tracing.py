@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import jax
 
+from varpath._core.errors import VarpathError, brief
 from varpath._core.index import IndexedTree, index_tree, without_arrays
 from varpath._core.leaves import check_measurable, is_array, kind_of, refuse_hidden, spec_of
+from varpath._core.nodes import is_flax
 from varpath._core.types import Array, Leaf, Shape, T, Tree, flattened
 from varpath._trace.interpreter import AnyJaxpr
 
@@ -34,6 +36,22 @@ class Program(NamedTuple):
     result: IndexedTree[Tree]
     written: list[Written]
     restructured: list[str]
+
+
+def check_function(fn: object, tree: Tree, call: str) -> None:
+    """Raise unless `fn` is a function of the tree. `call` shows how it is passed."""
+    if not callable(fn):
+        raise VarpathError(f"{call} takes the function first, not {brief(fn)}.")
+    if is_flax(type(fn), "linen", "Module"):
+        raise VarpathError(
+            f"{call} takes a function of the variables first, not the module. Pass `model.apply`."
+        )
+    is_model = not jax.tree_util.all_leaves([fn]) and any(map(is_array, jax.tree.leaves(fn)))
+    if is_model and (fn is tree or is_array(tree)):
+        raise VarpathError(
+            f"{call} takes a function first, and the model as its tree. Pass "
+            "`lambda model, x: model(x)`, and then the model."
+        )
 
 
 def traced_positions(indexed: IndexedTree[Tree]) -> list[int]:
