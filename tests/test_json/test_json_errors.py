@@ -1,8 +1,13 @@
 """Each error says what to do, and doing so works."""
 
+import argparse
+import collections
 import functools
 import io
+import json
+import re
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from advice import follow
@@ -51,3 +56,20 @@ def test_an_argument_that_is_advised_works(call, advice, arguments, expected):
 def test_the_message_leads_to_the_fix(mistake, fix):
     with pytest.raises(vp.VarpathError, match=fix):
         mistake()
+
+
+@pytest.mark.parametrize(
+    ("leaf", "stored"),
+    [
+        (collections.deque([1.0, jnp.float32(2)]), [1.0, 2.0]),
+        ({3}, [3]),
+        (range(2), [0, 1]),
+        (argparse.Namespace(rate=0.1), {"rate": 0.1}),
+        (b"a", "61"),
+    ],
+)
+def test_the_default_that_is_advised_keeps_the_contents(leaf, stored):
+    with pytest.raises(vp.FormatError) as caught:
+        vp.to_json([leaf])
+    default = eval(re.search("default=(.*)", str(caught.value))[1])
+    assert json.loads(vp.to_json([leaf], default=default)) == [stored]

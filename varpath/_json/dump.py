@@ -6,7 +6,7 @@ import functools
 import json
 import math
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -82,10 +82,24 @@ def encode_leaf(leaf: Leaf, style: Style) -> Json:
         return text
     if isinstance(leaf, complex):
         return _encode_array(np.asarray(leaf), style)
-    advice = "to convert it, pass default=, a function such as str"
+    raise NoFormError(f"{describe(leaf)} has no JSON form; {_how_to_convert(leaf)}")
+
+
+def _how_to_convert(leaf: Leaf) -> str:
+    """Suggest a `default` that keeps a leaf's contents, which `str` would not."""
     if callable(leaf):
-        advice = f"to store only the arrays, pass select(tree, jax.Array); {advice}"
-    raise NoFormError(f"{describe(leaf)} has no JSON form; {advice}")
+        return "to store only the arrays, pass select(tree, jax.Array)"
+    if hasattr(leaf, "__array__"):
+        return "to store its numbers, pass default=np.asarray"
+    if isinstance(leaf, bytes):
+        return "to store it as text, pass default=bytes.hex"
+    if isinstance(leaf, Mapping):
+        return "to store its items, pass default=dict"
+    if isinstance(leaf, Iterable):
+        return "to store its items, pass default=list"
+    if getattr(leaf, "__dict__", None):
+        return "to store its attributes, pass default=vars"
+    return "pass as default= a function that turns it into numbers, text, lists or dicts"
 
 
 def check_text(text: str) -> str:
@@ -189,7 +203,7 @@ def _name(value: float, style: Style) -> bytes:
 def dump(tree: Tree, style: Style) -> bytes:
     """Write a tree as UTF-8, or list every leaf that cannot be written."""
     if not (style.default is None or callable(style.default)):
-        raise VarpathError(f"default is a function, such as str, not {brief(style.default)}.")
+        raise VarpathError(f"default is a function, such as list, not {brief(style.default)}.")
     writer = _Writer(style)
     document = writer.visit(tree)
     if writer.faults:
