@@ -325,7 +325,7 @@ def sorted_between(h):
 )
 def test_a_set_that_is_no_set_in_fn(f, message):
     ours, _, smaller = cut(f)
-    with pytest.raises(vp.NoMatchError, match=f"'/up:1' is no set in fn: .*{message}"):
+    with pytest.raises(vp.NoMatchError, match=f"'/up:1' is no set in fn, .*{message}"):
         ours(smaller, ROWS)
 
 

@@ -172,7 +172,10 @@ class IndexedTree(Generic[T]):
         if not self.shared_nodes:
             return tree
         values = dict(zip(self.index.paths, leaves, strict=True))
-        refuse("a shared variable would be split", conflicts(self.path_aliases, values))
+        refuse(
+            "a shared variable would get different values at its paths",
+            conflicts(self.path_aliases, values),
+        )
         return share(tree, self.shared_nodes)
 
     def replace(self, values: Leaves) -> T:

@@ -212,7 +212,11 @@ def _check_kept(indexed: IndexedTree[Tree], groups: Groups, kept: LeafSpans) -> 
         if 0 < len(unnamed) < len(floating):
             faults += [Fault(FaultKind.VALUE, path, f"is in group {name!r}") for path in unnamed]
     advice = "Name an axis of each in keep, or give them a group of their own."
-    refuse("keep names only part of a group, and not these", faults, {FaultKind.VALUE: advice})
+    refuse(
+        "`keep` names an axis of some leaves of a group, but not of these",
+        faults,
+        {FaultKind.VALUE: advice},
+    )
 
 
 def why_empty(indexed: IndexedTree[Tree], positions: Sequence[int]) -> str | None:

@@ -37,7 +37,7 @@ def first_match(
         advice = (
             "The first match wins, so put narrow rules first. If this is meant, use optional()."
         )
-        raise IdleRuleError(listing("these rules win no leaf", idle, advice))
+        raise IdleRuleError(listing("these rules get no leaf", idle, advice))
     return winners
 
 

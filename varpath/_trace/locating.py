@@ -34,7 +34,10 @@ def locate(joiner: Joiner, dims_of: Mapping[str, Dims], sets: Sequence[KnownSet]
                 joiner.merge([(dims_of[path][span.axis],), (_around(atom, span),)])
     for atom, known in zip(atoms, sets, strict=True):
         if reason := why_no_set(atom):
-            raise NoMatchError(f"{known.units.name!r} is no set in fn: {reason}")
+            raise NoMatchError(
+                f"{known.units.name!r} is no set in fn, whose result may depend on the order of "
+                f"these units: {reason}"
+            )
     return [atom.root() for atom in atoms]
 
 

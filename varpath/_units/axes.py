@@ -107,7 +107,8 @@ def parse_axes(axes: object) -> dict[Selector, tuple[Axis, ...]]:
         raise VarpathError("pass one set of the table: table[name] or table.find(where, axis).")
     if isinstance(axes, str | re.Pattern):
         raise VarpathError(
-            "only along() takes a regex for numbered layers. Here, stack() them first and pass "
+            f"axes are {{where: axis}}, as in {{{axes!r}: -1}}, or a set from find_units. Only "
+            "along() takes a regex for numbered layers. Here, stack() them first and pass "
             "{name: 0}. To leave some out, use select(tree, along(indices, regex))."
         )
     if not (isinstance(axes, Mapping) and axes):
