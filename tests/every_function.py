@@ -89,8 +89,8 @@ STRUCTURAL = {
     "FlatView.indices FlatView.locate": lambda t: vp.FlatView(t).locate(
         vp.FlatView(t).indices(ROWS)[0]
     ),
-    "UnitTable.find Units.rebase find_units": lambda t: (
-        summed(t).find("w", 0).rebase("", "/a").paths
+    "UnitTable.find UnitTable.find_all Units.rebase find_units": lambda t: (
+        summed(t).find_all("w", 0).find("w", 0).rebase("", "/a").paths
     ),
     "assign": lambda t: vp.assign(t, {"w": 1}, default=0),
     "join_path split_path": lambda t: vp.split_path(vp.join_path(*t)),

@@ -143,6 +143,7 @@ REFUSED = {
     "Conversion.save": (lambda w: SAME.save(TREE, "model", where=w), "by name"),
     "FlatView": (lambda w: vp.FlatView(TREE, w), "view.indices"),
     "along": (lambda w: vp.mask(TREE, vp.along([0], {w: 0})), "&"),
+    "UnitTable.find_all": (lambda w: summed(TREE).find_all(w, 0), "leaves alone"),
     "UnitTable.find": (lambda w: summed(TREE).find(w, 0), "leaves alone"),
     "assign": (lambda w: vp.assign(TREE, {w: 1}), "layer_numbers"),
     "destructure": (lambda w: vp.destructure(TREE, w), "view.indices"),

@@ -78,6 +78,7 @@ def test_weights_that_are_gathered_by_expert():
 # By network, the sizes of the sets whose units also meet in a norm, a softmax or an attention
 # score.
 NOT_ONLY_WEIGHTS = {
+    **{f"diffusion_unet_of_{groups}_groups": (4,) for groups in (2, 3, 8)},
     "equinox_convolutions": [3],
     "group_norm": [3],
     "group_norm_after_a_concatenation": [4],
