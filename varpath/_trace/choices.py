@@ -1,5 +1,6 @@
 """What `take_fn` keeps of its tree and its choice of units: shapes and counts, and no arrays."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ class Choice(NamedTuple):
     batch_dims: list[int]  # Of each set's indices.
     old_shapes: dict[str, Shape]
     new_shapes: dict[str, Shape]
-    unowned: frozenset[str]  # Optimizer state of which only `take` was told whose it is.
+    unowned: frozenset[str]  # The optimizer state that is not known to be cut.
     model_state: frozenset[str]
 
     def fitted_to(self, indexed: IndexedTree[Tree]) -> "Choice":
@@ -56,18 +57,15 @@ def check_choice(tree: Tree, indices: Any, axes: object) -> Choice:
         )
     indexed = index_tree(tree)
     paths, states = indexed.index.paths, find_states(indexed)
-    unowned: frozenset[str] = frozenset()
-    try:
-        chosen = [choose_units(indexed, states, each, units, None) for each, units in pairs]
-    except MismatchError:
-        # The slots may have needed `optimizers=`. If something else is wrong, this raises again.
-        unowned = frozenset(paths[i] for i in states.root_of)
-        states = find_states(indexed, dict.fromkeys(states.roots))
-        chosen = [choose_units(indexed, states, each, units, None) for each, units in pairs]
+    # Some slots may have needed `optimizers=` in `take`. The trace will show their shapes.
+    choose = functools.partial(choose_units, indexed, states, needs_all_slots=False)
+    chosen = [choose(each, units, None) for each, units in pairs]
+    cuts_of = cuts_by_leaf(chosen)
+    unowned = frozenset(paths[i] for i in states.root_of.keys() - cuts_of.keys())
 
     old_shapes = {path: leaf.shape for path, leaf in indexed.by_path().items() if is_array(leaf)}
     new_shapes = dict(old_shapes)
-    for i, cuts in cuts_by_leaf(chosen).items():
+    for i, cuts in cuts_of.items():
         shape = list(old_shapes[paths[i]])
         for axis, positions in cuts.items():
             shape[axis] = positions.shape[-1]

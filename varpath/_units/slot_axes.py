@@ -37,22 +37,26 @@ def _from_zero(axis: Axis | Span, ndim: int) -> Axis | Span:
 
 
 def with_slot_axes(
-    indexed: IndexedTree[Tree], states: OptimizerStates, named: LeafAxes
+    indexed: IndexedTree[Tree], states: OptimizerStates, named: LeafAxes, *, needs_all_slots: bool
 ) -> tuple[LeafAxes, list[Fault]]:
-    """Give each slot its parameter's axes. Report and drop the slots of another shape."""
+    """Give each slot its parameter's axes. Report and drop the slots of another shape.
+
+    Without `needs_all_slots`, those and the slots whose parameter is uncertain are only left out.
+    """
     changes = {}
     for i, axes in named.items():
         ndim = len(states.shapes[i])
         changes[i] = _NamedAxes(frozenset(_from_zero(axis, ndim) for axis in axes))
     statistics = _of_statistics(indexed, changes)
-    followed, faults = follow(indexed, states, changes | statistics)
+    obeyed = () if needs_all_slots else range(len(indexed.leaves))
+    followed, faults = follow(indexed, states, changes | statistics, obeyed)
     faults += _check_lone_slots(indexed, states, sorted(named.keys() - followed.keys()))
     extended = dict(named)
     for i, change in (statistics | followed).items():
         extended[i] = (*named.get(i, ()), *change.axes)
     for fault in faults:
         extended.pop(indexed.index.position[fault.path], None)
-    return extended, faults
+    return extended, faults if needs_all_slots else []
 
 
 def _of_statistics(

@@ -118,10 +118,12 @@ def choose_units(
     indices: Array,
     axes: AxesLike,
     batch_dims: int | None,
+    *,
+    needs_all_slots: bool = True,
 ) -> tuple[LeafSpans, np.ndarray]:
     """Return the spans of one set of units, with their slots, and the units to keep."""
     named = find_axes(indexed, states, axes, resolve_some(selectors_in(axes), indexed))
-    named, faults = with_slot_axes(indexed, states, named)
+    named, faults = with_slot_axes(indexed, states, named, needs_all_slots=needs_all_slots)
     unit_axes, axis_faults = resolve_axes(indexed, named)
     faults += axis_faults
     chosen = Indices(
