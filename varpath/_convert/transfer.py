@@ -28,7 +28,7 @@ from varpath._core.types import Leaf, Leaves, T, Tree
 from varpath._roles.copies import refuse_stale_copies
 from varpath._select.first_match import first_match
 from varpath._select.patterns import Pattern, compile_regex
-from varpath._select.resolve import resolve_some, some_whole_leaves
+from varpath._select.resolve import resolve_each, whole_leaves
 from varpath._select.selectors import SelectorLike
 
 Rename = tuple[Pattern, str | Callable[[re.Match[str]], str] | None]
@@ -96,7 +96,7 @@ def transfer(
     """
     check_init(init)
     indexed = index_template(template)
-    expected = indexed.by_path(some_whole_leaves(where, indexed, LOAD_THEN_RESET))
+    expected = indexed.by_path(whole_leaves(where, indexed, LOAD_THEN_RESET, required=True))
     source_leaves = index_tree(source).by_path()
     offered, faults, dropped_by = _by_template_path(source_leaves, indexed, rename, sep)
     is_unselected = indexed.index.position.keys() - expected.keys()
@@ -179,7 +179,9 @@ def _transform(
         raise VarpathError("transform is {where: function}, as in {'kernel': np.transpose}.")
     functions = list(transforms.values())
     wheres = list(transforms)
-    winners = first_match(wheres, resolve_some(wheres, indexed), indexed, LOAD_THEN_RESET)
+    winners = first_match(
+        wheres, resolve_each(wheres, indexed, required=True), indexed, LOAD_THEN_RESET
+    )
     faults = []
     for path, winner in zip(indexed.index.paths, winners, strict=True):
         if winner is None or path not in found:

@@ -17,7 +17,7 @@ from varpath._core.types import Tree
 from varpath._select.hints import selects_any
 from varpath._select.matchers import Scope
 from varpath._select.patterns import Pattern, matched_subtrees, text_of, whole_segments
-from varpath._select.resolve import refuse_empty, resolve, resolve_for_any_mask, resolve_some
+from varpath._select.resolve import resolve, resolve_each
 from varpath._select.selection import Part, Selection
 from varpath._select.selectors import SelectorLike, as_selector, evaluate
 
@@ -103,9 +103,7 @@ def find_groups(
     layers keeps those layers, with no element selected, as it does when the mask is traced.
     """
     if where is not None:
-        selection = resolve_for_any_mask(where, indexed)
-        if not selection.marks.any():
-            refuse_empty(where, indexed)
+        selection = resolve(where, indexed, required=True, any_mask=True)
         unrestricted = find_groups(groups, indexed, fixed_shape=fixed_shape, default=default)
         return unrestricted.within(selection)
     if default is not None:
@@ -119,7 +117,7 @@ def find_groups(
     if isinstance(groups, Mapping):
         wheres = list(groups.values())
         with checking_order(groups, indexed, "name"):
-            selections = resolve_some(wheres, indexed)
+            selections = resolve_each(wheres, indexed, required=True)
         for number, selection in enumerate(selections):
             if fixed_shape and not selection.marks.any():
                 scope = Scope(indexed, keeps_unchosen_layers=True)

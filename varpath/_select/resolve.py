@@ -1,6 +1,6 @@
 """Evaluating selectors on a tree, and refusing those that match nothing."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from varpath._core.errors import NoMatchError
 from varpath._core.index import IndexedTree
@@ -24,29 +24,39 @@ HOW_TO_USE_PARTS = (
 )
 
 
-def resolve(where: SelectorLike, indexed: IndexedTree[Tree]) -> Selection:
-    """Evaluate one selector."""
-    return resolve_each([where], indexed)[0]
+def resolve(
+    where: SelectorLike,
+    indexed: IndexedTree[Tree],
+    *,
+    required: bool = False,
+    any_mask: bool = False,
+) -> Selection:
+    """Evaluate one selector, with the options of `resolve_each`."""
+    return resolve_each([where], indexed, required=required, any_mask=any_mask)[0]
 
 
-def resolve_each(wheres: Iterable[SelectorLike], indexed: IndexedTree[Tree]) -> list[Selection]:
-    """Evaluate several selectors, and report together all that match nothing."""
-    scope = Scope(indexed)
-    selections = _select(list(map(as_selector, wheres)), scope)
-    report_misses([scope])
-    return selections
-
-
-def resolve_some(
+def resolve_each(
     wheres: Sequence[SelectorLike],
     indexed: IndexedTree[Tree],
-    error: type[NoMatchError] = NoMatchError,
+    *,
+    required: bool = False,
+    any_mask: bool = False,
 ) -> list[Selection]:
-    """Evaluate selectors for a call that would do nothing, or miss something, if one were empty."""
-    selections = resolve_each(wheres, indexed)
+    """Evaluate several selectors, and report together all their parts that match nothing.
+
+    Args:
+        wheres: The selectors.
+        indexed: The tree.
+        required: Whether an empty selection is an error too, as for a call that would do nothing.
+        any_mask: Whether to keep the numbered layers that `along` does not choose, with no element
+            selected, so that every mask gives the same leaves.
+    """
+    scope = Scope(indexed, keeps_unchosen_layers=any_mask)
+    selections = _select(list(map(as_selector, wheres)), scope)
+    report_misses([scope])
     for where, selection in zip(wheres, selections, strict=True):
-        if not selection.marks.any():
-            refuse_empty(where, indexed, error)
+        if required and not selection.marks.any():
+            refuse_empty(where, indexed)
     return selections
 
 
@@ -56,24 +66,13 @@ def refuse_empty(
     """Raise for a selector that has selected nothing, unless the caller allowed for that."""
     if where is None or where is ... or may_be_empty(where):
         return
-    if resolve_for_any_mask(where, indexed).marks.any():  # Only a mask of `along` was all false.
+    if resolve(where, indexed, any_mask=True).marks.any():  # Only `along`'s mask was all false.
         return
     shown, paths = as_typed(as_selector(where)), indexed.index.paths
     raise error(
         f"{shown} selects none of the {len(paths)} leaves. {some_paths(paths)}\n"
         "If it may select nothing, wrap it in optional()."
     )
-
-
-def resolve_for_any_mask(where: SelectorLike, indexed: IndexedTree[Tree]) -> Selection:
-    """Evaluate a selector, and keep the numbered layers that `along` does not choose.
-
-    They are kept with no element selected, so every mask marks the same leaves.
-    """
-    scope = Scope(indexed, keeps_unchosen_layers=True)
-    (selection,) = _select([as_selector(where)], scope)
-    report_misses([scope])
-    return selection
 
 
 def resolve_in_both(
@@ -91,21 +90,13 @@ def whole_leaves(
     where: SelectorLike,
     indexed: IndexedTree[Tree],
     advice: str = HOW_TO_USE_PARTS,
+    *,
+    required: bool = False,
 ) -> Sequence[int]:
-    """Return the positions of the selected leaves, for a caller that cannot use part of one."""
+    """Return the positions that `resolve` selects, for a caller that cannot use part of a leaf."""
     if where is None:
         return range(len(indexed.leaves))
-    return resolve(where, indexed).whole(indexed.index.paths, advice).positions
-
-
-def some_whole_leaves(
-    where: SelectorLike, indexed: IndexedTree[Tree], advice: str
-) -> Sequence[int]:
-    """Return `whole_leaves`, for a call that would do nothing if there were none."""
-    positions = whole_leaves(where, indexed, advice)
-    if not positions:
-        refuse_empty(where, indexed)
-    return positions
+    return resolve(where, indexed, required=required).whole(indexed.index.paths, advice).positions
 
 
 def _select(selectors: list[Selector], scope: Scope) -> list[Selection]:

@@ -29,7 +29,7 @@ from varpath._core.types import Array, DType, Leaf, Leaves, PRNGKey, Shape, T, T
 from varpath._roles.copies import parameter_copies, refuse_stale_copies
 from varpath._roles.roles import model_state, optimizer_leaves, settings, weight_marks
 from varpath._roles.states import find_states
-from varpath._select.resolve import resolve_some
+from varpath._select.resolve import resolve
 from varpath._select.selection import Selection
 from varpath._select.selectors import SelectorLike
 from varpath._surgery.initializers import Initializer
@@ -83,7 +83,7 @@ def reinit(
         )
     check_batch_dims(batch_dims or 0)
     indexed = index_template(tree)
-    (selection,) = resolve_some([where], indexed)
+    selection = resolve(where, indexed, required=True)
     expected = indexed.by_path(indexed.aliases.distinct(_to_draw(indexed, selection)))
     faults = _check_leaves(indexed, expected, initializer, batch_dims)
     for fault in faults:

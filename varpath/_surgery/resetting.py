@@ -37,7 +37,7 @@ from varpath._roles.roles import (
 )
 from varpath._roles.shared_state import check_fresh_slots, check_shared_state
 from varpath._roles.states import Optimizers, check_optimizers, find_states
-from varpath._select.resolve import resolve_some
+from varpath._select.resolve import resolve
 from varpath._select.selection import Part, Selection
 from varpath._select.selectors import SelectorLike, as_typed
 
@@ -84,7 +84,7 @@ def reset(
     """
     check_optimizers(optimizers)
     indexed = index_template(tree)
-    (named,) = resolve_some([where], indexed)
+    named = resolve(where, indexed, required=True)
     flags = _as_flags(when)
     selection = _to_reset(indexed, named, flags, optimizers)
     is_function = _is_function(fresh)

@@ -24,7 +24,7 @@ from varpath._select.first_match import first_match
 from varpath._select.groups import checking_order
 from varpath._select.matchers import variables_of
 from varpath._select.patterns import Pattern, numbered
-from varpath._select.resolve import resolve, resolve_some, some_whole_leaves
+from varpath._select.resolve import refuse_empty, resolve, resolve_each, whole_leaves
 from varpath._select.selection import expand_to_leaf
 from varpath._select.selectors import SelectorLike
 from varpath._units.along import numbered_leaves
@@ -133,7 +133,11 @@ def assign(
 
 
 def _winners(wheres: Sequence[SelectorLike], indexed: IndexedTree[Tree]) -> list[int | None]:
-    return first_match(wheres, resolve_some(wheres, indexed, IdleRuleError), indexed, _ONE_VALUE)
+    selections = resolve_each(wheres, indexed)
+    for where, selection in zip(wheres, selections, strict=True):
+        if not selection.marks.any():
+            refuse_empty(where, indexed, IdleRuleError)
+    return first_match(wheres, selections, indexed, _ONE_VALUE)
 
 
 def _pairs(rules: object) -> list[tuple[SelectorLike, object]]:
@@ -269,7 +273,7 @@ def nnx_filter(model: Tree, /, where: SelectorLike) -> Callable[[tuple[Key, ...]
 
     indexed = index_tree(model)
     advice = "A filter passes whole variables. To freeze units, zero their updates with tree_map()."
-    chosen = set(some_whole_leaves(where, indexed, advice))
+    chosen = set(whole_leaves(where, indexed, advice, required=True))
     passing, faults = [], []
     for path, (keys, _) in variables_of(indexed).items():
         answers = {i in chosen for i in indexed.index.below(path)}

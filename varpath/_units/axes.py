@@ -20,7 +20,7 @@ from varpath._core.pickling import PublicClass
 from varpath._core.types import Shape, Tree
 from varpath._roles.roles import settings
 from varpath._roles.states import OptimizerStates, find_states
-from varpath._select.resolve import resolve_some
+from varpath._select.resolve import resolve_each
 from varpath._select.selection import Selection
 from varpath._select.selectors import Selector, as_selector
 from varpath._units.spans import Frame, Span
@@ -155,7 +155,7 @@ def checked_axes(indexed: IndexedTree[Tree], axes: AxesLike, batch_dims: int) ->
     """Evaluate `axes` on a tree, or raise. Of a `Units`, the leaves that are present count."""
     if isinstance(axes, Units):
         axes = part_in_tree(axes, indexed, batch_dims)
-    selections = resolve_some(selectors_in(axes), indexed)
+    selections = resolve_each(selectors_in(axes), indexed, required=True)
     unit_axes, faults = resolve_axes(
         indexed, find_axes(indexed, find_states(indexed), axes, selections)
     )

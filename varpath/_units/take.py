@@ -18,7 +18,7 @@ from varpath._core.shardings import sharding_of
 from varpath._core.types import Array, T, Tree
 from varpath._roles.slots import REINITIALISE_OPTIMIZER
 from varpath._roles.states import Optimizers, OptimizerStates, find_states
-from varpath._select.resolve import resolve_some
+from varpath._select.resolve import resolve_each
 from varpath._select.selectors import SelectorLike
 from varpath._units.axes import (
     AXIS_ADVICE,
@@ -122,7 +122,9 @@ def choose_units(
     needs_all_slots: bool = True,
 ) -> tuple[LeafSpans, np.ndarray]:
     """Return the spans of one set of units, with their slots, and the units to keep."""
-    named = find_axes(indexed, states, axes, resolve_some(selectors_in(axes), indexed))
+    named = find_axes(
+        indexed, states, axes, resolve_each(selectors_in(axes), indexed, required=True)
+    )
     named, faults = with_slot_axes(indexed, states, named, needs_all_slots=needs_all_slots)
     unit_axes, axis_faults = resolve_axes(indexed, named)
     faults += axis_faults

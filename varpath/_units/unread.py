@@ -8,7 +8,7 @@ from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import shape_of
 from varpath._core.types import Tree
-from varpath._select.resolve import some_whole_leaves
+from varpath._select.resolve import whole_leaves
 from varpath._select.selectors import SelectorLike
 from varpath._units.cutting import Cuts
 
@@ -26,7 +26,7 @@ def left_alone(
     """Return the positions that `leave` selects. Raise if one of them is cut."""
     if leave is None:
         return set()
-    positions = some_whole_leaves(leave, indexed, "`leave` names whole leaves.")
+    positions = whole_leaves(leave, indexed, "`leave` names whole leaves.", required=True)
     paths = indexed.index.paths
     faults = [Fault(FaultKind.VALUE, paths[i], "counts the units") for i in positions if i in cuts]
     advice = "`leave` is only for arrays that fn does not read."
