@@ -1,7 +1,6 @@
 """Each fast path, on beside off. One that does not pay should be deleted."""
 
 import functools
-import json
 import math
 import pkgutil
 import types
@@ -40,11 +39,6 @@ def transposed(tensors):
 def widened(tensors):
     conversion, template = vp.Conversion([("w", "/w")]), {"w": tensors["w"].astype("float32")}
     return c.on_host(lambda: conversion.load(template, tensors, cast=True), None)
-
-
-def untyped(tree):
-    text = json.dumps(tree)
-    return c.on_host(lambda: vp.from_json(text), None)
 
 
 def along_by_name(tree):
@@ -168,16 +162,7 @@ _PATHS = [
         "_json.dump._FLOAT32",
         np.dtype(object),
     ),
-    (
-        "Python floats are written directly",
-        "200 Python floats",
-        warm,
-        c.dump,
-        "_json.dump._Writer.is_done",
-        _nothing,
-    ),
     ("Python floats are read directly", "200 Python floats", warm, c.load, "_json.load._PLAIN", ()),
-    ("the same with no template", "200 Python floats", warm, untyped, "_json.decode._FINAL", ()),
     ("lines are parsed together", LOG, warm, f.read_log, "_json.logs._parse_together", _nothing),
 ]
 

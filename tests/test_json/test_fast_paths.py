@@ -91,8 +91,6 @@ PLAIN = zoo.trees(st.floats() | st.integers() | st.booleans() | st.text(":N", ma
 @given(PLAIN, PLAIN)
 def test_passing_over_plain_leaves(tree, other):
     text = vp.to_json(tree)
-    assert_same_without(dump._Writer, "is_done", lambda *_: False, lambda: vp.to_json(tree))
-    assert_same_without(decode, "_FINAL", (), lambda: vp.from_json(text))
     for template in (tree, other):
         assert_same_without(load, "_PLAIN", (), lambda t=template: vp.from_json(text, t))
 

@@ -165,18 +165,10 @@ class Walk:
             return self.leaf(node, path)
         if level.is_box:
             return self.box(node, path, level, self.visit(level.children[0], path, depth))
-        names, is_done = level.names(path), self.is_done
         results = []
-        for name, child in zip(names, level.children, strict=True):
-            if is_done(child):
-                results.append(child)
-            else:
-                results.append(self.visit(child, f"{path}/{escape(name)}", depth + 1))
+        for name, child in zip(level.names(path), level.children, strict=True):
+            results.append(self.visit(child, f"{path}/{escape(name)}", depth + 1))
         return self.branch(node, path, level, results)
-
-    def is_done(self, child: Tree) -> bool:
-        """Tell whether a child is its own result, and needs neither a path nor a visit."""
-        return False
 
     def open(self, node: Tree, path: str, depth: int) -> Level | None:
         """Return a node's children, or `None` to treat it as a leaf."""

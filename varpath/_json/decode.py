@@ -33,8 +33,6 @@ from varpath._json.format import (
 )
 from varpath._json.text_arrays import is_text_array, text_array
 
-_FINAL = frozenset({bool, int, float, type(None)})
-
 
 def is_tagged(stored: Json) -> bool:
     """Tell whether a parsed value claims to be an array."""
@@ -289,14 +287,11 @@ class AsStored(Walk):
     def __init__(self) -> None:
         self.malformed: list[str] = []
 
-    def is_done(self, child: Json) -> bool:
-        """Skip numbers, which are most leaves."""
-        return type(child) in _FINAL
-
     def open(self, node: Json, path: str, depth: int) -> Level | None:
         """Open lists, and objects that are not arrays."""
         if type(node) is list:
-            if set(map(type, node)).issubset(_FINAL):  # A walk would spell the key of each number.
+            # A list of numbers may be very long, and a walk would spell the path of each.
+            if set(map(type, node)).isdisjoint((str, list, dict)):
                 return None
             return Level(range(len(node)), node, list)
         if type(node) is not dict or is_tagged(node):

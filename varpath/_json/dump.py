@@ -219,9 +219,6 @@ class _Writer(Walk):
         self.faults: list[str] = []
         self.depth = 0  # Of the node opened last.
 
-    def is_done(self, child: Tree) -> bool:
-        return type(child) is float and math.isfinite(child)  # The usual leaf of a metrics dict.
-
     def open(self, node: Tree, path: str, depth: int) -> Level | None:
         self.depth = depth
         level = None if node is None else open_container(node, path)

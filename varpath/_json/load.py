@@ -127,9 +127,6 @@ class _Reader(Walk):
         self.has_shared_boxes = False
         self.has_optimizer = False
 
-    def is_done(self, child: Tree) -> bool:
-        return type(child) is not _Stored
-
     def open(self, node: _Stored, path: str, depth: int) -> Level | None:
         template, stored = node
         level = None if template is ... else open_container(template, path)
@@ -161,14 +158,8 @@ class _Reader(Walk):
             )
         for name in sorted(entries.keys() - names):
             self._extra(entries[name], f"{path}/{escape(name)}")
-        children = []
-        for name, child in zip(names, level.children, strict=True):
-            item = entries.get(name, _ABSENT)
-            if type(item) is type(child) and type(item) in _PLAIN:  # Most of a metrics dict.
-                children.append(item)
-                self.took_a_value = True
-            else:
-                children.append(_Stored(child, item))
+        stored_children = [entries.get(name, _ABSENT) for name in names]
+        children = list(map(_Stored, level.children, stored_children))
         return Level(names, children, rebuild)
 
     def _take_static(
@@ -196,6 +187,9 @@ class _Reader(Walk):
 
     def leaf(self, node: _Stored, path: str) -> Tree:
         template, stored = node
+        if type(stored) is type(template) and type(stored) in _PLAIN:  # There is nothing to fit.
+            self.took_a_value = True
+            return stored
         if isinstance(template, str) or is_enum_path_or_date(template):
             stored = marked_text(stored) or stored
         try:
@@ -249,11 +243,7 @@ class _Reader(Walk):
             return values[plan.path] if type(plan) is _Pending else plan
 
         for branch in self.branches:
-            children = list(branch.children)
-            for number, child in enumerate(children):
-                if type(child) not in _PLAIN:
-                    children[number] = settled(child)
-            branch.built = branch.rebuild(children)
+            branch.built = branch.rebuild(list(map(settled, branch.children)))
         return settled(root)
 
 
