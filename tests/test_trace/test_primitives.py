@@ -297,7 +297,6 @@ def test_every_rule_is_covered():
     )
     newer = {
         *absent.split(),
-        "call_hi_primitive",
         "eval_jaxpr",
         "polynomial",
         "random_poisson",
@@ -316,21 +315,3 @@ def test_a_parameter_that_is_not_known_fixes_the_axes(monkeypatch):
     monkeypatch.setitem(PRIMITIVES, "integer_pow", older)
     with pytest.raises(vp.NoMatchError, match="`integer_pow`, for which varpath has no rule"):
         vp.find_units(*around(lambda h: [h**3])).find("up", 1)
-
-
-@pytest.mark.parametrize("flag", ["jax_custom_jvp3", "jax_custom_vjp3", "jax_remat3", "jax_scan3"])
-def test_upgrade_flags_change_no_set(flag):
-    if flag not in jax.config.values:
-        pytest.skip("This JAX does not have the flag.")
-    names = ["lstm", "transformer_under_scan_and_remat", "ensemble_under_lax_map"]
-    models = [networks.NETWORKS[name][0]() for name in [*names, "through_every_wrapper"]]
-
-    def tables():
-        return [dict(vp.find_units(lambda *a, fn=fn: fn(*a), *rest)) for fn, *rest in models]
-
-    expected = tables()
-    jax.config.update(flag, True)
-    try:
-        assert tables() == expected
-    finally:
-        jax.config.update(flag, False)

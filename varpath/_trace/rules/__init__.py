@@ -4,7 +4,6 @@ from varpath._trace.rules import (  # noqa: F401
     calls,
     draws,
     elementwise,
-    high_level,
     indexing,
     loops,
     products,

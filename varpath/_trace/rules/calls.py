@@ -1,7 +1,6 @@
 """The primitives that call a jaxpr once: jitted functions, custom rules and branches."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -67,10 +66,8 @@ def _call(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -
     return interpreter.run(equation.params["jaxpr"], operands)
 
 
-def checkpointed(
-    evaluator: Evaluator, body: Body, params: Mapping[str, Any], arrays: list[Array]
-) -> list[Array]:
-    """Evaluate a body under `jax.checkpoint`."""
+def _evaluate_checkpoint(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Array]:
+    (body,), params = step.bodies, step.equation.params
 
     def call(*arrays: Array) -> tuple[list[Array], list[Array]]:
         return evaluator.run_apart(body, arrays)
@@ -84,10 +81,6 @@ def checkpointed(
     )
     evaluator.seen += map(Seen, evaluator.watches_in(body), watched)
     return list(results)
-
-
-def _evaluate_checkpoint(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Array]:
-    return checkpointed(evaluator, step.bodies[0], step.equation.params, arrays)
 
 
 @holder("remat2", "differentiated jaxpr policy prevent_cse", _evaluate_checkpoint)

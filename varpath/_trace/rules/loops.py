@@ -34,7 +34,7 @@ def _carry(
     return carry
 
 
-def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+def _scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     """Return how many of a scan's operands are constants, and how many are its carry."""
     if "ft_in" not in params:
         return params["num_consts"], params["num_carry"]
@@ -42,15 +42,10 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     return len(constants), len(carry)
 
 
-def scanned(
-    evaluator: Evaluator,
-    step: Step,
-    params: Mapping[str, Any],
-    arrays: list[Array],
-    in_carry: Sequence[int],
-    in_stack: Sequence[int],
-) -> list[Array]:
-    """Evaluate a scan, given which of its operands are its carry and which are stacked."""
+def _evaluate_scan(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Array]:
+    params = step.equation.params
+    start, count = _scan_counts(params)
+    in_carry, in_stack = range(start, start + count), range(start + count, len(arrays))
     (body,) = step.bodies
     carried = [body.inputs[i] for i in in_carry]
     leading = [value.dims[0] for value in step.results[len(carried) :]]
@@ -75,12 +70,6 @@ def scanned(
     return [*final, *outputs]
 
 
-def _evaluate_scan(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Array]:
-    start, count = scan_counts(step.equation.params)
-    in_carry, in_stack = range(start, start + count), range(start + count, len(arrays))
-    return scanned(evaluator, step, step.equation.params, arrays, in_carry, in_stack)
-
-
 @holder(
     "scan",
     "_split_transpose ft_in ft_out jaxpr length linear num_carry num_consts reverse unroll",
@@ -88,27 +77,27 @@ def _evaluate_scan(evaluator: Evaluator, step: Step, arrays: list[Array]) -> lis
 )
 def _scan(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
     joiner, body = interpreter.joiner, equation.params["jaxpr"]
-    start, count = scan_counts(equation.params)
+    start, count = _scan_counts(equation.params)
     constants, stacked = operands[:start], operands[start + count :]
     for value in constants:
         interpreter.keys.name(value)  # Before the loop, which cannot change them.
     carry = _carry(interpreter, body, start, operands[start : start + count])
-    steps = step_axis(joiner, equation.params["length"], stacked)
+    steps = _step_axis(joiner, equation.params["length"], stacked)
     if carry or body.effects:  # Otherwise the steps are independent, as in `lax.map`.
         joiner.fix_all(steps, ORDER_MATTERS)
-    slices = [one_step(interpreter, value) for value in stacked]
-    results = run_steps(interpreter, body, steps, [*constants, *carry, *slices])
+    slices = [_one_step(interpreter, value) for value in stacked]
+    results = _run_steps(interpreter, body, steps, [*constants, *carry, *slices])
     final = map(interpreter.any_of, zip(carry, results[:count], strict=True))
-    return [*final, *(all_steps(interpreter, steps, value) for value in results[count:])]
+    return [*final, *(_all_steps(interpreter, steps, value) for value in results[count:])]
 
 
-def step_axis(joiner: Joiner, length: int, stacked: Sequence[Value]) -> Dims:
+def _step_axis(joiner: Joiner, length: int, stacked: Sequence[Value]) -> Dims:
     """Return the one axis that counts a scan's steps."""
     leading = [value.dims[:1] for value in stacked]
     return joiner.merge([joiner.fresh((length,)), *leading])
 
 
-def one_step(interpreter: Interpreter, stacked: Value) -> Value:
+def _one_step(interpreter: Interpreter, stacked: Value) -> Value:
     """Return what a scan's body sees of a stacked operand."""
     step = stacked._replace(dims=stacked.dims[1:])
     if not isinstance(stacked.meaning, Chosen | None):
@@ -124,13 +113,13 @@ def one_step(interpreter: Interpreter, stacked: Value) -> Value:
     return interpreter.passed_on([stacked], step)
 
 
-def all_steps(interpreter: Interpreter, steps: Dims, result: Value) -> Value:
+def _all_steps(interpreter: Interpreter, steps: Dims, result: Value) -> Value:
     """Return the stack of what each step gives."""
     stack = result._replace(dims=(*steps, *interpreter.use(result)), view=None, meaning=None)
     return interpreter.passed_on([result], stack)
 
 
-def run_steps(
+def _run_steps(
     interpreter: Interpreter, body: AnyJaxpr, steps: Dims, arguments: list[Value]
 ) -> list[Value]:
     joiner = interpreter.joiner
