@@ -98,20 +98,12 @@ class Index:
         return inner if found and box in self.boxes and inner in self.position else path
 
 
-class IndexedTree(Generic[T]):
-    """A tree, its leaves and their index.
+class IndexedLeaves:
+    """Leaves and their paths, with no tree that they could be put back into."""
 
-    Results are rebuilt from its own treedef, never from a cached equal one.
-    """
-
-    def __init__(
-        self, tree: T, leaves: list[Leaf], treedef: TreeDef, index: Index, is_leaf: IsLeaf = None
-    ) -> None:
-        self.tree = tree
+    def __init__(self, leaves: list[Leaf], index: Index) -> None:
         self.leaves = leaves
-        self.treedef = treedef
         self.index = index
-        self.is_leaf = is_leaf
 
     def at(self, positions: Sequence[int]) -> list[Leaf]:
         """Return the leaves at some ascending positions."""
@@ -136,10 +128,8 @@ class IndexedTree(Generic[T]):
 
     @functools.cached_property
     def shared_nodes(self) -> SharedNodes:
-        """The later paths of shared NNX variables and modules, each with its first."""
-        if not self.index.boxes or len(set(map(id, self.leaves))) == len(self.leaves):
-            return {}
-        return find_shared_nodes(self.tree, self.is_leaf)
+        """The later paths of shared NNX variables and modules. Only a tree can show any."""
+        return {}
 
     @functools.cached_property
     def aliases(self) -> Aliases[int]:
@@ -155,6 +145,28 @@ class IndexedTree(Generic[T]):
         """The paths that hold the same NNX variable."""
         paths = self.index.paths
         return Aliases({paths[i]: paths[j] for i, j in self.aliases.first_of.items()})
+
+
+class IndexedTree(IndexedLeaves, Generic[T]):
+    """A tree, its leaves and their index.
+
+    Results are rebuilt from its own treedef, never from a cached equal one.
+    """
+
+    def __init__(
+        self, tree: T, leaves: list[Leaf], treedef: TreeDef, index: Index, is_leaf: IsLeaf = None
+    ) -> None:
+        super().__init__(leaves, index)
+        self.tree = tree
+        self.treedef = treedef
+        self.is_leaf = is_leaf
+
+    @functools.cached_property
+    def shared_nodes(self) -> SharedNodes:
+        """The later paths of shared NNX variables and modules, each with its first."""
+        if not self.index.boxes or len(set(map(id, self.leaves))) == len(self.leaves):
+            return {}
+        return find_shared_nodes(self.tree, self.is_leaf)
 
     def with_leaves(self, leaves: list[Leaf]) -> "IndexedTree[T]":
         """Return the same structure with other leaves, which stand for these."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from varpath._core.errors import FormatError, NoMatchError, VarpathError, brief, nearest, warn
 from varpath._core.host import to_host
-from varpath._core.index import Index, IndexedTree, Node
+from varpath._core.index import Index, IndexedLeaves, Node
 from varpath._core.leaves import FLOATING, kind_of, shape_of
 from varpath._core.limits import MAX_AXES
 from varpath._core.spelling import join_path, prefix
@@ -226,7 +226,7 @@ def _one_of_each_kind(values: Sequence[Json]) -> dict[object, Json]:
 def _selected(where: SelectorLike, samples: dict[str, Leaf]) -> set[str]:
     """Return the names that a selector takes, given a value of each."""
     names = sorted(samples, key=lambda name: name.split("/"))
-    indexed = IndexedTree(None, [samples[name] for name in names], None, _index_of(names))
+    indexed = IndexedLeaves([samples[name] for name in names], _index_of(names))
     return {names[i] for i in whole_leaves(where, indexed, "Index the column afterwards.")}
 
 

@@ -11,7 +11,7 @@ from varpath._core.batches import check_batch_dims, shared_batch
 from varpath._core.errors import MismatchError, NoMatchError, first_few
 from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.host import private_copy, why_masked
-from varpath._core.index import IndexedTree
+from varpath._core.index import IndexedLeaves
 from varpath._core.leaves import (
     FLOATING,
     NUMERIC,
@@ -64,7 +64,7 @@ class _GroupKey(NamedTuple):
 
 def measure_groups(
     measure: Measure,
-    indexed: IndexedTree[Tree],
+    indexed: IndexedLeaves,
     groups: Groups,
     kept: LeafSpans | None = None,
     batch_dims: int = 0,
@@ -154,7 +154,7 @@ def _run_one(
     )
 
 
-def _arguments(leaves: list[Leaf], indexed: IndexedTree[Tree], used: Sequence[int]) -> list[Leaf]:
+def _arguments(leaves: list[Leaf], indexed: IndexedLeaves, used: Sequence[int]) -> list[Leaf]:
     """Make leaves fit to pass to `jit`: checked, and `None` if they are not floating."""
     foreign = non_jax_types(leaves)
     if not foreign:
@@ -184,12 +184,12 @@ def _on_one_device(leaves: list[Leaf]) -> bool:
     )
 
 
-def _floating(indexed: IndexedTree[Tree], positions: Sequence[int]) -> list[int]:
+def _floating(indexed: IndexedLeaves, positions: Sequence[int]) -> list[int]:
     return [i for i in positions if kind_of(indexed.leaves[i]) in FLOATING]
 
 
 def _check_batches(
-    indexed: IndexedTree[Tree], groups: Groups, batch_dims: int, kept: LeafSpans
+    indexed: IndexedLeaves, groups: Groups, batch_dims: int, kept: LeafSpans
 ) -> None:
     faults = []
     for positions in groups.by_group:
@@ -204,7 +204,7 @@ def _check_batches(
     )
 
 
-def _check_kept(indexed: IndexedTree[Tree], groups: Groups, kept: LeafSpans) -> None:
+def _check_kept(indexed: IndexedLeaves, groups: Groups, kept: LeafSpans) -> None:
     faults = []
     for name, positions in zip(groups.names, groups.by_group, strict=True):
         floating = _floating(indexed, positions)
@@ -219,7 +219,7 @@ def _check_kept(indexed: IndexedTree[Tree], groups: Groups, kept: LeafSpans) -> 
     )
 
 
-def why_empty(indexed: IndexedTree[Tree], positions: Sequence[int]) -> str | None:
+def why_empty(indexed: IndexedLeaves, positions: Sequence[int]) -> str | None:
     """Explain that a group with no floating leaves has other numbers, if it has."""
     numeric = [i for i in positions if kind_of(indexed.leaves[i]) in NUMERIC]
     if not numeric:
@@ -231,7 +231,7 @@ def why_empty(indexed: IndexedTree[Tree], positions: Sequence[int]) -> str | Non
     )
 
 
-def refuse_non_floating(indexed: IndexedTree[Tree], groups: Groups, number: int) -> None:
+def refuse_non_floating(indexed: IndexedLeaves, groups: Groups, number: int) -> None:
     """Raise if a group with no floating leaves has other numbers."""
     if reason := why_empty(indexed, groups.by_group[number]):
         raise MismatchError(f"group {groups.names[number]!r}: {reason}")

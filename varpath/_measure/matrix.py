@@ -8,7 +8,7 @@ import numpy as np
 
 from varpath._core.errors import MismatchError
 from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.index import IndexedTree, index_tree
+from varpath._core.index import IndexedLeaves, index_tree
 from varpath._core.leaves import FLOATING, describe, kind_of
 from varpath._core.shardings import unshard
 from varpath._core.types import Tree
@@ -57,7 +57,7 @@ def unit_matrix(
     return jnp.asarray(matrix)
 
 
-def _check_leaves(indexed: IndexedTree[Tree], used: list[int]) -> None:
+def _check_leaves(indexed: IndexedLeaves, used: list[int]) -> None:
     if not used:
         raise MismatchError(
             "`axes` and `where` have no leaf in common, so the rows would be empty."

@@ -5,8 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from varpath._core.errors import MismatchError, at
-from varpath._core.index import IndexedTree
-from varpath._core.types import Tree
+from varpath._core.index import IndexedLeaves
 from varpath._roles.roles import optimizer_leaves
 from varpath._roles.states import find_states
 from varpath._roles.with_slots import with_slots
@@ -16,7 +15,7 @@ from varpath._select.selectors import Selector, SelectorLike, as_typed, calls_in
 
 
 def refuse_slots_by_the_way(
-    indexed: IndexedTree[Tree],
+    indexed: IndexedLeaves,
     groups: Groups,
     where: SelectorLike,
     own: Sequence[SelectorLike] = (),

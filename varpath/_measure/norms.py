@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from varpath._core.compare import compare_paths
 from varpath._core.errors import MismatchError
 from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.index import IndexedTree, index_tree
+from varpath._core.index import IndexedLeaves, index_tree
 from varpath._core.leaves import FLOATING, describe, kind_of, shape_of
 from varpath._core.types import Leaf, Tree
 from varpath._measure.groups import Measure, by_name, measure_groups, refuse_non_floating, why_empty
@@ -136,7 +136,7 @@ def _norm(operands: list[Operand], squared: bool) -> jax.Array:
     return norm
 
 
-def _zero(indexed: IndexedTree[Tree], positions: Sequence[int]) -> jax.Array:
+def _zero(indexed: IndexedLeaves, positions: Sequence[int]) -> jax.Array:
     """Return the norm of a selection with no floating leaves."""
     if reason := why_empty(indexed, positions):
         raise MismatchError(f"there is no norm, since {reason}")
@@ -192,7 +192,7 @@ def group_cosines(
     return by_name(grouping, groups, results, empty)
 
 
-def _counterparts(a: IndexedTree[Tree], groups: Groups, b: IndexedTree[Tree]) -> list[Leaf]:
+def _counterparts(a: IndexedLeaves, groups: Groups, b: IndexedLeaves) -> list[Leaf]:
     """Return `b`'s leaves in `a`'s order, after checking those that will be measured."""
     grouped, others = a.by_path(groups.without(settings(a)).positions), b.by_path()
     for path in b.by_path(settings(b)):

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from varpath._core.batches import check_batch_dims
 from varpath._core.errors import MismatchError, first_few
-from varpath._core.index import IndexedTree
+from varpath._core.index import IndexedLeaves
 from varpath._core.leaves import FLOATING, kind_of
-from varpath._core.types import Leaf, Tree
+from varpath._core.types import Leaf
 from varpath._roles.roles import model_state, optimizer_leaves, weight_marks
 from varpath._select.groups import Groups
 from varpath._units.axes import AxesLike, LeafSpans, checked_axes
@@ -15,7 +15,7 @@ from varpath._units.units import Units
 
 
 def scored(
-    indexed: IndexedTree[Tree], groups: Groups, keep: AxesLike | None, batch_dims: int
+    indexed: IndexedLeaves, groups: Groups, keep: AxesLike | None, batch_dims: int
 ) -> tuple[Groups, LeafSpans | None]:
     """Evaluate `keep`, and take the running statistics out of each group that has weights."""
     if keep is None:
@@ -40,7 +40,7 @@ def _has_last_axis(leaf: Leaf, spans: Sequence[Span]) -> bool:
     return any(span.axis == leaf.ndim - 1 for span in spans)
 
 
-def _refuse_mixed_with_slots(indexed: IndexedTree[Tree], positions: Sequence[int]) -> None:
+def _refuse_mixed_with_slots(indexed: IndexedLeaves, positions: Sequence[int]) -> None:
     in_optimizer = optimizer_leaves(indexed.index)
     floating = [i for i in positions if kind_of(indexed.leaves[i]) in FLOATING]
     slots = [indexed.index.paths[i] for i in floating if i in in_optimizer]

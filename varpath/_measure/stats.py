@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from varpath._core.errors import MismatchError, VarpathError, brief, first_few, nearest
-from varpath._core.index import Index, IndexedTree, index_tree
+from varpath._core.index import Index, IndexedLeaves, index_tree
 from varpath._core.leaves import kind_of
 from varpath._core.types import Leaves, Tree
 from varpath._measure.groups import Measure, by_name, measure_groups, refuse_non_floating
@@ -91,7 +91,7 @@ def statistics_of(
     leaves: Leaves, parts: dict[int, Part], names: tuple[str, ...]
 ) -> dict[str, jax.Array]:
     """Return the statistics of some floating leaves as one group. `parts` is by their order."""
-    indexed = IndexedTree(None, list(leaves.values()), None, Index(leaves, ()))
+    indexed = IndexedLeaves(list(leaves.values()), Index(leaves, ()))
     group = Groups([""], (range(len(leaves)),), [parts])
     (values,) = measure_groups(Measure(_compute, names), indexed, group)
     return dict(zip(names, values or (), strict=True))
@@ -106,7 +106,7 @@ def _checked(stats: Sequence[str]) -> tuple[str, ...]:
     return names
 
 
-def _refuse_complex(indexed: IndexedTree[Tree], groups: Groups) -> None:
+def _refuse_complex(indexed: IndexedLeaves, groups: Groups) -> None:
     leaves = indexed.by_path(groups.positions)
     paths = [path for path, leaf in leaves.items() if kind_of(leaf) == "complex"]
     if paths:

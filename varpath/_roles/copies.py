@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Container
 
 from varpath._core.errors import MismatchError, first_few
-from varpath._core.index import Index, IndexedTree
-from varpath._core.types import Tree
+from varpath._core.index import Index, IndexedLeaves
 from varpath._roles.optimizers import PARAMETER_COPIES, is_lookahead, is_optax_state
 from varpath._roles.states import Optimizers, find_states
 
 
 def refuse_stale_copies(
-    indexed: IndexedTree[Tree], changed: Container[str], optimizers: Optimizers = None
+    indexed: IndexedLeaves, changed: Container[str], optimizers: Optimizers = None
 ) -> None:
     """Raise if parameters are replaced, but the copy that their optimizer keeps of them is not."""
     stale = []
@@ -28,9 +27,7 @@ def refuse_stale_copies(
         )
 
 
-def parameter_copies(
-    indexed: IndexedTree[Tree], optimizers: Optimizers = None
-) -> dict[str, list[str]]:
+def parameter_copies(indexed: IndexedLeaves, optimizers: Optimizers = None) -> dict[str, list[str]]:
     """Map the path of each copy of a parameter to the paths that the original may have."""
     index = indexed.index
     copies = {}

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from varpath._core.index import Index, IndexedTree
+from varpath._core.index import Index, IndexedLeaves
 from varpath._core.leaves import is_abstract, is_python_number, is_traced, is_weak, kind_of
 from varpath._core.nodes import is_equinox, is_flax
 from varpath._core.spelling import parent_of
-from varpath._core.types import Leaf, Tree
+from varpath._core.types import Leaf
 from varpath._roles.optimizers import is_optax_state
 from varpath._select.matchers import Floating
 from varpath._select.selectors import constant
@@ -99,7 +99,7 @@ def state_collections(index: Index) -> Iterator[str]:
                 yield path
 
 
-def settings(indexed: IndexedTree[Tree]) -> list[int]:
+def settings(indexed: IndexedLeaves) -> list[int]:
     """Return the positions of the Python scalars in Equinox modules, such as a dropout rate."""
     index = indexed.index
     positions = []
@@ -136,7 +136,7 @@ def _names_scalars(annotation: object) -> bool:
     return names <= _SCALAR_TYPES
 
 
-def weight_marks(indexed: IndexedTree[Tree]) -> np.ndarray:
+def weight_marks(indexed: IndexedLeaves) -> np.ndarray:
     """Mark the floating and complex leaves that have no other role."""
     marks = Floating().mark(indexed)
     index = indexed.index
@@ -145,7 +145,7 @@ def weight_marks(indexed: IndexedTree[Tree]) -> np.ndarray:
 
 
 class _Weights(Floating):
-    def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
+    def mark(self, indexed: IndexedLeaves) -> np.ndarray:
         return weight_marks(indexed)
 
 

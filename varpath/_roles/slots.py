@@ -7,10 +7,9 @@ from typing import Protocol, Self, TypeVar
 
 from varpath._core.errors import at, first_few
 from varpath._core.faults import Advice, Fault, FaultKind, refuse
-from varpath._core.index import IndexedTree
+from varpath._core.index import IndexedLeaves
 from varpath._core.leaves import describe, shape_of
 from varpath._core.spelling import is_under, parent_of
-from varpath._core.types import Tree
 from varpath._roles.states import (
     OptimizerStates,
     SlotTree,
@@ -43,7 +42,7 @@ C = TypeVar("C", bound=Change)
 
 
 def follow(
-    indexed: IndexedTree[Tree],
+    indexed: IndexedLeaves,
     states: OptimizerStates,
     changes: Mapping[int, C],
     obeyed: Container[int] = (),
@@ -183,7 +182,7 @@ def _check_lookalikes(states: OptimizerStates, changed: Container[int]) -> Itera
                 break
 
 
-def slot_shape_faults(indexed: IndexedTree[Tree], owners: Mapping[int, int]) -> list[Fault]:
+def slot_shape_faults(indexed: IndexedLeaves, owners: Mapping[int, int]) -> list[Fault]:
     """Report the slots whose elements do not line up with their parameter's."""
     paths, leaves = indexed.index.paths, indexed.leaves
     return [

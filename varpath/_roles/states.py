@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from varpath._core.errors import NoMatchError, VarpathError, brief
-from varpath._core.index import IndexedTree
+from varpath._core.index import IndexedLeaves
 from varpath._core.leaves import FLOATING, Kind, is_array, is_python_number, kind_of, shape_of
 from varpath._core.spelling import endings, is_under, parent_of, shared_depth
-from varpath._core.types import Leaf, Shape, Tree
+from varpath._core.types import Leaf, Shape
 from varpath._roles.optimizers import (
     COUNTERS,
     SHARED_FIELDS,
@@ -44,7 +44,7 @@ class Slot(NamedTuple):
     parameters: tuple[int, ...]  # It belongs to one of these. Empty if none is laid out like it.
 
 
-def find_states(indexed: IndexedTree[Tree], optimizers: Optimizers = None) -> "OptimizerStates":
+def find_states(indexed: IndexedLeaves, optimizers: Optimizers = None) -> "OptimizerStates":
     """Return a tree's optimizer states. They are found once for each structure and its shapes."""
     check_optimizers(optimizers)
     index, declared = indexed.index, dict(optimizers or {})
@@ -64,7 +64,7 @@ class OptimizerStates:
     The index keeps this object, so it must hold none of the tree's arrays.
     """
 
-    def __init__(self, indexed: IndexedTree[Tree], declared: dict[str, str | None]) -> None:
+    def __init__(self, indexed: IndexedLeaves, declared: dict[str, str | None]) -> None:
         self.index = indexed.index
         self.shapes = list(map(shape_of, indexed.leaves))
         self.kinds: list[Kind] = list(map(kind_of, indexed.leaves))

@@ -10,8 +10,7 @@ import numpy as np
 
 from varpath._core.errors import MismatchError
 from varpath._core.faults import FaultKind, refuse
-from varpath._core.index import IndexedTree
-from varpath._core.types import Tree
+from varpath._core.index import IndexedLeaves
 from varpath._roles.roles import has_optimizer
 from varpath._roles.slots import REINITIALISE_OPTIMIZER, follow
 from varpath._roles.states import Optimizers, OptimizerStates, check_optimizers, find_states
@@ -61,7 +60,7 @@ def _select_with_slots(inner: Selector, optimizers: Optimizers, scope: Scope) ->
 
 
 def select_slots(
-    indexed: IndexedTree[Tree],
+    indexed: IndexedLeaves,
     states: OptimizerStates,
     selection: Selection,
     obeyed: Container[int] = (),

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from varpath._core.errors import IdleRuleError, first_few, listing
-from varpath._core.index import IndexedTree
-from varpath._core.types import Tree
+from varpath._core.index import IndexedLeaves
 from varpath._select.patterns import matches, whole_segments
 from varpath._select.selection import Selection
 from varpath._select.selectors import SelectorLike, as_selector, as_typed, may_be_empty, pattern_of
@@ -13,7 +12,7 @@ from varpath._select.selectors import SelectorLike, as_selector, as_typed, may_b
 def first_match(
     wheres: Sequence[SelectorLike],
     selections: Sequence[Selection],
-    indexed: IndexedTree[Tree],
+    indexed: IndexedLeaves,
     advice: str,
 ) -> list[int | None]:
     """Return, for each whole leaf, the number of the first rule that takes it.

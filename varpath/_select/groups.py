@@ -11,9 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from varpath._core.errors import NoMatchError, VarpathError, brief, nearest
-from varpath._core.index import Index, IndexedTree
+from varpath._core.index import Index, IndexedLeaves
 from varpath._core.spelling import prefix
-from varpath._core.types import Tree
 from varpath._select.hints import selects_any
 from varpath._select.matchers import Scope
 from varpath._select.patterns import Pattern, matched_subtrees, text_of, whole_segments
@@ -56,7 +55,7 @@ class Groups(NamedTuple):
         any_parts = parts_by_group if any(parts_by_group) else ()
         return self._replace(by_group=tuple(by_group), parts=any_parts)
 
-    def with_rest(self, name: str, indexed: IndexedTree[Tree]) -> "Groups":
+    def with_rest(self, name: str, indexed: IndexedLeaves) -> "Groups":
         """Put what no group has in the group of this name, which is added if need be."""
         selections = {}
         for number, positions in enumerate(self.by_group):
@@ -80,7 +79,7 @@ class Groups(NamedTuple):
             by_group.append(tuple(itertools.filterfalse(unwanted.__contains__, positions)))
         return self._replace(by_group=tuple(by_group))
 
-    def without_aliases(self, indexed: IndexedTree[Tree]) -> "Groups":
+    def without_aliases(self, indexed: IndexedLeaves) -> "Groups":
         """Keep one path of each shared NNX variable in a group."""
         if not indexed.aliases:
             return self
@@ -91,7 +90,7 @@ class Groups(NamedTuple):
 
 def find_groups(
     groups: GroupsLike,
-    indexed: IndexedTree[Tree],
+    indexed: IndexedLeaves,
     *,
     fixed_shape: bool = False,
     where: SelectorLike = None,
@@ -137,7 +136,7 @@ def find_groups(
 
 @contextlib.contextmanager
 def checking_order(
-    groups: Mapping[Any, SelectorLike], indexed: IndexedTree[Tree], noun: str
+    groups: Mapping[Any, SelectorLike], indexed: IndexedLeaves, noun: str
 ) -> Iterator[None]:
     """Explain a selector that matches nothing, if the dict has its keys and values swapped."""
     try:
@@ -166,9 +165,7 @@ def selectors_of(groups: GroupsLike) -> list[SelectorLike]:
     return list(dict.fromkeys(groups)) if isinstance(groups, list | tuple) else []
 
 
-def one_group(
-    where: SelectorLike, indexed: IndexedTree[Tree], *, fixed_shape: bool = False
-) -> Groups:
+def one_group(where: SelectorLike, indexed: IndexedLeaves, *, fixed_shape: bool = False) -> Groups:
     """Return a selection as the only group."""
     if where is None:
         return Groups([""], (range(len(indexed.leaves)),))

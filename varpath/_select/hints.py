@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 
 from varpath._core.errors import VarpathError, at, first_few, nearest
-from varpath._core.index import IndexedTree
+from varpath._core.index import IndexedLeaves, IndexedTree
 from varpath._core.leaves import is_array
 from varpath._core.nodes import node_at
 from varpath._core.spelling import natural_order
@@ -108,20 +108,25 @@ def some_paths(paths: Sequence[str]) -> str:
     return f"The paths include {first_few(paths[:4], 4)}." if paths else "The tree is empty."
 
 
-def function_hint(function: Callable[..., object], indexed: IndexedTree[Tree]) -> str:
+def function_hint(function: Callable[..., object], indexed: IndexedLeaves) -> str:
     """Say what to pass in place of a function of one argument."""
-    # It may pick a part of the tree, as the function that `eqx.tree_at` takes does.
-    with contextlib.suppress(Exception):
-        picked = function(indexed.tree)
-        paths = _paths_of(picked, indexed)
-        if not paths and isinstance(picked, list | tuple):
-            paths = [_paths_of(part, indexed)[0] for part in picked]
-        if paths:
-            return f"This one picks part of the tree. Name that part: exact({str(paths)[1:-1]})."
+    if isinstance(indexed, IndexedTree) and (paths := _picked_paths(function, indexed)):
+        return f"This one picks part of the tree. Name that part: exact({str(paths)[1:-1]})."
     return (
         "For a test f of a leaf, such as eqx.is_array, pass `lambda path, leaf: f(leaf)`. For a "
         "test of a path, pass `lambda path, leaf: f(path)`."
     )
+
+
+def _picked_paths(function: Callable[..., object], indexed: IndexedTree[Tree]) -> list[str]:
+    """Return the parts of the tree that a function returns, if it is one for `eqx.tree_at`."""
+    with contextlib.suppress(Exception):
+        picked = function(indexed.tree)
+        if paths := _paths_of(picked, indexed):
+            return paths
+        if isinstance(picked, list | tuple):
+            return [_paths_of(part, indexed)[0] for part in picked]
+    return []
 
 
 def _paths_of(part: object, indexed: IndexedTree[Tree]) -> list[str]:

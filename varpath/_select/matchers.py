@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from varpath._core.errors import MAX_LISTED, NoMatchError, VarpathError, at, first_few
-from varpath._core.index import Index, IndexedTree
+from varpath._core.index import Index, IndexedLeaves, IndexedTree
 from varpath._core.keys import Keys, KeyWalk
 from varpath._core.leaves import (
     FLOATING,
@@ -40,7 +40,7 @@ _FILTERS = ("All", "Any", "Not", "Everything", "Nothing", "OfType", "PathContain
 class Scope:
     """A tree that selectors are evaluated on, and a record of which ones matched."""
 
-    indexed: IndexedTree[Tree]
+    indexed: IndexedLeaves
     found: dict["Matcher", bool] = dataclasses.field(default_factory=dict)
     look_inside: tuple[int, ...] = ()  # Hidden leaves that count as matching if a part would.
     keeps_unchosen_layers: bool = False  # Whether `along` treats a known mask as a traced one.
@@ -67,7 +67,7 @@ class Matcher:
 
     noun: ClassVar[str] = ""  # What to call it when it matches nothing; empty if that is fine.
 
-    def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
+    def mark(self, indexed: IndexedLeaves) -> np.ndarray:
         """Mark the leaves that pass."""
         raise NotImplementedError
 
@@ -100,7 +100,7 @@ def all_paths(indexes: Iterable[Index]) -> list[str]:
 class Everything(Matcher):
     """`None`."""
 
-    def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
+    def mark(self, indexed: IndexedLeaves) -> np.ndarray:
         return np.ones(len(indexed.leaves), bool)
 
 
@@ -109,7 +109,7 @@ class Regex(Matcher):
 
     noun = "pattern"
 
-    def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
+    def mark(self, indexed: IndexedLeaves) -> np.ndarray:
         index = indexed.index
         # Positions take less memory than marks, and there may be a pattern for each leaf.
         key = ("pattern", self.value)
@@ -173,7 +173,7 @@ class Instance(Matcher):
 
     noun = "class"
 
-    def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
+    def mark(self, indexed: IndexedLeaves) -> np.ndarray:
         marks = np.array([self.passes_inside("", leaf) for leaf in indexed.leaves], bool)
         for node in indexed.index.nodes:
             if issubclass(node.type, self.value):
@@ -192,7 +192,7 @@ class Instance(Matcher):
 class Floating(Matcher):
     """The floating and complex leaves."""
 
-    def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
+    def mark(self, indexed: IndexedLeaves) -> np.ndarray:
         return np.array([kind_of(leaf) in FLOATING for leaf in indexed.leaves], bool)
 
     def passes_inside(self, path: str, part: object) -> bool:
@@ -230,7 +230,7 @@ class Predicate(Matcher):
                 marks[i] = self._ask(path, leaf, scope.indexed)
         return Selection(marks)
 
-    def _ask(self, path: str, leaf: Leaf, indexed: IndexedTree[Tree]) -> bool:
+    def _ask(self, path: str, leaf: Leaf, indexed: IndexedLeaves) -> bool:
         try:
             answer = self.value(_PathText(path), leaf)
         except (TypeError, AttributeError) as error:
@@ -268,7 +268,7 @@ class NnxFilter(Matcher):
 
     noun = "filter"
 
-    def mark(self, indexed: IndexedTree[Tree]) -> np.ndarray:
+    def mark(self, indexed: IndexedLeaves) -> np.ndarray:
         marks = np.zeros(len(indexed.leaves), bool)
         for path, (keys, variable) in variables_of(indexed).items():
             marks[indexed.index.spans[path]] = bool(self.value(keys, variable))
@@ -289,9 +289,9 @@ class NnxFilter(Matcher):
         return some_paths(all_paths(indexes))
 
 
-def variables_of(indexed: IndexedTree[Tree]) -> dict[str, tuple[Keys, Tree]]:
+def variables_of(indexed: IndexedLeaves) -> dict[str, tuple[Keys, Tree]]:
     """Return each variable, or leaf outside any, with its keys as NNX gives them; by path."""
-    if indexed.tree is None and indexed.leaves:
+    if not isinstance(indexed, IndexedTree):
         raise VarpathError(
             "an NNX filter needs the variables themselves. Use a class or a pattern."
         )

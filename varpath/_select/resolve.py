@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from varpath._core.errors import NoMatchError
-from varpath._core.index import IndexedTree
+from varpath._core.index import IndexedLeaves
 from varpath._core.leaves import refuse_hidden
-from varpath._core.types import Tree
 from varpath._select.hints import some_paths
 from varpath._select.matchers import Scope
 from varpath._select.misses import report_misses
@@ -26,7 +25,7 @@ HOW_TO_USE_PARTS = (
 
 def resolve(
     where: SelectorLike,
-    indexed: IndexedTree[Tree],
+    indexed: IndexedLeaves,
     *,
     required: bool = False,
     any_mask: bool = False,
@@ -37,7 +36,7 @@ def resolve(
 
 def resolve_each(
     wheres: Sequence[SelectorLike],
-    indexed: IndexedTree[Tree],
+    indexed: IndexedLeaves,
     *,
     required: bool = False,
     any_mask: bool = False,
@@ -61,7 +60,7 @@ def resolve_each(
 
 
 def refuse_empty(
-    where: SelectorLike, indexed: IndexedTree[Tree], error: type[NoMatchError] = NoMatchError
+    where: SelectorLike, indexed: IndexedLeaves, error: type[NoMatchError] = NoMatchError
 ) -> None:
     """Raise for a selector that has selected nothing, unless the caller allowed for that."""
     if where is None or where is ... or may_be_empty(where):
@@ -76,7 +75,7 @@ def refuse_empty(
 
 
 def resolve_in_both(
-    where: SelectorLike, a: IndexedTree[Tree], b: IndexedTree[Tree]
+    where: SelectorLike, a: IndexedLeaves, b: IndexedLeaves
 ) -> tuple[Selection, Selection]:
     """Evaluate a selector on two trees. Each part of it need only match in one."""
     first = Scope(a)
@@ -88,7 +87,7 @@ def resolve_in_both(
 
 def whole_leaves(
     where: SelectorLike,
-    indexed: IndexedTree[Tree],
+    indexed: IndexedLeaves,
     advice: str = HOW_TO_USE_PARTS,
     *,
     required: bool = False,

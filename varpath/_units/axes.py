@@ -14,10 +14,10 @@ import numpy as np
 from varpath._core.batches import most_common
 from varpath._core.errors import VarpathError, at, brief
 from varpath._core.faults import Advice, Fault, FaultKind, refuse
-from varpath._core.index import IndexedTree
+from varpath._core.index import IndexedLeaves
 from varpath._core.leaves import describe, shape_of
 from varpath._core.pickling import PublicClass
-from varpath._core.types import Shape, Tree
+from varpath._core.types import Shape
 from varpath._roles.roles import settings
 from varpath._roles.states import OptimizerStates, find_states
 from varpath._select.resolve import resolve_each
@@ -132,7 +132,7 @@ def selectors_in(axes: AxesLike) -> list[Selector]:
 
 
 def find_axes(
-    indexed: IndexedTree[Tree],
+    indexed: IndexedLeaves,
     states: OptimizerStates,
     axes: AxesLike,
     selections: Iterable[Selection],
@@ -151,7 +151,7 @@ def find_axes(
     return _without_unitless(states, named) or named
 
 
-def checked_axes(indexed: IndexedTree[Tree], axes: AxesLike, batch_dims: int) -> UnitAxes:
+def checked_axes(indexed: IndexedLeaves, axes: AxesLike, batch_dims: int) -> UnitAxes:
     """Evaluate `axes` on a tree, or raise. Of a `Units`, the leaves that are present count."""
     if isinstance(axes, Units):
         axes = part_in_tree(axes, indexed, batch_dims)
@@ -179,7 +179,7 @@ def _without_unitless(states: OptimizerStates, named: LeafAxes) -> LeafAxes:
     return kept
 
 
-def resolve_axes(indexed: IndexedTree[Tree], named: LeafAxes) -> tuple[UnitAxes, list[Fault]]:
+def resolve_axes(indexed: IndexedLeaves, named: LeafAxes) -> tuple[UnitAxes, list[Fault]]:
     """Fit each axis to its leaf, and check that all have one number of units."""
     paths, faults = indexed.index.paths, []
     every_span: list[tuple[int, Span]] = []
@@ -234,7 +234,7 @@ def _span_of(axis: Axis, shape: Shape) -> Span:
     )
 
 
-def span_fault(indexed: IndexedTree[Tree], position: int, span: Span, problem: str) -> Fault:
+def span_fault(indexed: IndexedLeaves, position: int, span: Span, problem: str) -> Fault:
     """Report something about the number of units in one span."""
     shape = indexed.leaves[position].shape
     detail = f"axis {span.axis} of {shape} has {span.units} units, {problem}"

@@ -10,9 +10,9 @@ import numpy as np
 
 from varpath._core.errors import MismatchError, VarpathError
 from varpath._core.faults import Fault, FaultKind
-from varpath._core.index import IndexedTree
+from varpath._core.index import IndexedLeaves
 from varpath._core.leaves import describe, is_traced, shape_of
-from varpath._core.types import Array, Tree
+from varpath._core.types import Array
 from varpath._units.axes import UnitAxes, span_fault
 
 IndicesLike: TypeAlias = Array | Sequence[int] | Sequence["IndicesLike"]  # Bools are ints too.
@@ -94,7 +94,7 @@ class Indices:
         return chosen.nonzero()[-1].reshape(*chosen.shape[:-1], chosen.sum(-1).max(initial=0))
 
     def faults(
-        self, indexed: IndexedTree[Tree], axes: UnitAxes, *, equally_many: bool = False
+        self, indexed: IndexedLeaves, axes: UnitAxes, *, equally_many: bool = False
     ) -> list[Fault]:
         """Report the leaves that these indices do not fit."""
         batch = self.array.shape[:-1]

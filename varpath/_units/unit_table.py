@@ -24,7 +24,7 @@ from varpath._core.errors import (
     nearest,
     shown_as_first_base,
 )
-from varpath._core.index import Index, IndexedTree, Node, without_arrays
+from varpath._core.index import Index, IndexedLeaves, IndexedTree, Node, without_arrays
 from varpath._core.leaves import NUMERIC, is_array, kind_of
 from varpath._core.pickling import PublicClass
 from varpath._core.tables import Table
@@ -60,7 +60,7 @@ class UnitTable(Mapping[str, Units], metaclass=PublicClass):
         self._unused = unused
         self._reasons = reasons  # For each axis of each leaf that is read.
         self._aliases = frozenset(indexed.path_aliases.first_of)
-        self._indexed = without_arrays(indexed)
+        self._indexed: IndexedLeaves = without_arrays(indexed)
 
     @property
     def unused(self) -> tuple[str, ...]:
@@ -240,7 +240,7 @@ class UnitTable(Mapping[str, Units], metaclass=PublicClass):
         leaves = [
             jax.ShapeDtypeStruct(*spec) if spec else None for spec in state["leaves"].values()
         ]
-        self._indexed = IndexedTree(None, leaves, None, Index(state["leaves"], nodes))
+        self._indexed = IndexedLeaves(leaves, Index(state["leaves"], nodes))
 
 
 def _several_sets(sets: Mapping[str, Units], axis: int) -> str:

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from varpath._core.errors import MismatchError, NoMatchError, VarpathError, at, first_few, listing
 from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.index import IndexedTree
+from varpath._core.index import IndexedLeaves
 from varpath._core.leaves import describe, shape_of
 from varpath._core.pickling import PublicClass
 from varpath._core.prefixes import PrefixChange, missed_prefix
 from varpath._core.spelling import is_under, split_path
 from varpath._core.tables import Table
-from varpath._core.types import Leaf, Tree
+from varpath._core.types import Leaf
 from varpath._units.spans import Frame, Span
 
 
@@ -181,7 +181,7 @@ def check_use(units: Units, batch_dims: int, *, is_cut: bool) -> None:
         )
 
 
-def part_in_tree(units: Units, indexed: IndexedTree[Tree], batch_dims: int) -> Units:
+def part_in_tree(units: Units, indexed: IndexedLeaves, batch_dims: int) -> Units:
     """Fit a set to a tree of gradients, which may lack leaves, and have an axis of examples."""
     places = []
     for place in units._places:
@@ -195,7 +195,7 @@ def part_in_tree(units: Units, indexed: IndexedTree[Tree], batch_dims: int) -> U
     return units._only(places) if places else units  # With none, the whole set gives the error.
 
 
-def spans_in_tree(units: Units, indexed: IndexedTree[Tree]) -> dict[int, tuple[Span, ...]]:
+def spans_in_tree(units: Units, indexed: IndexedLeaves) -> dict[int, tuple[Span, ...]]:
     """Return a set's spans in a tree, by the position of their leaf."""
     position = indexed.index.position
     missing = [path for path in units.paths if path not in position]
@@ -217,7 +217,7 @@ def spans_in_tree(units: Units, indexed: IndexedTree[Tree]) -> dict[int, tuple[S
     return spans
 
 
-def _advice_on_paths(units: Units, indexed: IndexedTree[Tree]) -> str:
+def _advice_on_paths(units: Units, indexed: IndexedLeaves) -> str:
     unread = (path for path in indexed.index.paths if path not in units._read)
     if change := missed_prefix(units.paths, unread):
         return f"The paths miss by a prefix. Use units.rebase({change.old!r}, {change.new!r})."

@@ -5,9 +5,8 @@ from collections.abc import Container, Mapping
 import numpy as np
 
 from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.index import IndexedTree
+from varpath._core.index import IndexedLeaves
 from varpath._core.leaves import shape_of
-from varpath._core.types import Tree
 from varpath._select.resolve import whole_leaves
 from varpath._select.selectors import SelectorLike
 from varpath._units.cutting import Cuts
@@ -20,9 +19,7 @@ _ADVICE = (
 )
 
 
-def left_alone(
-    indexed: IndexedTree[Tree], leave: SelectorLike, cuts: Mapping[int, Cuts]
-) -> set[int]:
+def left_alone(indexed: IndexedLeaves, leave: SelectorLike, cuts: Mapping[int, Cuts]) -> set[int]:
     """Return the positions that `leave` selects. Raise if one of them is cut."""
     if leave is None:
         return set()
@@ -35,7 +32,7 @@ def left_alone(
 
 
 def refuse_unread(
-    indexed: IndexedTree[Tree],
+    indexed: IndexedLeaves,
     read: Container[str],
     cuts: Mapping[int, Cuts],
     settled: Container[int],
@@ -58,7 +55,7 @@ def refuse_unread(
     refuse(title, faults, {FaultKind.VALUE: _ADVICE})
 
 
-def _changed_lengths(indexed: IndexedTree[Tree], cuts: Mapping[int, Cuts]) -> dict[int, str]:
+def _changed_lengths(indexed: IndexedLeaves, cuts: Mapping[int, Cuts]) -> dict[int, str]:
     """Return the lengths of the axes that are cut or reordered, each with a leaf that has one."""
     leaf_of_length: dict[int, str] = {}
     for i, leaf_cuts in cuts.items():

@@ -19,7 +19,7 @@ from varpath._core.cache import same_structure
 from varpath._core.compare import compare_paths
 from varpath._core.errors import NoMatchError, VarpathError, first_few
 from varpath._core.faults import Advice, Fault, FaultKind, refuse
-from varpath._core.index import IndexedTree, index_tree, index_with_holes
+from varpath._core.index import IndexedLeaves, IndexedTree, index_tree, index_with_holes
 from varpath._core.leaves import (
     FLOATING,
     Content,
@@ -246,13 +246,13 @@ class FlatView(metaclass=PublicClass):
         return [put(x, _batched(s, vector)) for x, s in zip(leaves, shardings, strict=True)]
 
     @functools.cached_property
-    def _abstract(self) -> IndexedTree[None]:
+    def _abstract(self) -> IndexedLeaves:
         """The vector's leaves, without values."""
         leaves = [
             jax.ShapeDtypeStruct(leaf_slice.shape, leaf_slice.dtype)
             for leaf_slice in self._layout.leaf_slices
         ]
-        return IndexedTree(None, leaves, None, self._index.restrict(self._chosen))
+        return IndexedLeaves(leaves, self._index.restrict(self._chosen))
 
     def indices(self, where: SelectorLike) -> np.ndarray:
         """Return the ascending positions in the vector of some of its leaves.
