@@ -351,10 +351,13 @@ def _links(sources: list[Name], targets: list[Name], split: Any) -> list[Link]:
         if split is not None:
             raise VarpathError("split is for a list of names")
         return [Link(sources[0], targets[0])]
-    axis, lengths = split if _is_pair(split) else (split, split)
+    wanted = f"a list of {count} names needs split=(axis, {count} lengths)"
+    if not _is_pair(split):
+        raise VarpathError(wanted)
+    axis, lengths = split
     is_valid = isinstance(axis, numbers.Integral) and isinstance(lengths, list | tuple)
     if not (is_valid and len(lengths) == count and all(map(_is_length, lengths))):
-        raise VarpathError(f"a list of {count} names needs split=(axis, {count} lengths)")
+        raise VarpathError(wanted)
     starts = itertools.accumulate(lengths, initial=0)
     cuts = [Cut(axis, start, n, sum(lengths)) for start, n in zip(starts, lengths, strict=False)]
     if len(sources) > 1:

@@ -45,6 +45,12 @@ class Operand(NamedTuple):
     batch_dims: int
     dtype: DType  # Real, and at least float32.
 
+    @classmethod
+    def empty(cls) -> "Operand":
+        """Return an operand with no elements."""
+        leaves = [(jnp.zeros(0),)]
+        return cls(leaves, mask=None, kept=None, batch_dims=0, dtype=np.dtype(np.float32))
+
     def values(self, tree: int = 0) -> jax.Array:
         """Return one tree's values, widened. Those that do not count are 0, even if NaN."""
         arrays = [_widened(leaves[tree], self.dtype) for leaves in self.leaves]

@@ -81,7 +81,7 @@ def group_stats(
 
     def empty(number: int) -> tuple[jax.Array, ...]:
         refuse_non_floating(indexed, grouping, number)
-        return _compute([Operand([(jnp.zeros(0),)], None, None, 0, np.dtype(np.float32))], names)
+        return _compute([Operand.empty()], names)
 
     named = by_name(grouping, groups, results, empty)
     return {name: dict(zip(names, values, strict=True)) for name, values in named.items()}

@@ -72,7 +72,9 @@ def _with_dependents(
         elif part := _selected_in_all(indexed, selection, each):
             marks[each.positions] = True
             parts.update(dict.fromkeys(each.positions, part))
-    return selection | Selection(marks, parts).spread(indexed.aliases) if marks.any() else selection
+    if not marks.any():
+        return selection
+    return selection | Selection(marks, parts).spread(indexed.aliases)
 
 
 def _selected_in_all(
@@ -88,7 +90,8 @@ def _selected_in_all(
     flags = np.ones(batch, bool)
     for i, part in parts.items():
         ndim = len(shape_of(indexed.leaves[i]))
-        flags = flags & part.mask(ndim).all(tuple(range(len(batch_axes), ndim)))
+        other_axes = tuple(range(len(batch_axes), ndim))
+        flags = flags & part.mask(ndim).all(other_axes)
         if not (is_traced(flags) or flags.any()):
             return None
     return Part({batch_axes: flags})

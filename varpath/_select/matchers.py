@@ -126,7 +126,8 @@ class Regex(Matcher):
         if not (marks.any() or self.value.endswith("*")):
             return marks  # This is reported as any other pattern that matches nothing.
         glob = as_glob(self.value)
-        missed = [index.paths[i] for i in np.flatnonzero(Regex(glob)._search(index) & ~marks)]
+        only_as_glob = Regex(glob)._search(index) & ~marks
+        missed = [index.paths[i] for i in np.flatnonzero(only_as_glob)]
         if missed:
             raise NoMatchError(
                 f"pattern {self.value!r} looks like a glob, but patterns are regexes, in which "
@@ -146,7 +147,8 @@ class Regex(Matcher):
                 if sum(map(len, lists)) < len(candidates):
                     candidates = list(itertools.chain.from_iterable(lists))
         regex, marks = whole_segments(self.value), np.zeros(len(index.paths), bool)
-        marks[[i for i in candidates if matches(regex, index.paths[i])]] = True
+        matching = [i for i in candidates if matches(regex, index.paths[i])]
+        marks[matching] = True
         return marks
 
     def passes_inside(self, path: str, part: object) -> bool:
@@ -273,7 +275,8 @@ class NnxFilter(Matcher):
         for path, (keys, variable) in variables_of(indexed).items():
             marks[indexed.index.spans[path]] = bool(self.value(keys, variable))
         # NNX asks about the first path of a shared variable only.
-        return marks[[indexed.aliases.first(i) for i in range(len(marks))]]
+        first_positions = list(map(indexed.aliases.first, range(len(marks))))
+        return marks[first_positions]
 
     def select(self, scope: Scope) -> Selection:
         selection = super().select(scope)

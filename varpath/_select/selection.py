@@ -105,12 +105,15 @@ class Part:
             rows = [np.ones(length, bool)]
             for axes, line in self.lines():
                 if axis in axes and line.size:
-                    rows += list(np.moveaxis(line, axes.index(axis), -1).reshape(-1, length))
+                    with_axis_last = np.moveaxis(line, axes.index(axis), -1)
+                    rows += list(with_axis_last.reshape(-1, length))
             table = np.array(rows)
             _, first, repeats = np.unique(table, axis=1, return_index=True, return_counts=True)
             samples.append(first)
             weights.append(repeats.astype(object))
-        return int((math.prod(np.ix_(*weights)) * self.at(np.ix_(*samples))).sum())
+        is_selected = self.at(np.ix_(*samples))
+        multiplicity = math.prod(np.ix_(*weights))  # The outer product.
+        return int((multiplicity * is_selected).sum())
 
     def choose(self, path: str, new: Leaf, old: Leaf) -> Leaf:
         """Return `old`, in its place and with its bits, but for `new`'s elements in this part."""
@@ -225,7 +228,8 @@ class Selection:
             if first in parts and not same_part(parts[first], part):
                 part = parts[first].joined(part, needs_all=False)
             parts[first] = part
-        return Selection(np.isin(first_of, first_of[self.marks]), aliases.spread(parts))
+        is_selected = np.isin(first_of, first_of[self.marks])
+        return Selection(is_selected, aliases.spread(parts))
 
     def __invert__(self) -> "Selection":
         return Selection(~self.whole_marks(), {i: ~part for i, part in self.parts.items()})

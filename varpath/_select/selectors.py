@@ -211,7 +211,8 @@ def _combine(join: Callable[..., Selection], operands: list[Selector], scope: Sc
         undecided = result.marks if join is operator.and_ else ~result.whole_marks()
         if scope.undecided is not None:
             undecided = undecided & scope.undecided
-        result = join(result, evaluate(operand, dataclasses.replace(scope, undecided=undecided)))
+        narrowed = dataclasses.replace(scope, undecided=undecided)
+        result = join(result, evaluate(operand, narrowed))
     return result
 
 

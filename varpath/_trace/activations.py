@@ -155,7 +155,8 @@ def _in_order_of_time(reading: Reading, array: Array, batch: Dims) -> tuple[Arra
     """Return an array without the repeats that loops have made, and its loops' dimensions."""
     changing = reading.around[: reading.first_constant]
     repeats = len(reading.around) - len(changing)
-    array = array[(*[slice(None)] * len(changing), *[0] * repeats)]
+    first_of_each_repeat = (slice(None),) * len(changing) + (0,) * repeats
+    array = array[first_of_each_repeat]
     layers = {dim.root() for dim in batch if dim}
     leading: list[Dim | None] = []
     for axis, holder in enumerate(changing):

@@ -276,7 +276,8 @@ class Algebra:
         if count % outer.size == 0:
             first, second = self.factor(inner, count // outer.size)
             return product(outer, first), second
-        outer, inner = self.factor(dim, next(n for n in _outer_sizes(dim) if n % count == 0))
+        fewest_rows = next(n for n in _outer_sizes(dim) if n % count == 0)
+        outer, inner = self.factor(dim, fewest_rows)
         first, second = self._regroup(outer, count)
         return first, product(second, inner)
 

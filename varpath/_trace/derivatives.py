@@ -88,7 +88,8 @@ def with_custom_vjp(evaluator: Evaluator, step: Step, arrays: list[Array]) -> li
         given = [*primals, *(cotangents[i] for i in slopes)]
         like = [step.operands[i] for i in varied]
         gradients = _resized(evaluator, at_old_widths, inputs, like, given)
-        return tuple(map(dict(zip(varied, gradients, strict=True)).get, range(len(operands))))
+        gradient_of = dict(zip(varied, gradients, strict=True))
+        return tuple(gradient_of.get(i) for i in range(len(operands)))
 
     call.defvjp(forward, backward)
     return call(*arrays)

@@ -38,7 +38,8 @@ def follow_program(
     results = interpreter.run(program.jaxpr, [*leaves.values(), *given.values()])
     count = len(results) - len(program.written)
     for (argument, position), new in zip(program.written, results[count:], strict=True):
-        _join_written(interpreter, (leaves, given)[argument][position], new)
+        values = given if argument else leaves
+        _join_written(interpreter, values[position], new)
     interpreter.uses.settle_products_of_weights()
     return Followed(leaves, given, results[:count])
 

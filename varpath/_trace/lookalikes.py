@@ -145,9 +145,8 @@ class _Finder:
         number = self.numbers[id(factor.step.operands[factor.number])]
         changed = [count for count in set(counts) if count.old != count.new]
         # In a narrow dtype, a count and that count less one may be the same number.
-        recounted = {*_recounted(number, factor, changed, 0)} or {
-            *_recounted(number, factor, changed, 1)
-        }
+        recounted = set(_recounted(number, factor, changed, fewer=0))
+        recounted = recounted or set(_recounted(number, factor, changed, fewer=1))
         if not recounted:
             return
         site = factor.step.site
@@ -188,7 +187,8 @@ def _combined(totals: list[_Sum], *, is_added: bool = False) -> _Sum | None:
         return totals[0] if totals else None
     terms = totals[0].terms
     if is_added:
-        terms = _Count(*map(sum, zip(*(total.terms for total in totals), strict=True)))
+        old = sum(total.terms.old for total in totals)
+        terms = _Count(old, new=sum(total.terms.new for total in totals))
     counts: dict[Dim, frozenset[_Count]] = {}
     for total in totals:
         for atom, own in total.counts.items():

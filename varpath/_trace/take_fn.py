@@ -115,7 +115,8 @@ def _evaluate(
     returned = fit_results(constants, choice, program.result, followed.returned, results[:count])
     written: list[dict[int, Array]] = [{}, {}]
     for (argument, position), array in zip(program.written, results[count:], strict=True):
-        variable = (followed.leaves, followed.given)[argument][position]
+        values = followed.given if argument else followed.leaves
+        variable = values[position]
         is_same_rank = np.ndim(array) == len(variable.dims)
         written[argument][position] = evaluator.fit(array, variable) if is_same_rank else array
     _write(indexed, written[0])

@@ -97,9 +97,11 @@ def retraced(
     evaluator: Evaluator, body: Body, arrays: Sequence[Array], results: Sequence[Value]
 ) -> AnyJaxpr:
     """Return a body's jaxpr at the new widths, with its results fitted to some values."""
-    return jax.make_jaxpr(lambda *xs: list(map(evaluator.fit, evaluator.run(body, xs), results)))(
-        *arrays
-    )
+
+    def fitted(*arrays: Array) -> list[Array]:
+        return list(map(evaluator.fit, evaluator.run(body, arrays), results))
+
+    return jax.make_jaxpr(fitted)(*arrays)
 
 
 def _evaluate_cond(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Array]:

@@ -50,7 +50,8 @@ def _evaluate_scan(evaluator: Evaluator, step: Step, arrays: list[Array]) -> lis
     carried = [body.inputs[i] for i in in_carry]
     leading = [value.dims[0] for value in step.results[len(carried) :]]
     leading += [step.operands[i].dims[0] for i in in_stack]
-    length = evaluator.widths.length(next(filter(None, leading), Dim(params["length"])))
+    steps_dim = next(filter(None, leading), Dim(params["length"]))
+    length = evaluator.widths.length(steps_dim)
 
     def one(carry: list[Array], slices: list[Array]) -> tuple[list[Array], Any]:
         operands = list(arrays)
