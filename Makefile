@@ -17,13 +17,17 @@ BY_VERSION := tests/test_core tests/test_select tests/test_stored_data*.py tests
 DOWNLOADING := %/load_pretrained.py %/lora.py %/prune_language_model.py
 OPTIMISED := JAX_DISABLE_MOST_OPTIMIZATIONS=0
 
-.PHONY: demo test test-floors test-newest lint examples test-pretrained bench docs clean
+.PHONY: demo test test-optimised test-floors test-newest lint examples test-pretrained bench docs clean
 
 demo: $(VENVS)/examples/ready
 	$(<D)/bin/python examples/quickstart.py
 
 test: $(VENVS)/dev/ready
 	$(<D)/bin/python -m pytest -q -n 2 --cov
+
+# The other targets turn most of XLA's optimisations off, since that makes the tests faster.
+test-optimised: $(VENVS)/dev/ready
+	$(OPTIMISED) XLA_FLAGS= $(<D)/bin/python -m pytest -q -n 2
 
 test-floors: $(VENVS)/floors/pinned
 	$(OPTIMISED) $(<D)/bin/python -m pytest -q -n 2 $(BY_VERSION)

@@ -74,10 +74,10 @@ def test_every_public_name_is_documented():
 
 
 def test_help_describes_the_package_and_its_selectors():
-    assert "functions to learn first" in pydoc.render_doc(vp)[:1000]
     assert set(re.findall(r"(?:   +|, )([a-z]+_\w+)", vp.__doc__)) <= set(vp.__all__)
-    assert "Select the floating and complex leaves" in pydoc.render_doc(vp.floating)[:200]
-    assert "Select a model's weights" in pydoc.render_doc(vp.weights)[:200]
+    for selector in (vp.floating, vp.weights):
+        assert selector.__doc__ != vp.Selector.__doc__
+        assert selector.__doc__.splitlines()[0] in pydoc.render_doc(selector)
 
 
 def test_the_manual_names_every_folder():

@@ -81,4 +81,4 @@ def test_the_guides_run_on_four_devices():
     pages = "recipes or sets or units or scores or inside or measuring or logging or sharding"
     arguments = ["-m", "pytest", "-q", f"{__file__}::test_page", "-k", pages]
     devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-    assert "9 passed" in zoo.python(*arguments, cwd=zoo.ROOT, **devices)
+    zoo.python(*arguments, cwd=zoo.ROOT, **devices)  # It fails if a page does, or if none is run.

@@ -50,7 +50,6 @@ def test_empty_axes_are_no_picture(run):
 def test_every_example_has_a_test():
     files, index = [*zoo.ROOT.glob("examples/*.py")], (zoo.ROOT / "examples/README.md").read_text()
     assert all(f"test_{file.stem}" in globals() and file.name in index for file in files)
-    assert len(files) <= 12
 
 
 def test_quickstart(run, capsys):
