@@ -18,7 +18,7 @@ from varpath._convert.exporting import check_export, export_spec, export_values,
 from varpath._convert.initial import Init, check_init
 from varpath._convert.load_check import ADVICE, TITLE, check_load
 from varpath._convert.loading import Request, load_checkpoint
-from varpath._convert.opening import open_source
+from varpath._convert.opening import open_source, without_optional_prefixes
 from varpath._convert.plan import Plan, make_plan
 from varpath._convert.progress import with_progress
 from varpath._convert.resizing import resizable
@@ -27,12 +27,13 @@ from varpath._convert.rule_list import Rules, refuse_all
 from varpath._convert.saving import Contents, save_contents
 from varpath._convert.source import Source
 from varpath._convert.transfer import LOAD_THEN_RESET
-from varpath._core.errors import VarpathError, brief
+from varpath._core.errors import VarpathError
 from varpath._core.faults import FaultKind
 from varpath._core.files import local_path
 from varpath._core.filling import Options, index_template
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import dtype_kind
+from varpath._core.messages import brief
 from varpath._core.pickling import PublicClass
 from varpath._core.types import DType, Leaves, T, Tree, flattened
 from varpath._select.resolve import whole_leaves
@@ -266,7 +267,7 @@ class Conversion(metaclass=PublicClass):
     @contextlib.contextmanager
     def _open(self, source: Tree) -> Iterator[Source]:
         with open_source(source, prefer_paths=self._takes_paths) as opened:
-            yield opened.without(self._rules.optional_prefixes)
+            yield without_optional_prefixes(opened, self._rules.optional_prefixes)
 
     def __repr__(self) -> str:
         prefixes = self._rules.optional_prefixes

@@ -11,19 +11,13 @@ from varpath._convert.pairing import BlockPair, Pairing, coverage, numeric_shape
 from varpath._convert.rule import ParsedRule
 from varpath._convert.rule_list import Rules, refuse_all, unused_rules
 from varpath._core.casting import LossyError
-from varpath._core.errors import MismatchError, first_few
+from varpath._core.contents import refuse_hidden
+from varpath._core.errors import MismatchError
 from varpath._core.faults import Advice, Fault, FaultKind, refuse
 from varpath._core.host import is_spread, to_host, why_unreadable
 from varpath._core.index import IndexedTree
-from varpath._core.leaves import (
-    Spec,
-    describe,
-    dtype_kind,
-    dtype_of,
-    is_array,
-    refuse_hidden,
-    spec_of,
-)
+from varpath._core.leaves import Spec, describe, dtype_kind, dtype_of, is_array, spec_of
+from varpath._core.messages import first_few
 from varpath._core.spelling import natural_order
 from varpath._core.types import DType, Leaves, Tree, flattened
 

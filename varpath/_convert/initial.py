@@ -5,11 +5,12 @@ from typing import TypeAlias
 
 import jax
 
-from varpath._core.errors import MismatchError, VarpathError, at, brief, listing
+from varpath._core.errors import MismatchError, VarpathError
 from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.filling import Options, fill, unfilled
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import is_abstract
+from varpath._core.messages import at, brief, listing
 from varpath._core.placement import place_like
 from varpath._core.types import Leaf, T, Tree
 

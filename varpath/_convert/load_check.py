@@ -8,7 +8,6 @@ from varpath._convert.pairing import Block, BlockPair, Pairing, coverage, numeri
 from varpath._convert.rule import ParsedRule
 from varpath._convert.rule_list import Rules, unused_rules
 from varpath._convert.source import Source
-from varpath._core.errors import MAX_LISTED, first_few, nearest
 from varpath._core.faults import Advice, Fault, FaultKind, refuse
 from varpath._core.filling import OPTION_ADVICE, Options, check, is_sharding, sharding_fault
 from varpath._core.host import empty_like
@@ -21,6 +20,7 @@ from varpath._core.leaves import (
     is_python_number,
     kind_of,
 )
+from varpath._core.messages import MAX_LISTED, first_few, nearest
 from varpath._core.types import Leaves, Tree, flattened
 
 TITLE = "the checkpoint does not match the template"

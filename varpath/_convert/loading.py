@@ -20,11 +20,12 @@ from varpath._convert.rule import ParsedRule
 from varpath._convert.rule_list import Rules, refuse_all
 from varpath._convert.source import Source
 from varpath._core.casting import LossyError
-from varpath._core.errors import MismatchError, first_few
+from varpath._core.errors import MismatchError
 from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.filling import Options, fit
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import dtype_of, shape_of
+from varpath._core.messages import first_few
 from varpath._core.placement import allow_non_finite, place_like
 from varpath._core.sharing import conflicts
 from varpath._core.types import DType, Leaf, Tree

@@ -3,17 +3,21 @@
 import contextlib
 import os
 import pathlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from varpath._convert.read_files import open_checkpoint
+from varpath._convert.rule import without_prefixes
 from varpath._convert.source import Source
-from varpath._core.errors import VarpathError, brief
+from varpath._core.contents import refuse_hidden
+from varpath._core.errors import VarpathError
+from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.files import local_path
 from varpath._core.host import to_host
 from varpath._core.index import index_tree
-from varpath._core.leaves import Spec, is_array, is_python_number, refuse_hidden, spec_of
+from varpath._core.leaves import Spec, is_array, is_python_number, spec_of
+from varpath._core.messages import brief
 from varpath._core.types import Leaf, Tree
 
 
@@ -52,3 +56,20 @@ def _spec(name: str, tensor: Leaf) -> Spec | None:
         return Spec(tuple(tensor.shape), tensor.dtype.newbyteorder("="))
     refuse_hidden({name: tensor})
     return None
+
+
+def without_optional_prefixes(source: Source, prefixes: Sequence[str]) -> Source:
+    """Remove optional prefixes from the names."""
+    spellings: dict[str, str] = {}
+    faults = []
+    for name in source.specs:
+        other = spellings.setdefault(without_prefixes(name, prefixes), name)
+        if other != name:
+            faults.append(Fault(FaultKind.VALUE, name, f"is the same name as {other}"))
+    refuse("once optional_prefix is removed, two tensors have one name", faults)
+    return Source(
+        {name: source.specs[old] for name, old in spellings.items()},
+        lambda name: source.read(spellings[name]),
+        spellings,
+        source.packaging,
+    )

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 from varpath._convert.causes import likely_cause
 from varpath._convert.load_check import LoadCheck
-from varpath._core.errors import at
 from varpath._core.leaves import describe, spec_of
+from varpath._core.messages import at
 from varpath._core.spelling import natural_order
 from varpath._core.tables import Table
 

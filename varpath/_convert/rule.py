@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from varpath._convert.layouts import parse_layout
-from varpath._core.errors import VarpathError, brief
+from varpath._core.errors import VarpathError
+from varpath._core.messages import brief
 from varpath._core.pickling import PublicClass
 from varpath._core.spelling import unescape
 from varpath._core.types import Array

@@ -8,19 +8,20 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from varpath._core.casting import LossyError, convert, only_rounds
 from varpath._core.compare import compare, compare_paths, differences
-from varpath._core.errors import at, brief, first_few, nearest
+from varpath._core.contents import (
+    HOW_TO_REGISTER,
+    Content,
+    content_of,
+    hidden_arrays,
+    holds_references,
+)
 from varpath._core.faults import Fault, FaultKind
 from varpath._core.host import to_host, why_masked
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import (
-    HOW_TO_REGISTER,
     NUMERIC,
     NUMPY,
-    Content,
-    content_of,
     describe,
-    hidden_arrays,
-    holds_references,
     is_abstract,
     is_array,
     is_python_number,
@@ -29,6 +30,7 @@ from varpath._core.leaves import (
     kind_of,
     spec_of,
 )
+from varpath._core.messages import at, brief, first_few, nearest
 from varpath._core.nodes import is_box, is_flax
 from varpath._core.placement import allow_non_finite, own_buffer, place_like
 from varpath._core.shardings import current_mesh, missing_mesh, sharding_of, why_unplaceable

@@ -5,7 +5,7 @@ import math
 import jax
 import numpy as np
 
-from varpath._core.errors import MismatchError, at
+from varpath._core.errors import MismatchError
 from varpath._core.leaves import (
     NUMPY,
     Spec,
@@ -15,6 +15,7 @@ from varpath._core.leaves import (
     kind_of,
     spec_of,
 )
+from varpath._core.messages import at
 from varpath._core.types import DType, Leaf, Shape
 
 ALIGNMENT = 64  # JAX adopts a CPU buffer that starts on such a boundary, and copies any other.

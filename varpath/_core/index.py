@@ -8,10 +8,12 @@ from typing import Any, Generic, NamedTuple
 import jax
 
 from varpath._core.cache import StructureCache
-from varpath._core.errors import FormatError, at
+from varpath._core.contents import Content, content_of
+from varpath._core.errors import FormatError
 from varpath._core.faults import refuse
-from varpath._core.leaves import Content, content_of, is_array, is_weak, non_jax_types
+from varpath._core.leaves import is_array, is_weak, non_jax_types
 from varpath._core.limits import MAX_TREE_DEPTH
+from varpath._core.messages import at
 from varpath._core.nodes import Level, Walk, is_box_type, open_node
 from varpath._core.sharing import (
     Aliases,

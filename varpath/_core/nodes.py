@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import jax
 
-from varpath._core.errors import FormatError, at
+from varpath._core.errors import FormatError
 from varpath._core.leaves import is_array
+from varpath._core.messages import at
 from varpath._core.spelling import escape, spell, split_path
 from varpath._core.types import Key, Tree
 

@@ -5,7 +5,7 @@ import html
 import itertools
 from collections.abc import Sequence
 
-from varpath._core.errors import printable
+from varpath._core.messages import printable
 from varpath._core.spelling import prefix
 
 Row = Sequence[str]

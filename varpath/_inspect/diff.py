@@ -8,20 +8,13 @@ from collections.abc import Callable, Collection, Container, Iterable
 from typing import NamedTuple
 
 from varpath._core.compare import compare
-from varpath._core.errors import VarpathError, at, brief
+from varpath._core.contents import Content, content_of, contents, refuse_hidden
+from varpath._core.errors import VarpathError
 from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.host import why_unreadable
 from varpath._core.index import IndexedTree, Indexer, index_tree
-from varpath._core.leaves import (
-    Content,
-    content_of,
-    contents,
-    describe,
-    is_abstract,
-    is_array,
-    is_python_number,
-    refuse_hidden,
-)
+from varpath._core.leaves import describe, is_abstract, is_array, is_python_number
+from varpath._core.messages import at, brief
 from varpath._core.nodes import Level, open_container
 from varpath._core.pickling import PublicClass
 from varpath._core.spelling import is_under, natural_order

@@ -7,19 +7,12 @@ from typing import NamedTuple
 
 import jax
 
-from varpath._core.errors import VarpathError, at, brief
+from varpath._core.contents import check_measurable
+from varpath._core.errors import VarpathError
 from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree, index_tree
-from varpath._core.leaves import (
-    FLOATING,
-    NUMERIC,
-    check_measurable,
-    is_array,
-    is_traced,
-    kind_of,
-    shape_of,
-    spec_of,
-)
+from varpath._core.leaves import FLOATING, NUMERIC, is_array, is_traced, kind_of, shape_of, spec_of
+from varpath._core.messages import at, brief
 from varpath._core.placement import allow_non_finite
 from varpath._core.spelling import natural_order
 from varpath._core.tables import Table

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from varpath._core.errors import MismatchError, brief
+from varpath._core.errors import MismatchError
+from varpath._core.messages import brief
 from varpath._core.spelling import join_path
 from varpath._json.cells import Cells, subset
 from varpath._json.steps import Clash, Steps

@@ -17,9 +17,10 @@ from varpath._core.casting import (
     in_range,
     refuse_rounded_integers,
 )
-from varpath._core.errors import FormatError, at, brief, listing
+from varpath._core.errors import FormatError
 from varpath._core.leaves import FLOATING, NUMERIC, describe, dtype_kind, is_array, kind_of, spec_of
 from varpath._core.limits import MAX_AXES, MAX_EMPTY_EXTENT, empty_extent
+from varpath._core.messages import at, brief, listing
 from varpath._core.nodes import Level, Walk, open_container
 from varpath._core.types import DType, Leaf, Shape, Tree
 from varpath._json.format import (

@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.errors import FormatError, at
+from varpath._core.errors import FormatError
+from varpath._core.messages import at
 from varpath._core.spelling import prefix
 from varpath._core.types import DType
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from varpath._core.casting import LossyError
+from varpath._core.contents import Content, content_of
 from varpath._core.errors import MismatchError
 from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.filling import (
@@ -18,7 +19,6 @@ from varpath._core.filling import (
     with_declared_sharding,
 )
 from varpath._core.index import index_tree, index_with_holes
-from varpath._core.leaves import Content, content_of
 from varpath._core.nodes import Level, Walk, open_container
 from varpath._core.sharing import share
 from varpath._core.spelling import escape

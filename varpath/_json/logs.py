@@ -9,8 +9,9 @@ from typing import NamedTuple, overload
 import orjson
 
 from varpath._core.batches import check_batch_dims
-from varpath._core.errors import MAX_LISTED, FormatError, MismatchError, VarpathError, warn
+from varpath._core.errors import FormatError, MismatchError, VarpathError, warn
 from varpath._core.filling import Options
+from varpath._core.messages import MAX_LISTED
 from varpath._core.types import T, Tree
 from varpath._json.decode import AsStored
 from varpath._json.documents import errors_naming
@@ -24,9 +25,10 @@ from varpath._json.lines import (
     zeros_after_record,
 )
 from varpath._json.load import load_record
+from varpath._json.log_files import append_line, read_chunks
 from varpath._json.parse import has_room_for_orjson, parse, scan_documents
 from varpath._json.records import records_in
-from varpath._json.storage import File, StorageOptions, append_line, check_file, read_chunks
+from varpath._json.storage import File, StorageOptions, check_file
 
 BATCH_LINES = 256  # Enough to spread the cost of a scan, and few enough for the CPU's cache.
 

@@ -1,23 +1,21 @@
-"""Reading, replacing and appending to a file or a URL, so that no failure loses stored data."""
+"""Reading and replacing a file or a URL, so that no failure loses stored data."""
 
 import contextlib
 import errno
-import io
 import os
 import re
 import stat
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from typing import IO, Any
+from typing import Any
 
-from varpath._core.errors import FormatError, VarpathError, brief, warn
+from varpath._core.errors import VarpathError
 from varpath._core.files import if_supported, local_path, sync
-from varpath._json.lines import PEEK, check_start, fresh_line, is_cut_short, zeros_after_record
+from varpath._core.messages import brief
 from varpath._json.parse import check_size
 
 READ_BYTES = 2**20
-MAX_SHOWN = 1000  # Characters of a removed half line, in the warning about it.
 
 FileSystem = Any  # fsspec.AbstractFileSystem, which has no annotations.
 
@@ -46,29 +44,14 @@ class LocalFile:
             while chunk := stream.read(READ_BYTES):
                 yield chunk
 
-    def log_chunks(self) -> Iterator[bytes]:
-        """Yield the contents as they were at a moment when nobody was appending."""
-        if not os.path.isfile(self.path):
-            yield from self.chunks()
-            return
-        with open(self.path, "rb") as stream:
-            with _locked(stream, exclusive=False):
-                # Whole lines never change, but the next append may remove an unfinished one.
-                remaining, unfinished = _unfinished_line(stream)
-            stream.seek(0)
-            while chunk := stream.read(min(READ_BYTES, remaining)):
-                remaining -= len(chunk)
-                yield chunk
-            yield unfinished
-
     def replace(self, data: bytes) -> None:
         """Write a new file beside the old, and rename it into place."""
-        if self._wrote_to_stream(data):
+        if self.wrote_to_stream(data):
             return
         mode = self._mode()
         if mode is not None and not os.access(self.path, os.W_OK):  # Renaming would ignore this.
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), self.path)
-        self._make_folder()
+        self.make_folder()
         target = os.path.realpath(self.path)
         temporary = os.path.join(os.path.dirname(target), f".varpath-{os.urandom(8).hex()}.tmp")
         try:
@@ -89,27 +72,8 @@ class LocalFile:
             with contextlib.suppress(OSError):
                 os.remove(temporary)
 
-    def append(self, line: bytes) -> None:
-        """Add a line under a lock, in place of any half line that a crash has left."""
-        if self._wrote_to_stream(line):
-            return
-        self._make_folder()
-        with open(self.path, "a+b", buffering=0) as stream, _locked(stream) as is_locked:
-            check_start(stream)
-            start, unfinished = _unfinished_line(stream)
-            # Without the lock, the half line may be one that another process is still writing.
-            removed = b""
-            if is_locked and unfinished.strip() and is_cut_short(unfinished):
-                removed = b"\0" * zeros_after_record(unfinished) or unfinished
-                unfinished = unfinished.removesuffix(removed)
-                stream.truncate(start + len(unfinished))
-            _write_or_take_back(stream, fresh_line(unfinished) + line, may_take_back=is_locked)
-        if removed:
-            text = removed.decode(errors="replace")
-            shown = repr(text[:MAX_SHOWN]) + ("..." if len(text) > MAX_SHOWN else "")
-            warn(f"{self.path}: removed a last record that was cut short: {shown}")
-
-    def _make_folder(self) -> None:
+    def make_folder(self) -> None:
+        """Create the folder that the file lies in."""
         os.makedirs(os.path.dirname(self.path) or ".", exist_ok=True)
 
     def _mode(self) -> int | None:
@@ -118,7 +82,7 @@ class LocalFile:
         except FileNotFoundError:
             return None
 
-    def _wrote_to_stream(self, data: bytes) -> bool:
+    def wrote_to_stream(self, data: bytes) -> bool:
         """Write to a pipe, a device or an open descriptor, none of which may be replaced."""
         descriptor = _descriptor(self.path)
         if descriptor is not None:
@@ -136,61 +100,12 @@ class LocalFile:
         return True
 
 
-def _unfinished_line(stream: IO[bytes]) -> tuple[int, bytes]:
-    """Return where the last whole line of a file ends, and what follows it."""
-    start = stream.seek(0, os.SEEK_END)
-    pieces: list[bytes] = []
-    while start:
-        size = min(start, READ_BYTES if pieces else PEEK)
-        stream.seek(start - size)
-        block = stream.read(size)
-        pieces.append(block[max(block.rfind(b"\n"), block.rfind(b"\r")) + 1 :])
-        start -= len(pieces[-1])
-        if len(pieces[-1]) < size:
-            break
-    return start, b"".join(reversed(pieces))
-
-
-def _write_or_take_back(stream: IO[bytes], line: bytes, *, may_take_back: bool) -> None:
-    """Append a line. If that fails, remove what was written of it."""
-    end = stream.seek(0, os.SEEK_END)
-    data = memoryview(line)
-    try:
-        while data:
-            data = data[stream.write(data) :]
-    except BaseException:
-        if may_take_back:  # Otherwise the bytes past `end` may be another writer's.
-            with contextlib.suppress(OSError):
-                stream.truncate(end)
-        raise
-
-
 def _descriptor(path: str) -> int | None:
     """Return the number of the open file that a name such as `/dev/stdout` stands for."""
     name = os.path.abspath(path)
     if match := re.fullmatch(r"/(?:dev|proc/self)/fd/(\d+)", name):
         return int(match[1])
     return {"/dev/stdout": 1, "/dev/stderr": 2}.get(name)
-
-
-@contextlib.contextmanager
-def _locked(stream: IO[bytes], *, exclusive: bool = True) -> Iterator[bool]:
-    """Keep appenders out, where the file system can; yield whether it could."""
-    if sys.platform == "win32":
-        yield False
-        return
-    import fcntl  # Not on Windows.
-
-    is_locked = False
-    with if_supported():
-        fcntl.flock(stream, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
-        is_locked = True
-    try:
-        yield is_locked
-    finally:
-        if is_locked:  # Closing is not enough: a child forked meanwhile has the file open too.
-            with contextlib.suppress(OSError):
-                fcntl.flock(stream, fcntl.LOCK_UN)
 
 
 class RemoteFile:
@@ -214,8 +129,6 @@ class RemoteFile:
         """Yield the contents, from one request: between two, another process may replace them."""
         yield self._contents(self.system)
 
-    log_chunks = chunks
-
     def _contents(self, system: FileSystem) -> bytes:
         # s3fs fetches a long file in several requests, unless it is asked for a range.
         if "s3" in self.protocols and system.size(self.path):
@@ -225,22 +138,17 @@ class RemoteFile:
     def replace(self, data: bytes) -> None:
         """Write new contents."""
         is_safe = bool(self.protocols & REPLACE_ATOMICALLY)
-        self._rewrite(None if is_safe else self._old_contents(), data)
+        self.rewrite(None if is_safe else self.old_contents(), data)
 
-    def append(self, line: bytes) -> None:
-        """Add a line by writing the log again, since some drivers overwrite when they append."""
-        old = self._old_contents()
-        kept = old or b""
-        check_start(io.BytesIO(kept))
-        self._rewrite(old, kept + fresh_line(kept[-PEEK:]) + line)
-
-    def _old_contents(self) -> bytes | None:
+    def old_contents(self) -> bytes | None:
+        """Return what the store holds now, or `None` if there is no such file."""
         try:
             return self._contents(self.store)
         except FileNotFoundError:  # Not `exists`, which says no for any error, even a timeout.
             return None
 
-    def _rewrite(self, old: bytes | None, new: bytes) -> None:
+    def rewrite(self, old: bytes | None, new: bytes) -> None:
+        """Write new contents, and put the old ones back if that fails."""
         try:
             self.store.pipe_file(self.path, new)
         except BaseException as error:
@@ -253,7 +161,7 @@ class RemoteFile:
     def _restore(self, old: bytes, failure: BaseException) -> None:
         """Put back what a failed write may have truncated, or else keep it on this machine."""
         with contextlib.suppress(Exception):
-            if self._old_contents() == old:
+            if self.old_contents() == old:
                 return
         try:
             self.store.pipe_file(self.path, old)
@@ -281,7 +189,8 @@ def check_file(file: object) -> None:
         raise VarpathError(f"{brief(file)} is JSON text, not a file name: use from_json().")
 
 
-def _locate(file: File, options: StorageOptions, *, writing: bool) -> LocalFile | RemoteFile:
+def locate(file: File, options: StorageOptions, *, writing: bool) -> LocalFile | RemoteFile:
+    """Return the local or remote file that a name or a URL stands for."""
     check_file(file)
     name = os.fspath(file)
     if writing and name.endswith(("/", os.sep, "/.")):
@@ -311,17 +220,16 @@ def is_stream(file: File) -> bool:
 
 def read_bytes(file: File, options: StorageOptions, max_bytes: int) -> bytes:
     """Read a whole file, unless it is longer than `max_bytes`."""
-    return b"".join(read_chunks(file, options, max_bytes, is_log=False))
+    place = locate(file, options, writing=False)
+    return b"".join(within_limit(place, place.chunks(), max_bytes))
 
 
-def read_chunks(
-    file: File, options: StorageOptions, max_bytes: int, *, is_log: bool = True
+def within_limit(
+    place: LocalFile | RemoteFile, chunks: Iterator[bytes], max_bytes: int
 ) -> Iterator[bytes]:
-    """Read a file in pieces, since a pipe has no size to check and a log may be long."""
-    place = _locate(file, options, writing=False)
+    """Yield a file's chunks, and count them too, since a pipe has no size to check."""
     check_size(place.size(), max_bytes)
     total = 0
-    chunks = place.log_chunks() if is_log else place.chunks()
     for chunk in chunks:
         total += len(chunk)
         check_size(total, max_bytes)
@@ -330,13 +238,4 @@ def read_chunks(
 
 def write_bytes(file: File, options: StorageOptions, data: bytes) -> None:
     """Replace a file's contents, so that a reader sees all of the old or all of the new."""
-    _locate(file, options, writing=True).replace(data)
-
-
-def append_line(file: File, options: StorageOptions, line: bytes) -> None:
-    """Add a line, on a fresh one if the file's last was cut short."""
-    place = _locate(file, options, writing=True)
-    try:
-        place.append(line)
-    except FormatError as error:
-        raise FormatError(f"cannot append to {file}: {error}") from None
+    locate(file, options, writing=True).replace(data)

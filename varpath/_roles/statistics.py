@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import jax
 
-from varpath._core.errors import MismatchError, at, first_few
+from varpath._core.errors import MismatchError
 from varpath._core.index import Index, IndexedTree
 from varpath._core.leaves import shape_of
+from varpath._core.messages import at, first_few
 from varpath._core.nodes import is_equinox, is_flax, node_at
 from varpath._core.spelling import parent_of, shared_depth
 from varpath._core.types import Tree

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from varpath._core.errors import NoMatchError, VarpathError, brief, nearest
+from varpath._core.errors import NoMatchError, VarpathError
 from varpath._core.index import Index, IndexedLeaves
+from varpath._core.messages import brief, nearest
 from varpath._core.spelling import prefix
 from varpath._select.hints import selects_any
 from varpath._select.matchers import Scope

@@ -6,9 +6,10 @@ import functools
 import re
 from collections.abc import Callable, Collection, Sequence
 
-from varpath._core.errors import VarpathError, at, first_few, nearest
+from varpath._core.errors import VarpathError
 from varpath._core.index import IndexedLeaves, IndexedTree
 from varpath._core.leaves import is_array
+from varpath._core.messages import at, first_few, nearest
 from varpath._core.nodes import node_at
 from varpath._core.spelling import natural_order
 from varpath._core.types import Tree

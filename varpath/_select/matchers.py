@@ -9,12 +9,12 @@ from typing import Any, ClassVar, SupportsIndex
 import jax
 import numpy as np
 
-from varpath._core.errors import MAX_LISTED, NoMatchError, VarpathError, at, first_few
+from varpath._core.contents import contents
+from varpath._core.errors import NoMatchError, VarpathError
 from varpath._core.index import Index, IndexedLeaves, IndexedTree
 from varpath._core.keys import Keys, KeyWalk
 from varpath._core.leaves import (
     FLOATING,
-    contents,
     describe,
     is_abstract,
     is_array,
@@ -22,6 +22,7 @@ from varpath._core.leaves import (
     kind_of,
     spec_of,
 )
+from varpath._core.messages import MAX_LISTED, at, first_few
 from varpath._core.nodes import Level, is_flax
 from varpath._core.types import Key, Leaf, Tree, flattened
 from varpath._select.hints import function_hint, path_hint, pattern_hint, some_paths

@@ -4,7 +4,8 @@ import functools
 import re
 from collections.abc import Sequence
 
-from varpath._core.errors import VarpathError, at
+from varpath._core.errors import VarpathError
+from varpath._core.messages import at
 from varpath._core.spelling import unescape
 
 Pattern = str | re.Pattern[str]

@@ -11,7 +11,7 @@ import numpy as np
 
 from varpath._core.cache import same_structure
 from varpath._core.casting import LossyError, convert
-from varpath._core.errors import MismatchError, VarpathError, at, listing
+from varpath._core.errors import MismatchError, VarpathError
 from varpath._core.host import private_copy
 from varpath._core.index import IndexedTree
 from varpath._core.leaves import (
@@ -23,6 +23,7 @@ from varpath._core.leaves import (
     jax_dtype,
     spec_of,
 )
+from varpath._core.messages import at, listing
 from varpath._core.placement import allow_non_finite, in_device_memory, place_like
 from varpath._core.shardings import choose_by, put, sharding_of, unshard
 from varpath._core.sharing import Aliases

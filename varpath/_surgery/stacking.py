@@ -13,12 +13,14 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from varpath._core.compare import compare
-from varpath._core.errors import MismatchError, VarpathError, brief, first_few
+from varpath._core.contents import refuse_hidden
+from varpath._core.errors import MismatchError, VarpathError
 from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.host import why_masked
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.keys import Keys, keys_by_path, nest
-from varpath._core.leaves import describe, refuse_hidden, shape_of, spec_of
+from varpath._core.leaves import describe, shape_of, spec_of
+from varpath._core.messages import brief, first_few
 from varpath._core.rearranging import rearranged, take_along
 from varpath._core.shardings import sharding_of
 from varpath._core.spelling import common_subtree, join_path, prefix

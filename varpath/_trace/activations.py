@@ -8,8 +8,9 @@ from typing import overload
 import jax
 import jax.numpy as jnp
 
-from varpath._core.errors import NoMatchError, VarpathError, brief
+from varpath._core.errors import NoMatchError, VarpathError
 from varpath._core.index import IndexedTree, index_tree
+from varpath._core.messages import brief
 from varpath._core.shardings import unshard
 from varpath._core.types import Array, Tree, flattened
 from varpath._trace.algebra import Dim, Form

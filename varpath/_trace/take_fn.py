@@ -7,8 +7,9 @@ from collections.abc import Callable, Container, Mapping
 import jax
 import numpy as np
 
-from varpath._core.errors import MismatchError, NoMatchError, VarpathError, at, brief, first_few
+from varpath._core.errors import MismatchError, NoMatchError, VarpathError
 from varpath._core.index import IndexedTree, index_tree
+from varpath._core.messages import at, brief, first_few
 from varpath._core.nodes import is_flax
 from varpath._core.types import Array, Tree
 from varpath._roles.optimizers import states_that_read_shapes
@@ -17,10 +18,11 @@ from varpath._trace.algebra import Dim
 from varpath._trace.choices import Choice, check_choice, refuse_other_shapes
 from varpath._trace.following import Followed, follow_program
 from varpath._trace.locating import batch_axes_of, locate, refuse_other_places
+from varpath._trace.old_widths import trace_at_old_widths
 from varpath._trace.recording import Recorder
 from varpath._trace.resizing import resize
 from varpath._trace.results import fit_results
-from varpath._trace.tracing import Program, check_function, trace, traced_positions, with_arrays
+from varpath._trace.tracing import check_function, with_arrays
 from varpath._units.indices import IndicesLike
 from varpath._units.unit_table import UnitTable
 from varpath._units.units import Units
@@ -89,7 +91,7 @@ def _evaluate(
     known_shapes = {p: x for p, x in choice.new_shapes.items() if p not in choice.unowned}
     refuse_other_shapes(indexed, known_shapes)
     _refuse_another_tree(indexed, choice)
-    program = _trace_at_old_widths(fn, choice, indexed, inputs)
+    program = trace_at_old_widths(fn, choice, indexed, inputs)
     if program.restructured:
         raise VarpathError(
             f"fn adds variables to the model, or changes Python values in it: "
@@ -122,52 +124,6 @@ def _evaluate(
     _write(indexed, written[0])
     _write(inputs, written[1])
     return with_arrays(program.result, returned)
-
-
-def _trace_at_old_widths(
-    fn: Callable[..., Tree], choice: Choice, indexed: IndexedTree[Tree], inputs: IndexedTree[Tree]
-) -> Program:
-    try:
-        return trace(fn, indexed, inputs, choice.old_shapes)
-    except Exception as error:
-        if cut_elsewhere := _arrays_cut_elsewhere(fn, choice, indexed, inputs):
-            raise MismatchError(
-                f"some arrays have the new widths, but take_fn does not know that they count the "
-                f"units: {', '.join(cut_elsewhere[:3])}.\nPut them in the tree before the cut, as "
-                "a cache or an adapter belongs there, and give that tree to find_units, take and "
-                "take_fn."
-            ) from error
-        raise
-
-
-def _arrays_cut_elsewhere(
-    fn: Callable[..., Tree], choice: Choice, indexed: IndexedTree[Tree], inputs: IndexedTree[Tree]
-) -> list[str]:
-    """Name the inputs and the added leaves that have a new width, if `fn` takes them at the old."""
-    old_length: dict[int, int] = {}
-    for path, old in choice.old_shapes.items():
-        old_length.update(
-            (n, o) for n, o in zip(choice.new_shapes[path], old, strict=True) if n != o
-        )
-
-    def at_old_widths(tree: IndexedTree[Tree], known: Container[str]) -> dict[str, Array]:
-        arrays = {}
-        for path, leaf in tree.by_path(traced_positions(tree)).items():
-            if path not in known and not old_length.keys().isdisjoint(leaf.shape):
-                shape = [old_length.get(length, length) for length in leaf.shape]
-                arrays[path] = jax.ShapeDtypeStruct(shape, leaf.dtype)
-        return arrays
-
-    added, given = at_old_widths(indexed, choice.old_shapes), at_old_widths(inputs, ())
-    if not (added or given):
-        return []
-    try:
-        trees = index_tree(indexed.replace(added)), index_tree(inputs.replace(given))
-        trace(fn, *trees, choice.old_shapes)
-    except Exception:
-        return []
-    # The inputs are the pair `(args, kwargs)`, so their paths start with /0 or /1.
-    return [*map(at, added), *(f"the argument {at(path[3:])}" for path in given)]
 
 
 def _refuse_another_tree(indexed: IndexedTree[Tree], choice: Choice) -> None:

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import jax
 
-from varpath._core.errors import VarpathError, brief
+from varpath._core.contents import check_measurable, refuse_hidden
+from varpath._core.errors import VarpathError
 from varpath._core.index import IndexedTree, index_tree, without_arrays
-from varpath._core.leaves import check_measurable, is_array, kind_of, refuse_hidden, spec_of
+from varpath._core.leaves import is_array, kind_of, spec_of
+from varpath._core.messages import brief
 from varpath._core.nodes import is_flax
 from varpath._core.types import Array, Leaf, Shape, T, Tree, flattened
 from varpath._trace.interpreter import AnyJaxpr

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from varpath._core.compare import compare_paths, differences
-from varpath._core.errors import VarpathError, at, brief
+from varpath._core.errors import VarpathError
 from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import FLOATING, describe, kind_of
+from varpath._core.messages import at, brief
 from varpath._core.types import IsLeaf, Leaf, T, Tree
 from varpath._select.resolve import resolve
 from varpath._select.selection import Selection

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from varpath._core.errors import IdleRuleError, MismatchError, VarpathError, at, brief, listing
+from varpath._core.errors import IdleRuleError, MismatchError, VarpathError
 from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import is_python_number, shape_of
+from varpath._core.messages import at, brief, listing
 from varpath._core.nodes import is_box
 from varpath._core.placement import with_weak_type
 from varpath._core.shardings import why_unplaceable

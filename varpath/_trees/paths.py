@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from varpath._core.errors import MAX_LISTED, NoMatchError, VarpathError, brief, first_few, listing
+from varpath._core.errors import NoMatchError, VarpathError
 from varpath._core.index import index_tree
 from varpath._core.keys import keys_by_path, nest
+from varpath._core.messages import MAX_LISTED, brief, first_few, listing
 from varpath._core.nodes import node_at
 from varpath._core.spelling import joined_names
 from varpath._core.types import IsLeaf, Leaf, Leaves, T, Tree

@@ -8,10 +8,11 @@ import re
 from collections.abc import Mapping
 
 from varpath._core.batches import check_batch_dims
-from varpath._core.errors import MismatchError, VarpathError, at
+from varpath._core.errors import MismatchError, VarpathError
 from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import Index
 from varpath._core.leaves import is_traced
+from varpath._core.messages import at
 from varpath._roles.roles import model_state, optimizer_leaves
 from varpath._roles.states import find_states
 from varpath._select.matchers import Regex, Scope

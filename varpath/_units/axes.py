@@ -12,10 +12,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from varpath._core.batches import most_common
-from varpath._core.errors import VarpathError, at, brief
+from varpath._core.errors import VarpathError
 from varpath._core.faults import Advice, Fault, FaultKind, refuse
 from varpath._core.index import IndexedLeaves
 from varpath._core.leaves import describe, shape_of
+from varpath._core.messages import at, brief
 from varpath._core.pickling import PublicClass
 from varpath._core.types import Shape
 from varpath._roles.roles import settings

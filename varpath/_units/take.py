@@ -10,10 +10,11 @@ import jax
 import numpy as np
 
 from varpath._core.batches import check_batch_dims
-from varpath._core.errors import VarpathError, first_few
+from varpath._core.errors import VarpathError
 from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import IndexedTree, index_tree
 from varpath._core.leaves import is_traced
+from varpath._core.messages import first_few
 from varpath._core.shardings import sharding_of
 from varpath._core.types import Array, T, Tree
 from varpath._roles.slots import REINITIALISE_OPTIMIZER

@@ -13,19 +13,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from varpath._core.errors import (
-    MismatchError,
-    NoMatchError,
-    VarpathError,
-    at,
-    brief,
-    first_few,
-    listing,
-    nearest,
-    shown_as_first_base,
-)
+from varpath._core.errors import MismatchError, NoMatchError, VarpathError, shown_as_first_base
 from varpath._core.index import Index, IndexedLeaves, IndexedTree, Node, without_arrays
 from varpath._core.leaves import NUMERIC, is_array, kind_of
+from varpath._core.messages import at, brief, first_few, listing, nearest
 from varpath._core.pickling import PublicClass
 from varpath._core.tables import Table
 from varpath._core.types import Leaf, Shape, Tree

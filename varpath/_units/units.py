@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from varpath._core.errors import MismatchError, NoMatchError, VarpathError, at, first_few, listing
+from varpath._core.errors import MismatchError, NoMatchError, VarpathError
 from varpath._core.faults import Fault, FaultKind, refuse
 from varpath._core.index import IndexedLeaves
 from varpath._core.leaves import describe, shape_of
+from varpath._core.messages import at, first_few, listing
 from varpath._core.pickling import PublicClass
 from varpath._core.prefixes import PrefixChange, missed_prefix
 from varpath._core.spelling import is_under, split_path

@@ -17,19 +17,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from varpath._core.cache import same_structure
 from varpath._core.compare import compare_paths
-from varpath._core.errors import NoMatchError, VarpathError, first_few
+from varpath._core.contents import Content, check_measurable, content_of
+from varpath._core.errors import NoMatchError, VarpathError
 from varpath._core.faults import Advice, Fault, FaultKind, refuse
 from varpath._core.index import IndexedLeaves, IndexedTree, index_tree, index_with_holes
-from varpath._core.leaves import (
-    FLOATING,
-    Content,
-    check_measurable,
-    content_of,
-    describe,
-    is_python_number,
-    kind_of,
-    spec_of,
-)
+from varpath._core.leaves import FLOATING, describe, is_python_number, kind_of, spec_of
+from varpath._core.messages import first_few
 from varpath._core.pickling import PublicClass
 from varpath._core.shardings import put, sharding_of
 from varpath._core.sharing import Aliases, conflicts, share
