@@ -14,7 +14,7 @@ from benchmarks import contests as c
 from benchmarks import files as f
 from benchmarks.table import LOG, row
 from benchmarks.timing import first, warm
-from varpath._core.index import Indexer
+from varpath._core.tree.index import Indexer
 
 
 def _no_orjson(_):
@@ -53,7 +53,7 @@ _PATHS = [
         "1,024 leaves",
         warm,
         c.paths_bare,
-        "_core.index._CACHE",
+        "_core.tree.index._CACHE",
         types.SimpleNamespace(find=_nothing, add=_nothing),
     ),
     (
@@ -61,7 +61,7 @@ _PATHS = [
         "1,024 leaves",
         warm,
         c.new_index,
-        "_core.index.Indexer",
+        "_core.tree.index.Indexer",
         _opening_every_leaf,
     ),
     (
@@ -151,7 +151,7 @@ _PATHS = [
         "200 JAX scalars",
         warm,
         c.load,
-        "_core.placement._as_argument",
+        "_core.arrays.placement._as_argument",
         jax.device_put,
     ),
     (

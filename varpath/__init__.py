@@ -26,15 +26,15 @@ from varpath import _compat, var_util
 from varpath._convert.conversion import Conversion
 from varpath._convert.rule import Rule
 from varpath._convert.transfer import transfer
-from varpath._core.errors import (
+from varpath._core.errors.exceptions import (
     FormatError,
     MismatchError,
     NoMatchError,
     VarpathError,
     VarpathWarning,
 )
-from varpath._core.pickling import PublicClass as _PublicClass
-from varpath._core.spelling import join_path, split_path
+from varpath._core.public_classes import PublicClass as _PublicClass
+from varpath._core.tree.paths import join_path, split_path
 from varpath._inspect.assertion import assert_close
 from varpath._inspect.diff import Diff, diff
 from varpath._inspect.summary import size, summarize

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import varpath
-from varpath._core import errors
+from varpath._core.errors import exceptions as errors
 from varpath._select import selectors
 from varpath._units import unit_table
 from varpath._vector import view

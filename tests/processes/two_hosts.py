@@ -105,7 +105,7 @@ for specs in ({"b": P(), "w": P()}, {"b": P(), "w": P(None, "x")}):
 # An accelerator's arrays are not read in place, as those of a CPU are.
 large = np.ones(2**15, "float32")
 replicated = {"w": jax.device_put(large, NamedSharding(mesh, P()))}
-with unittest.mock.patch("varpath._core.host.is_on_host", return_value=False):
+with unittest.mock.patch("varpath._core.arrays.host.is_on_host", return_value=False):
     assert not vp.diff(replicated, same.export(replicated))
     same.save(replicated, folder / "large")
 assert not vp.diff(same.load({"w": large}, folder / "large"), {"w": large})

@@ -8,9 +8,9 @@ import numpy as np
 
 from varpath._convert.layouts import Positions, as_index, rearrange, shifted
 from varpath._convert.pairing import Block
-from varpath._core.host import aligned_empty
-from varpath._core.leaves import NUMPY, is_array, is_traced
-from varpath._core.shardings import lacks_devices, sharding_of
+from varpath._core.arrays.host import aligned_empty
+from varpath._core.arrays.leaves import NUMPY, is_array, is_traced
+from varpath._core.arrays.shardings import lacks_devices, sharding_of
 from varpath._core.types import Array, DType, Leaf, Shape
 
 STRIP = 128  # Columns transposed at a time.

@@ -27,14 +27,14 @@ from varpath._convert.rule_list import Rules, refuse_all
 from varpath._convert.saving import Contents, save_contents
 from varpath._convert.source import Source
 from varpath._convert.transfer import LOAD_THEN_RESET
-from varpath._core.errors import VarpathError
-from varpath._core.faults import FaultKind
+from varpath._core.arrays.leaves import dtype_kind
+from varpath._core.errors.exceptions import VarpathError
+from varpath._core.errors.faults import FaultKind
+from varpath._core.errors.messages import brief
 from varpath._core.files import local_path
-from varpath._core.filling import Options, index_template
-from varpath._core.index import IndexedTree, index_tree
-from varpath._core.leaves import dtype_kind
-from varpath._core.messages import brief
-from varpath._core.pickling import PublicClass
+from varpath._core.public_classes import PublicClass
+from varpath._core.tree.index import IndexedTree, index_tree
+from varpath._core.tree.template import Options, index_template
 from varpath._core.types import DType, Leaves, T, Tree, flattened
 from varpath._select.resolve import whole_leaves
 from varpath._select.selectors import SelectorLike

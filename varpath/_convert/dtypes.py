@@ -3,8 +3,8 @@
 import numpy as np
 
 from varpath._convert.rule import Function
-from varpath._core.casting import LossyError, convert, holds_exactly, wider
-from varpath._core.leaves import FLOATING, describe, dtype_kind
+from varpath._core.arrays.casts import LossyError, convert, holds_exactly, wider
+from varpath._core.arrays.leaves import FLOATING, describe, dtype_kind
 from varpath._core.types import DType
 
 CAST_CHUNK = 2**18  # Elements converted at a time, since the check widens them to 64 bits.

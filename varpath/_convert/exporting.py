@@ -10,15 +10,15 @@ from varpath._convert.dtypes import cast, converted
 from varpath._convert.pairing import BlockPair, Pairing, coverage, numeric_shapes
 from varpath._convert.rule import ParsedRule
 from varpath._convert.rule_list import Rules, refuse_all, unused_rules
-from varpath._core.casting import LossyError
-from varpath._core.contents import refuse_hidden
-from varpath._core.errors import MismatchError
-from varpath._core.faults import Advice, Fault, FaultKind, refuse
-from varpath._core.host import is_spread, to_host, why_unreadable
-from varpath._core.index import IndexedTree
-from varpath._core.leaves import Spec, describe, dtype_kind, dtype_of, is_array, spec_of
-from varpath._core.messages import first_few
-from varpath._core.spelling import natural_order
+from varpath._core.arrays.casts import LossyError
+from varpath._core.arrays.host import is_spread, to_host, why_unreadable
+from varpath._core.arrays.leaves import Spec, describe, dtype_kind, dtype_of, is_array, spec_of
+from varpath._core.errors.exceptions import MismatchError
+from varpath._core.errors.faults import Advice, Fault, FaultKind, refuse
+from varpath._core.errors.messages import first_few
+from varpath._core.tree.contents import refuse_hidden
+from varpath._core.tree.index import IndexedTree
+from varpath._core.tree.paths import natural_order
 from varpath._core.types import DType, Leaves, Tree, flattened
 
 Makers = dict[ParsedRule, list[BlockPair]]  # Each rule of a tie makes the tensor once.

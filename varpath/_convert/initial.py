@@ -5,13 +5,13 @@ from typing import TypeAlias
 
 import jax
 
-from varpath._core.errors import MismatchError, VarpathError
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.filling import Options, fill, unfilled
-from varpath._core.index import IndexedTree, index_tree
-from varpath._core.leaves import is_abstract
-from varpath._core.messages import at, brief, listing
-from varpath._core.placement import place_like
+from varpath._core.arrays.leaves import is_abstract
+from varpath._core.arrays.placement import place_like
+from varpath._core.errors.exceptions import MismatchError, VarpathError
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.errors.messages import at, brief, listing
+from varpath._core.tree.index import IndexedTree, index_tree
+from varpath._core.tree.template import Options, fill, unfilled
 from varpath._core.types import Leaf, T, Tree
 
 Init: TypeAlias = Callable[[], Tree] | None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import einops
 import numpy as np
 
-from varpath._core.errors import VarpathError
+from varpath._core.errors.exceptions import VarpathError
 from varpath._core.types import ArrayIndex, Shape, flattened
 
 AxisGroups = tuple[tuple[str, ...], ...]  # For each dimension of an array, the axes that it joins.

@@ -11,10 +11,10 @@ import numpy as np
 from varpath._convert.pairing import Pairing, numeric_shapes
 from varpath._convert.rule_list import Rules
 from varpath._convert.source import Source
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.index import IndexedTree
-from varpath._core.leaves import Spec
-from varpath._core.spelling import natural_order
+from varpath._core.arrays.leaves import Spec
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.tree.index import IndexedTree
+from varpath._core.tree.paths import natural_order
 from varpath._core.types import Tree
 
 

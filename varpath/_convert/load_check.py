@@ -8,11 +8,8 @@ from varpath._convert.pairing import Block, BlockPair, Pairing, coverage, numeri
 from varpath._convert.rule import ParsedRule
 from varpath._convert.rule_list import Rules, unused_rules
 from varpath._convert.source import Source
-from varpath._core.faults import Advice, Fault, FaultKind, refuse
-from varpath._core.filling import OPTION_ADVICE, Options, check, is_sharding, sharding_fault
-from varpath._core.host import empty_like
-from varpath._core.index import IndexedTree
-from varpath._core.leaves import (
+from varpath._core.arrays.host import empty_like
+from varpath._core.arrays.leaves import (
     NUMERIC,
     Spec,
     dtype_kind,
@@ -20,7 +17,10 @@ from varpath._core.leaves import (
     is_python_number,
     kind_of,
 )
-from varpath._core.messages import MAX_LISTED, first_few, nearest
+from varpath._core.errors.faults import Advice, Fault, FaultKind, refuse
+from varpath._core.errors.messages import MAX_LISTED, first_few, nearest
+from varpath._core.tree.index import IndexedTree
+from varpath._core.tree.template import OPTION_ADVICE, Options, check, is_sharding, sharding_fault
 from varpath._core.types import Leaves, Tree, flattened
 
 TITLE = "the checkpoint does not match the template"

@@ -19,15 +19,15 @@ from varpath._convert.resizing import as_in_checkpoint, is_longer, resize_all
 from varpath._convert.rule import ParsedRule
 from varpath._convert.rule_list import Rules, refuse_all
 from varpath._convert.source import Source
-from varpath._core.casting import LossyError
-from varpath._core.errors import MismatchError
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.filling import Options, fit
-from varpath._core.index import IndexedTree
-from varpath._core.leaves import dtype_of, shape_of
-from varpath._core.messages import first_few
-from varpath._core.placement import allow_non_finite, place_like
-from varpath._core.sharing import conflicts
+from varpath._core.arrays.casts import LossyError
+from varpath._core.arrays.leaves import dtype_of, shape_of
+from varpath._core.arrays.placement import allow_non_finite, place_like
+from varpath._core.errors.exceptions import MismatchError
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.errors.messages import first_few
+from varpath._core.tree.aliases import conflicts
+from varpath._core.tree.index import IndexedTree
+from varpath._core.tree.template import Options, fit
 from varpath._core.types import DType, Leaf, Tree
 from varpath._roles.copies import refuse_stale_copies
 

@@ -10,14 +10,14 @@ import numpy as np
 from varpath._convert.read_files import open_checkpoint
 from varpath._convert.rule import without_prefixes
 from varpath._convert.source import Source
-from varpath._core.contents import refuse_hidden
-from varpath._core.errors import VarpathError
-from varpath._core.faults import Fault, FaultKind, refuse
+from varpath._core.arrays.host import to_host
+from varpath._core.arrays.leaves import Spec, is_array, is_python_number, spec_of
+from varpath._core.errors.exceptions import VarpathError
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.errors.messages import brief
 from varpath._core.files import local_path
-from varpath._core.host import to_host
-from varpath._core.index import index_tree
-from varpath._core.leaves import Spec, is_array, is_python_number, spec_of
-from varpath._core.messages import brief
+from varpath._core.tree.contents import refuse_hidden
+from varpath._core.tree.index import index_tree
 from varpath._core.types import Leaf, Tree
 
 

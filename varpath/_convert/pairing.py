@@ -29,9 +29,9 @@ from varpath._convert.rule import (
     without_prefixes,
 )
 from varpath._convert.rule_list import Rules
-from varpath._core.faults import Fault, FaultKind
-from varpath._core.index import IndexedTree
-from varpath._core.leaves import NUMERIC, Spec, kind_of, shape_of
+from varpath._core.arrays.leaves import NUMERIC, Spec, kind_of, shape_of
+from varpath._core.errors.faults import Fault, FaultKind
+from varpath._core.tree.index import IndexedTree
 from varpath._core.types import Shape, Tree, flattened
 
 

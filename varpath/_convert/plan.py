@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 
 from varpath._convert.causes import likely_cause
 from varpath._convert.load_check import LoadCheck
-from varpath._core.leaves import describe, spec_of
-from varpath._core.messages import at
-from varpath._core.spelling import natural_order
-from varpath._core.tables import Table
+from varpath._core.arrays.leaves import describe, spec_of
+from varpath._core.errors.messages import at
+from varpath._core.tree.paths import natural_order
+from varpath._core.tree.tables import Table
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from varpath._convert.source import Packaging, Source
-from varpath._core.errors import FormatError, VarpathError
+from varpath._core.arrays.leaves import Spec
+from varpath._core.errors.exceptions import FormatError, VarpathError
+from varpath._core.errors.messages import brief, first_few
 from varpath._core.files import unique_keys
-from varpath._core.leaves import Spec
 from varpath._core.limits import MAX_AXES, MAX_EMPTY_EXTENT, empty_extent
-from varpath._core.messages import brief, first_few
 
 MAX_INDEX_BYTES = 2**27
 STAGING_SUFFIX = ".saving"  # Of the hidden folder in which a save writes its files first.

@@ -8,11 +8,11 @@ import numpy as np
 
 from varpath._convert.pairing import Pairing, numeric_shapes
 from varpath._convert.rule_list import Rules
-from varpath._core.host import empty_like, why_masked
-from varpath._core.index import IndexedTree
-from varpath._core.leaves import NUMERIC, Spec, dtype_of, is_abstract, kind_of, shape_of
-from varpath._core.placement import allow_non_finite, in_device_memory
-from varpath._core.shardings import unshard
+from varpath._core.arrays.host import empty_like, why_masked
+from varpath._core.arrays.leaves import NUMERIC, Spec, dtype_of, is_abstract, kind_of, shape_of
+from varpath._core.arrays.placement import allow_non_finite, in_device_memory
+from varpath._core.arrays.shardings import unshard
+from varpath._core.tree.index import IndexedTree
 from varpath._core.types import Array, Leaf, Shape, T, Tree
 from varpath._select.resolve import whole_leaves
 from varpath._select.selection import Axes, Part, Selection

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from varpath._convert.layouts import parse_layout
-from varpath._core.errors import VarpathError
-from varpath._core.messages import brief
-from varpath._core.pickling import PublicClass
-from varpath._core.spelling import unescape
+from varpath._core.errors.exceptions import VarpathError
+from varpath._core.errors.messages import brief
+from varpath._core.public_classes import PublicClass
+from varpath._core.tree.paths import unescape
 from varpath._core.types import Array
 
 Function = Callable[[np.ndarray], Array]

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from varpath._convert.rule import Link, Name, ParsedRule, Values
-from varpath._core.errors import IdleRuleError, MismatchError
-from varpath._core.faults import Advice, Fault, FaultKind, refuse
-from varpath._core.messages import MAX_LISTED, first_few, nearest
+from varpath._core.errors.exceptions import IdleRuleError, MismatchError
+from varpath._core.errors.faults import Advice, Fault, FaultKind, refuse
+from varpath._core.errors.messages import MAX_LISTED, first_few, nearest
 from varpath._core.types import flattened
 
 

@@ -23,14 +23,14 @@ from varpath._convert.rule import ParsedRule
 from varpath._convert.rule_list import Rules
 from varpath._convert.source import Packaging, Source
 from varpath._convert.write_files import CheckpointWriter, is_one_file
-from varpath._core.errors import MismatchError, VarpathError
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.host import is_spread
-from varpath._core.index import IndexedTree
-from varpath._core.leaves import Spec, dtype_kind
-from varpath._core.messages import first_few
-from varpath._core.sharing import Aliases
-from varpath._core.spelling import natural_order
+from varpath._core.arrays.host import is_spread
+from varpath._core.arrays.leaves import Spec, dtype_kind
+from varpath._core.errors.exceptions import MismatchError, VarpathError
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.errors.messages import first_few
+from varpath._core.tree.aliases import Aliases
+from varpath._core.tree.index import IndexedTree
+from varpath._core.tree.paths import natural_order
 from varpath._core.types import DType, Leaf, Leaves, Tree
 
 _NOT_IN_LIKE = (

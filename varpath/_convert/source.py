@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from varpath._core.leaves import Spec
+from varpath._core.arrays.leaves import Spec
 
 
 class Packaging(NamedTuple):

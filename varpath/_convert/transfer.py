@@ -8,14 +8,14 @@ from typing import Any
 
 from varpath._convert.initial import Init, check_init, initialised, with_unfilled
 from varpath._convert.resizing import resizable, resize_all
-from varpath._core.errors import MismatchError, NoMatchError, VarpathError
-from varpath._core.faults import Advice, Fault, FaultKind, refuse
-from varpath._core.filling import OPTION_ADVICE, Options, fill, index_template, nothing_used
-from varpath._core.index import IndexedTree, index_tree
-from varpath._core.leaves import describe
-from varpath._core.messages import MAX_LISTED, brief, first_few, listing, nearest
-from varpath._core.prefixes import missed_prefix, moved_in_python
-from varpath._core.spelling import join_path, joined_name, joined_names
+from varpath._core.arrays.leaves import describe
+from varpath._core.errors.exceptions import MismatchError, NoMatchError, VarpathError
+from varpath._core.errors.faults import Advice, Fault, FaultKind, refuse
+from varpath._core.errors.messages import MAX_LISTED, brief, first_few, listing, nearest
+from varpath._core.tree.index import IndexedTree, index_tree
+from varpath._core.tree.paths import join_path, joined_name, joined_names
+from varpath._core.tree.prefixes import missed_prefix, moved_in_python
+from varpath._core.tree.template import OPTION_ADVICE, Options, fill, index_template, nothing_used
 from varpath._core.types import Leaf, Leaves, T, Tree
 from varpath._roles.copies import refuse_stale_copies
 from varpath._select.first_match import first_match

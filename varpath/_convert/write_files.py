@@ -23,9 +23,9 @@ from varpath._convert.read_files import (
     read_index,
 )
 from varpath._convert.source import Packaging
-from varpath._core.errors import FormatError, VarpathError
+from varpath._core.errors.exceptions import FormatError, VarpathError
+from varpath._core.errors.messages import first_few
 from varpath._core.files import if_supported, sync
-from varpath._core.messages import first_few
 from varpath._core.types import flattened
 
 

@@ -7,8 +7,8 @@ import os
 import re
 from collections.abc import Iterator
 
-from varpath._core.errors import VarpathError
-from varpath._core.messages import brief
+from varpath._core.errors.exceptions import VarpathError
+from varpath._core.errors.messages import brief
 from varpath._core.types import T
 
 # How a file system says that it does not do something at all, as some network ones do.

@@ -5,12 +5,17 @@ from __future__ import annotations
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.compare import compare
-from varpath._core.errors import MismatchError, NoMatchError, VarpathError, shown_as_first_base
-from varpath._core.faults import Advice, Fault, FaultKind, refuse
-from varpath._core.leaves import FLOATING, NUMERIC, describe, is_python_number, kind_of
-from varpath._core.messages import brief
-from varpath._core.spelling import natural_order
+from varpath._core.arrays.leaves import FLOATING, NUMERIC, describe, is_python_number, kind_of
+from varpath._core.errors.exceptions import (
+    MismatchError,
+    NoMatchError,
+    VarpathError,
+    shown_as_first_base,
+)
+from varpath._core.errors.faults import Advice, Fault, FaultKind, refuse
+from varpath._core.errors.messages import brief
+from varpath._core.tree.comparison import compare
+from varpath._core.tree.paths import natural_order
 from varpath._core.types import Leaf, Tree
 from varpath._inspect.diff import AlignedLeaves, align_selected
 from varpath._inspect.elements import Tolerance

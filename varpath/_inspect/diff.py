@@ -7,18 +7,18 @@ import os
 from collections.abc import Callable, Collection, Container, Iterable
 from typing import NamedTuple
 
-from varpath._core.compare import compare
-from varpath._core.contents import Content, content_of, contents, refuse_hidden
-from varpath._core.errors import VarpathError
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.host import why_unreadable
-from varpath._core.index import IndexedTree, Indexer, index_tree
-from varpath._core.leaves import describe, is_abstract, is_array, is_python_number
-from varpath._core.messages import at, brief
-from varpath._core.nodes import Level, open_container
-from varpath._core.pickling import PublicClass
-from varpath._core.spelling import is_under, natural_order
-from varpath._core.tables import Table
+from varpath._core.arrays.host import why_unreadable
+from varpath._core.arrays.leaves import describe, is_abstract, is_array, is_python_number
+from varpath._core.errors.exceptions import VarpathError
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.errors.messages import at, brief
+from varpath._core.public_classes import PublicClass
+from varpath._core.tree.comparison import compare
+from varpath._core.tree.contents import Content, content_of, contents, refuse_hidden
+from varpath._core.tree.index import IndexedTree, Indexer, index_tree
+from varpath._core.tree.nodes import Level, open_container
+from varpath._core.tree.paths import is_under, natural_order
+from varpath._core.tree.tables import Table
 from varpath._core.types import Leaf, Leaves, Tree
 from varpath._inspect.elements import Tolerance, value_difference
 from varpath._select.resolve import refuse_empty, resolve_in_both

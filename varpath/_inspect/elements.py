@@ -5,8 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from varpath._core.host import to_host
-from varpath._core.leaves import FLOATING, NUMERIC, dtype_kind, is_python_number, kind_of, spec_of
+from varpath._core.arrays.host import to_host
+from varpath._core.arrays.leaves import (
+    FLOATING,
+    NUMERIC,
+    dtype_kind,
+    is_python_number,
+    kind_of,
+    spec_of,
+)
 from varpath._core.types import Leaf
 from varpath._select.selection import Part
 

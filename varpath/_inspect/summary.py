@@ -7,15 +7,23 @@ from typing import NamedTuple
 
 import jax
 
-from varpath._core.contents import check_measurable
-from varpath._core.errors import VarpathError
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.index import IndexedTree, index_tree
-from varpath._core.leaves import FLOATING, NUMERIC, is_array, is_traced, kind_of, shape_of, spec_of
-from varpath._core.messages import at, brief
-from varpath._core.placement import allow_non_finite
-from varpath._core.spelling import natural_order
-from varpath._core.tables import Table
+from varpath._core.arrays.leaves import (
+    FLOATING,
+    NUMERIC,
+    is_array,
+    is_traced,
+    kind_of,
+    shape_of,
+    spec_of,
+)
+from varpath._core.arrays.placement import allow_non_finite
+from varpath._core.errors.exceptions import VarpathError
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.errors.messages import at, brief
+from varpath._core.tree.contents import check_measurable
+from varpath._core.tree.index import IndexedTree, index_tree
+from varpath._core.tree.paths import natural_order
+from varpath._core.tree.tables import Table
 from varpath._core.types import Leaf, Tree
 from varpath._measure.stats import statistics_of
 from varpath._roles.roles import settings

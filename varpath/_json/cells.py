@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from varpath._core.errors import FormatError
-from varpath._core.leaves import FLOATING, dtype_kind, is_array
+from varpath._core.arrays.leaves import FLOATING, dtype_kind, is_array
+from varpath._core.errors.exceptions import FormatError
 from varpath._core.types import Leaf
 from varpath._json.format import NON_FINITE, Json, with_non_finite
 from varpath._json.text_arrays import is_text_array

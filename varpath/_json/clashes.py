@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from varpath._core.errors import MismatchError
-from varpath._core.messages import brief
-from varpath._core.spelling import join_path
+from varpath._core.errors.exceptions import MismatchError
+from varpath._core.errors.messages import brief
+from varpath._core.tree.paths import join_path
 from varpath._json.cells import Cells, subset
 from varpath._json.steps import Clash, Steps
 from varpath._select.selectors import SelectorLike, as_selector, exact

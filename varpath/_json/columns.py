@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from varpath._core.errors import FormatError, NoMatchError, VarpathError, warn
-from varpath._core.host import to_host
-from varpath._core.index import Index, IndexedLeaves, Node
-from varpath._core.leaves import FLOATING, kind_of, shape_of
+from varpath._core.arrays.host import to_host
+from varpath._core.arrays.leaves import FLOATING, kind_of, shape_of
+from varpath._core.errors.exceptions import FormatError, NoMatchError, VarpathError, warn
+from varpath._core.errors.messages import brief, nearest
 from varpath._core.limits import MAX_AXES
-from varpath._core.messages import brief, nearest
-from varpath._core.spelling import join_path, prefix
+from varpath._core.tree.index import Index, IndexedLeaves, Node
+from varpath._core.tree.paths import join_path, prefix
 from varpath._core.types import ArrayIndex, Leaf
 from varpath._json.cells import (
     Cells,

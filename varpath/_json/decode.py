@@ -10,18 +10,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.casting import (
+from varpath._core.arrays.casts import (
     LossyError,
     convert,
     exact_integers,
     in_range,
     refuse_rounded_integers,
 )
-from varpath._core.errors import FormatError
-from varpath._core.leaves import FLOATING, NUMERIC, describe, dtype_kind, is_array, kind_of, spec_of
+from varpath._core.arrays.leaves import (
+    FLOATING,
+    NUMERIC,
+    describe,
+    dtype_kind,
+    is_array,
+    kind_of,
+    spec_of,
+)
+from varpath._core.errors.exceptions import FormatError
+from varpath._core.errors.messages import at, brief, listing
 from varpath._core.limits import MAX_AXES, MAX_EMPTY_EXTENT, empty_extent
-from varpath._core.messages import at, brief, listing
-from varpath._core.nodes import Level, Walk, open_container
+from varpath._core.tree.nodes import Level, Walk, open_container
 from varpath._core.types import DType, Leaf, Shape, Tree
 from varpath._json.format import (
     NON_FINITE,

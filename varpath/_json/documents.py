@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from types import EllipsisType
 from typing import overload
 
-from varpath._core.errors import FormatError, MismatchError
-from varpath._core.filling import Options
-from varpath._core.messages import brief
+from varpath._core.errors.exceptions import FormatError, MismatchError
+from varpath._core.errors.messages import brief
+from varpath._core.tree.template import Options
 from varpath._core.types import T, Tree
 from varpath._json.dump import Default, Style, dump
 from varpath._json.format import MAX_BYTES, Json

@@ -13,13 +13,13 @@ import jax
 import numpy as np
 import orjson
 
-from varpath._core.casting import LossyError
-from varpath._core.errors import FormatError, VarpathError
-from varpath._core.host import private_copy, why_unreadable
-from varpath._core.leaves import NUMERIC, describe, dtype_kind, is_array, kind_of
+from varpath._core.arrays.casts import LossyError
+from varpath._core.arrays.host import private_copy, why_unreadable
+from varpath._core.arrays.leaves import NUMERIC, describe, dtype_kind, is_array, kind_of
+from varpath._core.errors.exceptions import FormatError, VarpathError
+from varpath._core.errors.messages import at, brief, listing
 from varpath._core.limits import MAX_AXES, MAX_EMPTY_EXTENT, empty_extent
-from varpath._core.messages import at, brief, listing
-from varpath._core.nodes import Level, Walk, is_nnx_internal, open_container
+from varpath._core.tree.nodes import Level, Walk, is_nnx_internal, open_container
 from varpath._core.types import DType, Leaf, Tree
 from varpath._json.format import (
     MAX_DEPTH,

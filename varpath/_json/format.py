@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.errors import FormatError
-from varpath._core.messages import at
-from varpath._core.spelling import prefix
+from varpath._core.errors.exceptions import FormatError
+from varpath._core.errors.messages import at
+from varpath._core.tree.paths import prefix
 from varpath._core.types import DType
 
 Json: TypeAlias = Any  # What a JSON parser gives, or what orjson can write.

@@ -6,7 +6,7 @@ import json
 import re
 from typing import IO
 
-from varpath._core.errors import FormatError
+from varpath._core.errors.exceptions import FormatError
 from varpath._json.parse import parse, refuse_compressed
 
 PEEK = 4096  # How many bytes of each end are looked at.

@@ -4,11 +4,15 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from varpath._core.casting import LossyError
-from varpath._core.contents import Content, content_of
-from varpath._core.errors import MismatchError
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.filling import (
+from varpath._core.arrays.casts import LossyError
+from varpath._core.errors.exceptions import MismatchError
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.tree.aliases import share
+from varpath._core.tree.contents import Content, content_of
+from varpath._core.tree.index import index_tree, index_with_holes
+from varpath._core.tree.nodes import Level, Walk, open_container
+from varpath._core.tree.paths import escape
+from varpath._core.tree.template import (
     NO_ALIASES,
     OPTION_ADVICE,
     STRICT,
@@ -18,10 +22,6 @@ from varpath._core.filling import (
     nothing_used,
     with_declared_sharding,
 )
-from varpath._core.index import index_tree, index_with_holes
-from varpath._core.nodes import Level, Walk, open_container
-from varpath._core.sharing import share
-from varpath._core.spelling import escape
 from varpath._core.types import Leaf, Tree
 from varpath._json.decode import (
     AsStored,

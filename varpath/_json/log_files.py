@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import IO
 
-from varpath._core.errors import FormatError, warn
+from varpath._core.errors.exceptions import FormatError, warn
 from varpath._core.files import if_supported
 from varpath._json.lines import PEEK, check_start, fresh_line, is_cut_short, zeros_after_record
 from varpath._json.storage import (

@@ -8,10 +8,10 @@ from typing import NamedTuple, overload
 
 import orjson
 
-from varpath._core.batches import check_batch_dims
-from varpath._core.errors import FormatError, MismatchError, VarpathError, warn
-from varpath._core.filling import Options
-from varpath._core.messages import MAX_LISTED
+from varpath._core.arrays.batches import check_batch_dims
+from varpath._core.errors.exceptions import FormatError, MismatchError, VarpathError, warn
+from varpath._core.errors.messages import MAX_LISTED
+from varpath._core.tree.template import Options
 from varpath._core.types import T, Tree
 from varpath._json.decode import AsStored
 from varpath._json.documents import errors_naming

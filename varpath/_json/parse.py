@@ -9,9 +9,9 @@ import math
 import numpy as np
 import orjson
 
-from varpath._core.errors import FormatError
+from varpath._core.errors.exceptions import FormatError
+from varpath._core.errors.messages import brief
 from varpath._core.files import unique_keys
-from varpath._core.messages import brief
 from varpath._json.format import MAX_DEPTH, NON_FINITE, TAG, Json, too_deep
 
 # orjson's buffer takes about 12 times the text's size, and the objects for `[{},{},...]` 24 times.

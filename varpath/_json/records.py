@@ -5,11 +5,11 @@ from __future__ import annotations
 import jax
 import numpy as np
 
-from varpath._core.batches import shared_batch
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.host import to_host
-from varpath._core.leaves import kind_of, shape_of
-from varpath._core.nodes import Level, Walk, open_container
+from varpath._core.arrays.batches import shared_batch
+from varpath._core.arrays.host import to_host
+from varpath._core.arrays.leaves import kind_of, shape_of
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.tree.nodes import Level, Walk, open_container
 from varpath._core.types import Leaf, Leaves, Tree
 from varpath._json.format import MAX_DEPTH, too_deep
 

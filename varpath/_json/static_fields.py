@@ -9,11 +9,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.casting import LossyError
-from varpath._core.leaves import describe
-from varpath._core.messages import brief
-from varpath._core.nodes import Level, is_equinox, is_flax, open_container
-from varpath._core.spelling import spell
+from varpath._core.arrays.casts import LossyError
+from varpath._core.arrays.leaves import describe
+from varpath._core.errors.messages import brief
+from varpath._core.tree.nodes import Level, is_equinox, is_flax, open_container
+from varpath._core.tree.paths import spell
 from varpath._core.types import Key, Tree
 from varpath._json.decode import (
     AsStored,

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from varpath._core.errors import MismatchError
-from varpath._core.spelling import is_under
+from varpath._core.errors.exceptions import MismatchError
+from varpath._core.tree.paths import is_under
 from varpath._json.cells import Cells, same_cells, subset
 
 

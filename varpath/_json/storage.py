@@ -10,9 +10,9 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from varpath._core.errors import VarpathError
+from varpath._core.errors.exceptions import VarpathError
+from varpath._core.errors.messages import brief
 from varpath._core.files import if_supported, local_path, sync
-from varpath._core.messages import brief
 from varpath._json.parse import check_size
 
 READ_BYTES = 2**20

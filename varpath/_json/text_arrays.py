@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from varpath._core.casting import LossyError
+from varpath._core.arrays.casts import LossyError
 from varpath._json.format import Json
 
 # NumPy pads each item to the longest, so one long item among many could take any amount of memory.

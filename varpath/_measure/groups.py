@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import jax
 
-from varpath._core.batches import check_batch_dims, shared_batch
-from varpath._core.contents import check_measurable
-from varpath._core.errors import MismatchError, NoMatchError
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.host import private_copy, why_masked
-from varpath._core.index import IndexedLeaves
-from varpath._core.leaves import FLOATING, NUMERIC, is_abstract, kind_of, non_jax_types
-from varpath._core.messages import first_few
-from varpath._core.placement import in_device_memory
+from varpath._core.arrays.batches import check_batch_dims, shared_batch
+from varpath._core.arrays.host import private_copy, why_masked
+from varpath._core.arrays.leaves import FLOATING, NUMERIC, is_abstract, kind_of, non_jax_types
+from varpath._core.arrays.placement import in_device_memory
+from varpath._core.errors.exceptions import MismatchError, NoMatchError
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.errors.messages import first_few
+from varpath._core.tree.contents import check_measurable
+from varpath._core.tree.index import IndexedLeaves
 from varpath._core.types import Leaf, T, Tree, flattened
 from varpath._measure.reductions import GroupLeaf, operands_of
 from varpath._roles.roles import settings

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.errors import MismatchError
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.index import IndexedLeaves, index_tree
-from varpath._core.leaves import FLOATING, describe, kind_of
-from varpath._core.shardings import unshard
+from varpath._core.arrays.leaves import FLOATING, describe, kind_of
+from varpath._core.arrays.shardings import unshard
+from varpath._core.errors.exceptions import MismatchError
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.tree.index import IndexedLeaves, index_tree
 from varpath._core.types import Tree
 from varpath._measure.groups import Measure, measure_groups
 from varpath._measure.reductions import Operand

@@ -4,9 +4,9 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 
-from varpath._core.errors import MismatchError
-from varpath._core.index import IndexedLeaves
-from varpath._core.messages import at
+from varpath._core.errors.exceptions import MismatchError
+from varpath._core.errors.messages import at
+from varpath._core.tree.index import IndexedLeaves
 from varpath._roles.roles import optimizer_leaves
 from varpath._roles.states import find_states
 from varpath._roles.with_slots import with_slots

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from varpath._core.compare import compare_paths
-from varpath._core.errors import MismatchError
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.index import IndexedLeaves, index_tree
-from varpath._core.leaves import FLOATING, describe, kind_of, shape_of
+from varpath._core.arrays.leaves import FLOATING, describe, kind_of, shape_of
+from varpath._core.errors.exceptions import MismatchError
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.tree.comparison import compare_paths
+from varpath._core.tree.index import IndexedLeaves, index_tree
 from varpath._core.types import Leaf, Tree
 from varpath._measure.groups import Measure, by_name, measure_groups, refuse_non_floating, why_empty
 from varpath._measure.mixing import refuse_slots_by_the_way

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.leaves import kind_of
-from varpath._core.shardings import choose_by, is_explicit, sharding_of, unshard
+from varpath._core.arrays.leaves import kind_of
+from varpath._core.arrays.shardings import choose_by, is_explicit, sharding_of, unshard
 from varpath._core.types import Array, DType, flattened
 from varpath._select.selection import Part, expand_to_leaf
 from varpath._units.spans import Span

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from varpath._core.batches import check_batch_dims
-from varpath._core.errors import MismatchError
-from varpath._core.index import IndexedLeaves
-from varpath._core.leaves import FLOATING, kind_of
-from varpath._core.messages import first_few
+from varpath._core.arrays.batches import check_batch_dims
+from varpath._core.arrays.leaves import FLOATING, kind_of
+from varpath._core.errors.exceptions import MismatchError
+from varpath._core.errors.messages import first_few
+from varpath._core.tree.index import IndexedLeaves
 from varpath._core.types import Leaf
 from varpath._roles.roles import model_state, optimizer_leaves, weight_marks
 from varpath._select.groups import Groups

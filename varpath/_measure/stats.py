@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.errors import MismatchError, VarpathError
-from varpath._core.index import Index, IndexedLeaves, index_tree
-from varpath._core.leaves import kind_of
-from varpath._core.messages import brief, first_few, nearest
+from varpath._core.arrays.leaves import kind_of
+from varpath._core.errors.exceptions import MismatchError, VarpathError
+from varpath._core.errors.messages import brief, first_few, nearest
+from varpath._core.tree.index import Index, IndexedLeaves, index_tree
 from varpath._core.types import Leaves, Tree
 from varpath._measure.groups import Measure, by_name, measure_groups, refuse_non_floating
 from varpath._measure.reductions import (

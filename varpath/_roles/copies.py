@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from varpath._core.errors import MismatchError
-from varpath._core.index import Index, IndexedLeaves
-from varpath._core.messages import first_few
+from varpath._core.errors.exceptions import MismatchError
+from varpath._core.errors.messages import first_few
+from varpath._core.tree.index import Index, IndexedLeaves
 from varpath._roles.optimizers import PARAMETER_COPIES, is_lookahead, is_optax_state
 from varpath._roles.states import Optimizers, find_states
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from varpath._core.errors import MismatchError
-from varpath._core.index import IndexedTree
-from varpath._core.leaves import is_traced, shape_of
+from varpath._core.arrays.leaves import is_traced, shape_of
+from varpath._core.errors.exceptions import MismatchError
+from varpath._core.tree.index import IndexedTree
 from varpath._core.types import Tree
 from varpath._roles.optimizers import bias_correction_counts
 from varpath._roles.roles import model_state

@@ -6,9 +6,9 @@ import sys
 import types
 from collections.abc import Iterator
 
-from varpath._core.index import Index, IndexedTree, Node
-from varpath._core.nodes import node_at
-from varpath._core.spelling import is_under, parent_of, spell, split_path
+from varpath._core.tree.index import Index, IndexedTree, Node
+from varpath._core.tree.nodes import node_at
+from varpath._core.tree.paths import is_under, parent_of, spell, split_path
 from varpath._core.types import Tree
 
 # Fields of optax's states that do not follow the parameters. A scalar needs listing only if its

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from varpath._core.index import Index, IndexedLeaves
-from varpath._core.leaves import is_abstract, is_python_number, is_traced, is_weak, kind_of
-from varpath._core.nodes import is_equinox, is_flax
-from varpath._core.spelling import parent_of
+from varpath._core.arrays.leaves import is_abstract, is_python_number, is_traced, is_weak, kind_of
+from varpath._core.tree.index import Index, IndexedLeaves
+from varpath._core.tree.nodes import is_equinox, is_flax
+from varpath._core.tree.paths import parent_of
 from varpath._core.types import Leaf
 from varpath._roles.optimizers import is_optax_state
 from varpath._select.matchers import Floating

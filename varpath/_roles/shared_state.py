@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.index import IndexedTree
-from varpath._core.messages import first_few
-from varpath._core.spelling import parent_of
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.errors.messages import first_few
+from varpath._core.tree.index import IndexedTree
+from varpath._core.tree.paths import parent_of
 from varpath._core.types import Tree
 from varpath._roles.optimizers import is_branch, states_that_start_at_zero
 from varpath._roles.states import OptimizerStates

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Mapping
 from typing import Protocol, Self, TypeVar
 
-from varpath._core.faults import Advice, Fault, FaultKind, refuse
-from varpath._core.index import IndexedLeaves
-from varpath._core.leaves import describe, shape_of
-from varpath._core.messages import at, first_few
-from varpath._core.spelling import is_under, parent_of
+from varpath._core.arrays.leaves import describe, shape_of
+from varpath._core.errors.faults import Advice, Fault, FaultKind, refuse
+from varpath._core.errors.messages import at, first_few
+from varpath._core.tree.index import IndexedLeaves
+from varpath._core.tree.paths import is_under, parent_of
 from varpath._roles.states import (
     OptimizerStates,
     SlotTree,

@@ -4,11 +4,18 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from varpath._core.errors import NoMatchError, VarpathError
-from varpath._core.index import IndexedLeaves
-from varpath._core.leaves import FLOATING, Kind, is_array, is_python_number, kind_of, shape_of
-from varpath._core.messages import brief
-from varpath._core.spelling import endings, is_under, parent_of, shared_depth
+from varpath._core.arrays.leaves import (
+    FLOATING,
+    Kind,
+    is_array,
+    is_python_number,
+    kind_of,
+    shape_of,
+)
+from varpath._core.errors.exceptions import NoMatchError, VarpathError
+from varpath._core.errors.messages import brief
+from varpath._core.tree.index import IndexedLeaves
+from varpath._core.tree.paths import endings, is_under, parent_of, shared_depth
 from varpath._core.types import Leaf, Shape
 from varpath._roles.optimizers import (
     COUNTERS,

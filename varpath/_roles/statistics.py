@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import jax
 
-from varpath._core.errors import MismatchError
-from varpath._core.index import Index, IndexedTree
-from varpath._core.leaves import shape_of
-from varpath._core.messages import at, first_few
-from varpath._core.nodes import is_equinox, is_flax, node_at
-from varpath._core.spelling import parent_of, shared_depth
+from varpath._core.arrays.leaves import shape_of
+from varpath._core.errors.exceptions import MismatchError
+from varpath._core.errors.messages import at, first_few
+from varpath._core.tree.index import Index, IndexedTree
+from varpath._core.tree.nodes import is_equinox, is_flax, node_at
+from varpath._core.tree.paths import parent_of, shared_depth
 from varpath._core.types import Tree
 from varpath._roles.roles import model_state, optimizer_leaves, state_collections, weight_marks
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from varpath._core.errors import MismatchError
-from varpath._core.faults import FaultKind, refuse
-from varpath._core.index import IndexedLeaves
+from varpath._core.errors.exceptions import MismatchError
+from varpath._core.errors.faults import FaultKind, refuse
+from varpath._core.tree.index import IndexedLeaves
 from varpath._roles.roles import has_optimizer
 from varpath._roles.slots import REINITIALISE_OPTIMIZER, follow
 from varpath._roles.states import Optimizers, OptimizerStates, check_optimizers, find_states

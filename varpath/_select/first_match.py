@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from varpath._core.errors import IdleRuleError
-from varpath._core.index import IndexedLeaves
-from varpath._core.messages import first_few, listing
+from varpath._core.errors.exceptions import IdleRuleError
+from varpath._core.errors.messages import first_few, listing
+from varpath._core.tree.index import IndexedLeaves
 from varpath._select.patterns import matches, whole_segments
 from varpath._select.selection import Selection
 from varpath._select.selectors import SelectorLike, as_selector, as_typed, may_be_empty, pattern_of

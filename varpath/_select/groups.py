@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from varpath._core.errors import NoMatchError, VarpathError
-from varpath._core.index import Index, IndexedLeaves
-from varpath._core.messages import brief, nearest
-from varpath._core.spelling import prefix
+from varpath._core.errors.exceptions import NoMatchError, VarpathError
+from varpath._core.errors.messages import brief, nearest
+from varpath._core.tree.index import Index, IndexedLeaves
+from varpath._core.tree.paths import prefix
 from varpath._select.hints import selects_any
 from varpath._select.matchers import Scope
 from varpath._select.patterns import Pattern, matched_subtrees, text_of, whole_segments

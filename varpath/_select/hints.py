@@ -6,12 +6,12 @@ import functools
 import re
 from collections.abc import Callable, Collection, Sequence
 
-from varpath._core.errors import VarpathError
-from varpath._core.index import IndexedLeaves, IndexedTree
-from varpath._core.leaves import is_array
-from varpath._core.messages import at, first_few, nearest
-from varpath._core.nodes import node_at
-from varpath._core.spelling import natural_order
+from varpath._core.arrays.leaves import is_array
+from varpath._core.errors.exceptions import VarpathError
+from varpath._core.errors.messages import at, first_few, nearest
+from varpath._core.tree.index import IndexedLeaves, IndexedTree
+from varpath._core.tree.nodes import node_at
+from varpath._core.tree.paths import natural_order
 from varpath._core.types import Tree
 from varpath._select.patterns import Pattern, glob_hint, matches, text_of, whole_segments
 

@@ -9,11 +9,7 @@ from typing import Any, ClassVar, SupportsIndex
 import jax
 import numpy as np
 
-from varpath._core.contents import contents
-from varpath._core.errors import NoMatchError, VarpathError
-from varpath._core.index import Index, IndexedLeaves, IndexedTree
-from varpath._core.keys import Keys, KeyWalk
-from varpath._core.leaves import (
+from varpath._core.arrays.leaves import (
     FLOATING,
     describe,
     is_abstract,
@@ -22,8 +18,12 @@ from varpath._core.leaves import (
     kind_of,
     spec_of,
 )
-from varpath._core.messages import MAX_LISTED, at, first_few
-from varpath._core.nodes import Level, is_flax
+from varpath._core.errors.exceptions import NoMatchError, VarpathError
+from varpath._core.errors.messages import MAX_LISTED, at, first_few
+from varpath._core.tree.contents import contents
+from varpath._core.tree.index import Index, IndexedLeaves, IndexedTree
+from varpath._core.tree.keys import Keys, KeyWalk
+from varpath._core.tree.nodes import Level, is_flax
 from varpath._core.types import Key, Leaf, Tree, flattened
 from varpath._select.hints import function_hint, path_hint, pattern_hint, some_paths
 from varpath._select.patterns import as_glob, matches, required_keys, whole_segments

@@ -1,7 +1,7 @@
 """The error for the parts of a selector that match nothing."""
 
-from varpath._core.errors import NoMatchError
-from varpath._core.messages import MAX_LISTED, listing
+from varpath._core.errors.exceptions import NoMatchError
+from varpath._core.errors.messages import MAX_LISTED, listing
 from varpath._select.hints import respelled
 from varpath._select.matchers import ExactPath, Matcher, Regex, Scope, all_paths
 from varpath._select.selectors import as_typed

@@ -4,9 +4,9 @@ import functools
 import re
 from collections.abc import Sequence
 
-from varpath._core.errors import VarpathError
-from varpath._core.messages import at
-from varpath._core.spelling import unescape
+from varpath._core.errors.exceptions import VarpathError
+from varpath._core.errors.messages import at
+from varpath._core.tree.paths import unescape
 
 Pattern = str | re.Pattern[str]
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from varpath._core.contents import refuse_hidden
-from varpath._core.errors import NoMatchError
-from varpath._core.index import IndexedLeaves
+from varpath._core.errors.exceptions import NoMatchError
+from varpath._core.tree.contents import refuse_hidden
+from varpath._core.tree.index import IndexedLeaves
 from varpath._select.hints import some_paths
 from varpath._select.matchers import Scope
 from varpath._select.misses import report_misses

@@ -9,12 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 import numpy as np
 
-from varpath._core.cache import same_structure
-from varpath._core.casting import LossyError, convert
-from varpath._core.errors import MismatchError, VarpathError
-from varpath._core.host import private_copy
-from varpath._core.index import IndexedTree
-from varpath._core.leaves import (
+from varpath._core.arrays.casts import LossyError, convert
+from varpath._core.arrays.host import private_copy
+from varpath._core.arrays.leaves import (
     NUMPY,
     describe,
     is_abstract,
@@ -23,10 +20,13 @@ from varpath._core.leaves import (
     jax_dtype,
     spec_of,
 )
-from varpath._core.messages import at, listing
-from varpath._core.placement import allow_non_finite, in_device_memory, place_like
-from varpath._core.shardings import choose_by, put, sharding_of, unshard
-from varpath._core.sharing import Aliases
+from varpath._core.arrays.placement import allow_non_finite, in_device_memory, place_like
+from varpath._core.arrays.shardings import choose_by, put, sharding_of, unshard
+from varpath._core.errors.exceptions import MismatchError, VarpathError
+from varpath._core.errors.messages import at, listing
+from varpath._core.tree.aliases import Aliases
+from varpath._core.tree.cache import same_structure
+from varpath._core.tree.index import IndexedTree
 from varpath._core.types import Array, Leaf, Leaves, Shape, T
 
 Axes = tuple[int, ...]  # Some of a leaf's axes, in order.

@@ -11,10 +11,10 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeGuard, get_args
 
-from varpath._core.errors import VarpathError
-from varpath._core.messages import at, brief
-from varpath._core.pickling import PublicClass
-from varpath._core.spelling import join_path
+from varpath._core.errors.exceptions import VarpathError
+from varpath._core.errors.messages import at, brief
+from varpath._core.public_classes import PublicClass
+from varpath._core.tree.paths import join_path
 from varpath._core.types import Leaf
 from varpath._select.matchers import (
     Everything,

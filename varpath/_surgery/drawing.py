@@ -8,12 +8,8 @@ import hashlib
 import jax
 import numpy as np
 
-from varpath._core.batches import check_batch_dims, shared_batch
-from varpath._core.errors import VarpathError
-from varpath._core.faults import Advice, Fault, FaultKind, refuse
-from varpath._core.filling import fill, index_template
-from varpath._core.index import IndexedTree
-from varpath._core.leaves import (
+from varpath._core.arrays.batches import check_batch_dims, shared_batch
+from varpath._core.arrays.leaves import (
     NUMERIC,
     NUMPY,
     describe,
@@ -24,7 +20,11 @@ from varpath._core.leaves import (
     shape_of,
     spec_of,
 )
-from varpath._core.shardings import sharding_of
+from varpath._core.arrays.shardings import sharding_of
+from varpath._core.errors.exceptions import VarpathError
+from varpath._core.errors.faults import Advice, Fault, FaultKind, refuse
+from varpath._core.tree.index import IndexedTree
+from varpath._core.tree.template import fill, index_template
 from varpath._core.types import Array, DType, Leaf, Leaves, PRNGKey, Shape, T, Tree
 from varpath._roles.copies import parameter_copies, refuse_stale_copies
 from varpath._roles.roles import model_state, optimizer_leaves, settings, weight_marks

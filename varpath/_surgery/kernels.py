@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from varpath._core.faults import Fault, FaultKind
-from varpath._core.index import IndexedTree
-from varpath._core.leaves import shape_of
-from varpath._core.nodes import is_equinox, is_flax, node_at
-from varpath._core.spelling import parent_of
+from varpath._core.arrays.leaves import shape_of
+from varpath._core.errors.faults import Fault, FaultKind
+from varpath._core.tree.index import IndexedTree
+from varpath._core.tree.nodes import is_equinox, is_flax, node_at
+from varpath._core.tree.paths import parent_of
 from varpath._core.types import Shape, Tree
 from varpath._surgery.initializers import Initializer, examine
 

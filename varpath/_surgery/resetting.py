@@ -7,12 +7,8 @@ import inspect
 import jax
 import numpy as np
 
-from varpath._core.casting import holds_exactly
-from varpath._core.errors import MismatchError, VarpathError
-from varpath._core.faults import Advice, Fault, FaultKind, refuse
-from varpath._core.filling import Options, fill, index_template
-from varpath._core.index import Index, IndexedTree, index_tree
-from varpath._core.leaves import (
+from varpath._core.arrays.casts import holds_exactly
+from varpath._core.arrays.leaves import (
     FLOATING,
     describe,
     is_abstract,
@@ -22,8 +18,12 @@ from varpath._core.leaves import (
     shape_of,
     spec_of,
 )
-from varpath._core.messages import brief, first_few
-from varpath._core.prefixes import missed_prefix, moved_in_python
+from varpath._core.errors.exceptions import MismatchError, VarpathError
+from varpath._core.errors.faults import Advice, Fault, FaultKind, refuse
+from varpath._core.errors.messages import brief, first_few
+from varpath._core.tree.index import Index, IndexedTree, index_tree
+from varpath._core.tree.prefixes import missed_prefix, moved_in_python
+from varpath._core.tree.template import Options, fill, index_template
 from varpath._core.types import Array, Leaf, T, Tree
 from varpath._roles.copies import parameter_copies, refuse_stale_copies
 from varpath._roles.followers import with_followers

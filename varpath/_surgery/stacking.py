@@ -12,18 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from varpath._core.compare import compare
-from varpath._core.contents import refuse_hidden
-from varpath._core.errors import MismatchError, VarpathError
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.host import why_masked
-from varpath._core.index import IndexedTree, index_tree
-from varpath._core.keys import Keys, keys_by_path, nest
-from varpath._core.leaves import describe, shape_of, spec_of
-from varpath._core.messages import brief, first_few
-from varpath._core.rearranging import rearranged, take_along
-from varpath._core.shardings import sharding_of
-from varpath._core.spelling import common_subtree, join_path, prefix
+from varpath._core.arrays.host import why_masked
+from varpath._core.arrays.leaves import describe, shape_of, spec_of
+from varpath._core.arrays.rearrangement import rearranged, take_along
+from varpath._core.arrays.shardings import sharding_of
+from varpath._core.errors.exceptions import MismatchError, VarpathError
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.errors.messages import brief, first_few
+from varpath._core.tree.comparison import compare
+from varpath._core.tree.contents import refuse_hidden
+from varpath._core.tree.index import IndexedTree, index_tree
+from varpath._core.tree.keys import Keys, keys_by_path, nest
+from varpath._core.tree.paths import common_subtree, join_path, prefix
 from varpath._core.types import Key, Leaf, Tree
 from varpath._select.patterns import (
     Pattern,

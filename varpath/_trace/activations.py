@@ -8,10 +8,10 @@ from typing import overload
 import jax
 import jax.numpy as jnp
 
-from varpath._core.errors import NoMatchError, VarpathError
-from varpath._core.index import IndexedTree, index_tree
-from varpath._core.messages import brief
-from varpath._core.shardings import unshard
+from varpath._core.arrays.shardings import unshard
+from varpath._core.errors.exceptions import NoMatchError, VarpathError
+from varpath._core.errors.messages import brief
+from varpath._core.tree.index import IndexedTree, index_tree
 from varpath._core.types import Array, Tree, flattened
 from varpath._trace.algebra import Dim, Form
 from varpath._trace.evaluator import Evaluator

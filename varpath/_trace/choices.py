@@ -4,10 +4,10 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from varpath._core.errors import MismatchError, VarpathError
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.index import IndexedTree, index_tree
-from varpath._core.leaves import is_array, shape_of
+from varpath._core.arrays.leaves import is_array, shape_of
+from varpath._core.errors.exceptions import MismatchError, VarpathError
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.tree.index import IndexedTree, index_tree
 from varpath._core.types import Shape, Tree
 from varpath._roles.roles import model_state, optimizer_state
 from varpath._roles.states import find_states

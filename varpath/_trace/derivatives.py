@@ -11,8 +11,8 @@ import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from varpath._core.errors import VarpathError
-from varpath._core.leaves import FLOATING, dtype_kind
+from varpath._core.arrays.leaves import FLOATING, dtype_kind
+from varpath._core.errors.exceptions import VarpathError
 from varpath._core.types import Array
 from varpath._trace.copies import Copies
 from varpath._trace.evaluator import Evaluator, bind

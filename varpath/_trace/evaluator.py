@@ -15,8 +15,8 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from varpath._core.leaves import is_traced
-from varpath._core.shardings import is_explicit
+from varpath._core.arrays.leaves import is_traced
+from varpath._core.arrays.shardings import is_explicit
 from varpath._core.types import Array, Shape, flattened
 from varpath._trace.interpreter import opened, relevant_equations
 from varpath._trace.numbers import Number, Operand

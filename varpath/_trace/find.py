@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from varpath._core.errors import VarpathError
-from varpath._core.index import IndexedTree, index_tree
+from varpath._core.errors.exceptions import VarpathError
+from varpath._core.tree.index import IndexedTree, index_tree
 from varpath._core.types import Tree
 from varpath._roles.states import OptimizerStates, find_states
 from varpath._trace.algebra import fix

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import varpath._trace.rules  # noqa: F401 (Importing the rules registers them.)
-from varpath._core.index import IndexedTree
+from varpath._core.tree.index import IndexedTree
 from varpath._core.types import Tree
 from varpath._roles.roles import model_state, weight_marks
 from varpath._trace.interpreter import Interpreter, opened

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from varpath._core.leaves import dtype_kind
+from varpath._core.arrays.leaves import dtype_kind
 from varpath._trace.operation import Joiner
 from varpath._trace.reasons import KEY_REUSED
 from varpath._trace.values import Dims, Value

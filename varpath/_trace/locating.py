@@ -4,9 +4,9 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from varpath._core.errors import NoMatchError
-from varpath._core.index import IndexedTree
-from varpath._core.messages import at
+from varpath._core.errors.exceptions import NoMatchError
+from varpath._core.errors.messages import at
+from varpath._core.tree.index import IndexedTree
 from varpath._core.types import Tree
 from varpath._trace.algebra import Dim, concatenation, product
 from varpath._trace.batch_axes import count_batch_dims

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.leaves import dtype_kind
+from varpath._core.arrays.leaves import dtype_kind
 from varpath._core.types import Array, DType
 from varpath._trace.algebra import is_symbolic
 from varpath._trace.primitives import PRIMITIVES, Category, Primitive

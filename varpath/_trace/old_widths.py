@@ -6,9 +6,9 @@ from collections.abc import Callable, Container
 
 import jax
 
-from varpath._core.errors import MismatchError
-from varpath._core.index import IndexedTree, index_tree
-from varpath._core.messages import at
+from varpath._core.errors.exceptions import MismatchError
+from varpath._core.errors.messages import at
+from varpath._core.tree.index import IndexedTree, index_tree
 from varpath._core.types import Array, Tree
 from varpath._trace.choices import Choice
 from varpath._trace.tracing import Program, trace, traced_positions

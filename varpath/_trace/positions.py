@@ -10,7 +10,7 @@ from typing import TypeAlias
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from varpath._core.leaves import dtype_kind
+from varpath._core.arrays.leaves import dtype_kind
 from varpath._core.types import flattened
 from varpath._trace.algebra import Dim, fix
 from varpath._trace.operation import Joiner, Operation, without_axes

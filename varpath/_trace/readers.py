@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
-from varpath._core.errors import VarpathError
+from varpath._core.errors.exceptions import VarpathError
 from varpath._core.types import flattened
 from varpath._trace.algebra import Dim
 from varpath._trace.evaluator import Watch

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from varpath._core.leaves import is_traced
+from varpath._core.arrays.leaves import is_traced
 from varpath._core.types import Array
 from varpath._trace.interpreter import AnyJaxpr, Interpreter
 from varpath._trace.operation import Operation, shape_in_jaxpr

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from varpath._core.errors import MismatchError, VarpathError
-from varpath._core.messages import listing
+from varpath._core.errors.exceptions import MismatchError, VarpathError
+from varpath._core.errors.messages import listing
 from varpath._core.types import Length
 from varpath._trace.algebra import Dim, Form
 from varpath._trace.constants import ConstantAxes

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from varpath._core.errors import VarpathError
-from varpath._core.index import IndexedTree
-from varpath._core.messages import at
-from varpath._core.spelling import endings
+from varpath._core.errors.exceptions import VarpathError
+from varpath._core.errors.messages import at
+from varpath._core.tree.index import IndexedTree
+from varpath._core.tree.paths import endings
 from varpath._core.types import Array, Shape, Tree
 from varpath._trace.choices import Choice
 from varpath._trace.constants import ConstantAxes

@@ -3,8 +3,8 @@
 import collections
 from collections.abc import Iterable, Mapping
 
-from varpath._core.index import IndexedTree
-from varpath._core.leaves import shape_of
+from varpath._core.arrays.leaves import shape_of
+from varpath._core.tree.index import IndexedTree
 from varpath._core.types import Tree, flattened
 from varpath._roles.roles import optimizer_leaves
 from varpath._trace.algebra import Dim

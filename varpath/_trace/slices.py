@@ -12,7 +12,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from varpath._core.leaves import dtype_kind
+from varpath._core.arrays.leaves import dtype_kind
 from varpath._core.types import Array, flattened
 from varpath._trace.algebra import is_symbolic
 from varpath._trace.operation import shape_in_jaxpr

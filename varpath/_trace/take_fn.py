@@ -7,10 +7,10 @@ from collections.abc import Callable, Container, Mapping
 import jax
 import numpy as np
 
-from varpath._core.errors import MismatchError, NoMatchError, VarpathError
-from varpath._core.index import IndexedTree, index_tree
-from varpath._core.messages import at, brief, first_few
-from varpath._core.nodes import is_flax
+from varpath._core.errors.exceptions import MismatchError, NoMatchError, VarpathError
+from varpath._core.errors.messages import at, brief, first_few
+from varpath._core.tree.index import IndexedTree, index_tree
+from varpath._core.tree.nodes import is_flax
 from varpath._core.types import Array, Tree
 from varpath._roles.optimizers import states_that_read_shapes
 from varpath._select.matchers import variables_of

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import jax
 
-from varpath._core.contents import check_measurable, refuse_hidden
-from varpath._core.errors import VarpathError
-from varpath._core.index import IndexedTree, index_tree, without_arrays
-from varpath._core.leaves import is_array, kind_of, spec_of
-from varpath._core.messages import brief
-from varpath._core.nodes import is_flax
+from varpath._core.arrays.leaves import is_array, kind_of, spec_of
+from varpath._core.errors.exceptions import VarpathError
+from varpath._core.errors.messages import brief
+from varpath._core.tree.contents import check_measurable, refuse_hidden
+from varpath._core.tree.index import IndexedTree, index_tree, without_arrays
+from varpath._core.tree.nodes import is_flax
 from varpath._core.types import Array, Leaf, Shape, T, Tree, flattened
 from varpath._trace.interpreter import AnyJaxpr
 

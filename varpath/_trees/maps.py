@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from varpath._core.compare import compare_paths, differences
-from varpath._core.errors import VarpathError
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.index import IndexedTree, index_tree
-from varpath._core.leaves import FLOATING, describe, kind_of
-from varpath._core.messages import at, brief
+from varpath._core.arrays.leaves import FLOATING, describe, kind_of
+from varpath._core.errors.exceptions import VarpathError
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.errors.messages import at, brief
+from varpath._core.tree.comparison import compare_paths, differences
+from varpath._core.tree.index import IndexedTree, index_tree
 from varpath._core.types import IsLeaf, Leaf, T, Tree
 from varpath._select.resolve import resolve
 from varpath._select.selection import Selection

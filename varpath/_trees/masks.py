@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from varpath._core.errors import IdleRuleError, MismatchError, VarpathError
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.index import IndexedTree, index_tree
-from varpath._core.leaves import is_python_number, shape_of
-from varpath._core.messages import at, brief, listing
-from varpath._core.nodes import is_box
-from varpath._core.placement import with_weak_type
-from varpath._core.shardings import why_unplaceable
-from varpath._core.sharing import same_value
+from varpath._core.arrays.leaves import is_python_number, shape_of
+from varpath._core.arrays.placement import with_weak_type
+from varpath._core.arrays.shardings import why_unplaceable
+from varpath._core.errors.exceptions import IdleRuleError, MismatchError, VarpathError
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.errors.messages import at, brief, listing
+from varpath._core.tree.aliases import same_value
+from varpath._core.tree.index import IndexedTree, index_tree
+from varpath._core.tree.nodes import is_box
 from varpath._core.types import Key, Leaf, Shape, Tree
 from varpath._select.first_match import first_match
 from varpath._select.groups import checking_order

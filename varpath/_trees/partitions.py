@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from varpath._core.compare import compare_paths
-from varpath._core.errors import VarpathError
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.index import IndexedTree, index_tree, index_with_holes
+from varpath._core.errors.exceptions import VarpathError
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.tree.comparison import compare_paths
+from varpath._core.tree.index import IndexedTree, index_tree, index_with_holes
 from varpath._core.types import Leaf, T
 from varpath._select.first_match import first_match
 from varpath._select.resolve import HOW_TO_USE_PARTS, resolve_each, whole_leaves

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from varpath._core.errors import NoMatchError, VarpathError
-from varpath._core.index import index_tree
-from varpath._core.keys import keys_by_path, nest
-from varpath._core.messages import MAX_LISTED, brief, first_few, listing
-from varpath._core.nodes import node_at
-from varpath._core.spelling import joined_names
+from varpath._core.errors.exceptions import NoMatchError, VarpathError
+from varpath._core.errors.messages import MAX_LISTED, brief, first_few, listing
+from varpath._core.tree.index import index_tree
+from varpath._core.tree.keys import keys_by_path, nest
+from varpath._core.tree.nodes import node_at
+from varpath._core.tree.paths import joined_names
 from varpath._core.types import IsLeaf, Leaf, Leaves, T, Tree
 from varpath._select.hints import path_hint
 from varpath._select.resolve import whole_leaves

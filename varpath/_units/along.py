@@ -7,12 +7,12 @@ import operator
 import re
 from collections.abc import Mapping
 
-from varpath._core.batches import check_batch_dims
-from varpath._core.errors import MismatchError, VarpathError
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.index import Index
-from varpath._core.leaves import is_traced
-from varpath._core.messages import at
+from varpath._core.arrays.batches import check_batch_dims
+from varpath._core.arrays.leaves import is_traced
+from varpath._core.errors.exceptions import MismatchError, VarpathError
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.errors.messages import at
+from varpath._core.tree.index import Index
 from varpath._roles.roles import model_state, optimizer_leaves
 from varpath._roles.states import find_states
 from varpath._select.matchers import Regex, Scope

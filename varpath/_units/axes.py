@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from varpath._core.batches import most_common
-from varpath._core.errors import VarpathError
-from varpath._core.faults import Advice, Fault, FaultKind, refuse
-from varpath._core.index import IndexedLeaves
-from varpath._core.leaves import describe, shape_of
-from varpath._core.messages import at, brief
-from varpath._core.pickling import PublicClass
+from varpath._core.arrays.batches import most_common
+from varpath._core.arrays.leaves import describe, shape_of
+from varpath._core.errors.exceptions import VarpathError
+from varpath._core.errors.faults import Advice, Fault, FaultKind, refuse
+from varpath._core.errors.messages import at, brief
+from varpath._core.public_classes import PublicClass
+from varpath._core.tree.index import IndexedLeaves
 from varpath._core.types import Shape
 from varpath._roles.roles import settings
 from varpath._roles.states import OptimizerStates, find_states

@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from varpath._core.host import LARGE_BYTES, is_on_host
-from varpath._core.leaves import is_traced, is_weak, kind_of
-from varpath._core.placement import allow_non_finite
-from varpath._core.rearranging import take_along
-from varpath._core.shardings import put, sharding_of
+from varpath._core.arrays.host import LARGE_BYTES, is_on_host
+from varpath._core.arrays.leaves import is_traced, is_weak, kind_of
+from varpath._core.arrays.placement import allow_non_finite
+from varpath._core.arrays.rearrangement import take_along
+from varpath._core.arrays.shardings import put, sharding_of
 from varpath._core.types import Leaf
 
 Cuts: TypeAlias = dict[int, np.ndarray]  # The positions that a leaf keeps, by axis.

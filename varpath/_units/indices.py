@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.errors import MismatchError, VarpathError
-from varpath._core.faults import Fault, FaultKind
-from varpath._core.index import IndexedLeaves
-from varpath._core.leaves import describe, is_traced, shape_of
+from varpath._core.arrays.leaves import describe, is_traced, shape_of
+from varpath._core.errors.exceptions import MismatchError, VarpathError
+from varpath._core.errors.faults import Fault, FaultKind
+from varpath._core.tree.index import IndexedLeaves
 from varpath._core.types import Array
 from varpath._units.axes import UnitAxes, span_fault
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-from varpath._core.faults import Fault
-from varpath._core.index import IndexedTree
-from varpath._core.spelling import parent_of
+from varpath._core.errors.faults import Fault
+from varpath._core.tree.index import IndexedTree
+from varpath._core.tree.paths import parent_of
 from varpath._core.types import Tree, flattened
 from varpath._roles.slots import follow, slot_shape_faults
 from varpath._roles.states import OptimizerStates

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.leaves import is_traced
-from varpath._core.shardings import unshard
+from varpath._core.arrays.leaves import is_traced
+from varpath._core.arrays.shardings import unshard
 from varpath._core.types import Array
 
 

@@ -9,13 +9,13 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from varpath._core.batches import check_batch_dims
-from varpath._core.errors import VarpathError
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.index import IndexedTree, index_tree
-from varpath._core.leaves import is_traced
-from varpath._core.messages import first_few
-from varpath._core.shardings import sharding_of
+from varpath._core.arrays.batches import check_batch_dims
+from varpath._core.arrays.leaves import is_traced
+from varpath._core.arrays.shardings import sharding_of
+from varpath._core.errors.exceptions import VarpathError
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.errors.messages import first_few
+from varpath._core.tree.index import IndexedTree, index_tree
 from varpath._core.types import Array, T, Tree
 from varpath._roles.slots import REINITIALISE_OPTIMIZER
 from varpath._roles.states import Optimizers, OptimizerStates, find_states

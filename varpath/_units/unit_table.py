@@ -13,12 +13,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from varpath._core.errors import MismatchError, NoMatchError, VarpathError, shown_as_first_base
-from varpath._core.index import Index, IndexedLeaves, IndexedTree, Node, without_arrays
-from varpath._core.leaves import NUMERIC, is_array, kind_of
-from varpath._core.messages import at, brief, first_few, listing, nearest
-from varpath._core.pickling import PublicClass
-from varpath._core.tables import Table
+from varpath._core.arrays.leaves import NUMERIC, is_array, kind_of
+from varpath._core.errors.exceptions import (
+    MismatchError,
+    NoMatchError,
+    VarpathError,
+    shown_as_first_base,
+)
+from varpath._core.errors.messages import at, brief, first_few, listing, nearest
+from varpath._core.public_classes import PublicClass
+from varpath._core.tree.index import Index, IndexedLeaves, IndexedTree, Node, without_arrays
+from varpath._core.tree.tables import Table
 from varpath._core.types import Leaf, Shape, Tree
 from varpath._select.resolve import whole_leaves
 from varpath._select.selectors import SelectorLike

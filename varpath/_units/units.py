@@ -4,15 +4,15 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from varpath._core.errors import MismatchError, NoMatchError, VarpathError
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.index import IndexedLeaves
-from varpath._core.leaves import describe, shape_of
-from varpath._core.messages import at, first_few, listing
-from varpath._core.pickling import PublicClass
-from varpath._core.prefixes import PrefixChange, missed_prefix
-from varpath._core.spelling import is_under, split_path
-from varpath._core.tables import Table
+from varpath._core.arrays.leaves import describe, shape_of
+from varpath._core.errors.exceptions import MismatchError, NoMatchError, VarpathError
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.errors.messages import at, first_few, listing
+from varpath._core.public_classes import PublicClass
+from varpath._core.tree.index import IndexedLeaves
+from varpath._core.tree.paths import is_under, split_path
+from varpath._core.tree.prefixes import PrefixChange, missed_prefix
+from varpath._core.tree.tables import Table
 from varpath._core.types import Leaf
 from varpath._units.spans import Frame, Span
 

@@ -4,9 +4,9 @@ from collections.abc import Container, Mapping
 
 import numpy as np
 
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.index import IndexedLeaves
-from varpath._core.leaves import shape_of
+from varpath._core.arrays.leaves import shape_of
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.tree.index import IndexedLeaves
 from varpath._select.resolve import whole_leaves
 from varpath._select.selectors import SelectorLike
 from varpath._units.cutting import Cuts

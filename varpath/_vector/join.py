@@ -7,12 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.batches import shared_batch
-from varpath._core.casting import holds_exactly
-from varpath._core.compare import compare
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.host import aligned_empty, private_copy, why_masked
-from varpath._core.leaves import (
+from varpath._core.arrays.batches import shared_batch
+from varpath._core.arrays.casts import holds_exactly
+from varpath._core.arrays.host import aligned_empty, private_copy, why_masked
+from varpath._core.arrays.leaves import (
     is_abstract,
     is_python_number,
     is_traced,
@@ -21,8 +19,10 @@ from varpath._core.leaves import (
     shape_of,
     spec_of,
 )
-from varpath._core.placement import in_device_memory
-from varpath._core.shardings import unshard
+from varpath._core.arrays.placement import in_device_memory
+from varpath._core.arrays.shardings import unshard
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.tree.comparison import compare
 from varpath._core.types import DType, Leaf, Shape
 from varpath._vector.layout import Layout, LeafSlice
 

@@ -9,12 +9,20 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.casting import holds_exactly
-from varpath._core.errors import VarpathError
-from varpath._core.faults import Fault, FaultKind, refuse
-from varpath._core.leaves import FLOATING, Spec, dtype_kind, is_array, is_weak, jax_dtype, spec_of
-from varpath._core.messages import brief
-from varpath._core.sharing import Aliases
+from varpath._core.arrays.casts import holds_exactly
+from varpath._core.arrays.leaves import (
+    FLOATING,
+    Spec,
+    dtype_kind,
+    is_array,
+    is_weak,
+    jax_dtype,
+    spec_of,
+)
+from varpath._core.errors.exceptions import VarpathError
+from varpath._core.errors.faults import Fault, FaultKind, refuse
+from varpath._core.errors.messages import brief
+from varpath._core.tree.aliases import Aliases
 from varpath._core.types import DType, Leaf, Leaves, Shape
 from varpath._select.hints import path_hint
 

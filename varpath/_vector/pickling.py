@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from varpath._core.cache import same_structure
-from varpath._core.index import Index, Node
+from varpath._core.tree.cache import same_structure
+from varpath._core.tree.index import Index, Node
 from varpath._core.types import Tree, TreeDef
 from varpath._vector.layout import Layout, LeafSlice
 

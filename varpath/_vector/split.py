@@ -12,10 +12,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from varpath._core.casting import LossyError, convert
-from varpath._core.errors import MismatchError
-from varpath._core.host import why_masked
-from varpath._core.leaves import (
+from varpath._core.arrays.casts import LossyError, convert
+from varpath._core.arrays.host import why_masked
+from varpath._core.arrays.leaves import (
     NUMERIC,
     describe,
     dtype_kind,
@@ -24,8 +23,9 @@ from varpath._core.leaves import (
     jax_dtype,
     kind_of,
 )
-from varpath._core.placement import in_device_memory, with_weak_type
-from varpath._core.shardings import unshard
+from varpath._core.arrays.placement import in_device_memory, with_weak_type
+from varpath._core.arrays.shardings import unshard
+from varpath._core.errors.exceptions import MismatchError
 from varpath._core.types import Array, Shape
 from varpath._vector.layout import Layout, LeafSlice
 

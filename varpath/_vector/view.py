@@ -15,18 +15,18 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jax.typing import ArrayLike, DTypeLike
 
-from varpath._core.cache import same_structure
-from varpath._core.compare import compare_paths
-from varpath._core.contents import Content, check_measurable, content_of
-from varpath._core.errors import NoMatchError, VarpathError
-from varpath._core.faults import Advice, Fault, FaultKind, refuse
-from varpath._core.index import IndexedLeaves, IndexedTree, index_tree, index_with_holes
-from varpath._core.leaves import FLOATING, describe, is_python_number, kind_of, spec_of
-from varpath._core.messages import first_few
-from varpath._core.pickling import PublicClass
-from varpath._core.shardings import put, sharding_of
-from varpath._core.sharing import Aliases, conflicts, share
-from varpath._core.spelling import is_under
+from varpath._core.arrays.leaves import FLOATING, describe, is_python_number, kind_of, spec_of
+from varpath._core.arrays.shardings import put, sharding_of
+from varpath._core.errors.exceptions import NoMatchError, VarpathError
+from varpath._core.errors.faults import Advice, Fault, FaultKind, refuse
+from varpath._core.errors.messages import first_few
+from varpath._core.public_classes import PublicClass
+from varpath._core.tree.aliases import Aliases, conflicts, share
+from varpath._core.tree.cache import same_structure
+from varpath._core.tree.comparison import compare_paths
+from varpath._core.tree.contents import Content, check_measurable, content_of
+from varpath._core.tree.index import IndexedLeaves, IndexedTree, index_tree, index_with_holes
+from varpath._core.tree.paths import is_under
 from varpath._core.types import Array, Leaf, Tree
 from varpath._roles.roles import settings
 from varpath._select.resolve import refuse_empty, resolve, whole_leaves

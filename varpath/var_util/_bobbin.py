@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from varpath._core.errors import FormatError, MismatchError
-from varpath._core.index import index_tree
-from varpath._core.leaves import NUMERIC, is_array, kind_of, spec_of
-from varpath._core.nodes import Level, Walk, is_nnx_internal, open_container
-from varpath._core.spelling import split_path
+from varpath._core.arrays.leaves import NUMERIC, is_array, kind_of, spec_of
+from varpath._core.errors.exceptions import FormatError, MismatchError
+from varpath._core.tree.index import index_tree
+from varpath._core.tree.nodes import Level, Walk, is_nnx_internal, open_container
+from varpath._core.tree.paths import split_path
 from varpath._core.types import IsLeaf, Leaf, T, Tree
 from varpath._inspect.summary import size
 from varpath._json.decode import entries_of

@@ -7,7 +7,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 
-from varpath._core.shardings import put
+from varpath._core.arrays.shardings import put
 from varpath._core.types import Array
 from varpath._trace.derivatives import with_custom_jvp, with_custom_vjp
 from varpath._trace.evaluator import Evaluator, Seen, bind

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from varpath._core.errors import MismatchError
-from varpath._core.leaves import dtype_kind
+from varpath._core.arrays.leaves import dtype_kind
+from varpath._core.errors.exceptions import MismatchError
 from varpath._trace.algebra import is_symbolic
 from varpath._trace.operation import Label, Operation, labels_except, without_axes
 from varpath._trace.positions import used

@@ -5,8 +5,7 @@ import math
 import jax
 import numpy as np
 
-from varpath._core.errors import MismatchError
-from varpath._core.leaves import (
+from varpath._core.arrays.leaves import (
     NUMPY,
     Spec,
     is_abstract,
@@ -15,7 +14,8 @@ from varpath._core.leaves import (
     kind_of,
     spec_of,
 )
-from varpath._core.messages import at
+from varpath._core.errors.exceptions import MismatchError
+from varpath._core.errors.messages import at
 from varpath._core.types import DType, Leaf, Shape
 
 ALIGNMENT = 64  # JAX adopts a CPU buffer that starts on such a boundary, and copies any other.

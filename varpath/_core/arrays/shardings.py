@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec, Sharding
 
-from varpath._core.errors import VarpathError
-from varpath._core.leaves import is_abstract, is_array, is_traced
+from varpath._core.arrays.leaves import is_abstract, is_array, is_traced
+from varpath._core.errors.exceptions import VarpathError
 from varpath._core.types import Array, Leaf, Shape
 
 

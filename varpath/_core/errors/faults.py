@@ -4,8 +4,8 @@ import enum
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from varpath._core.errors import MismatchError
-from varpath._core.messages import MAX_LISTED, at, listing, nearest
+from varpath._core.errors.exceptions import MismatchError
+from varpath._core.errors.messages import MAX_LISTED, at, listing, nearest
 
 _EXAMPLES = 3  # How many faults are shown, if their cause is known.
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import jax
 
-from varpath._core.errors import FormatError
-from varpath._core.leaves import is_array
-from varpath._core.messages import at
-from varpath._core.spelling import escape, spell, split_path
+from varpath._core.arrays.leaves import is_array
+from varpath._core.errors.exceptions import FormatError
+from varpath._core.errors.messages import at
+from varpath._core.tree.paths import escape, spell, split_path
 from varpath._core.types import Key, Tree
 
 # Each kind of JAX key entry keeps the user's key under another name.

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from varpath._core.faults import Fault, FaultKind
-from varpath._core.leaves import describe, is_python_number, kind_of, spec_of
+from varpath._core.arrays.leaves import describe, is_python_number, kind_of, spec_of
+from varpath._core.errors.faults import Fault, FaultKind
 from varpath._core.types import Leaf, Leaves
 
 

@@ -6,7 +6,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.leaves import FLOATING, dtype_kind
+from varpath._core.arrays.leaves import FLOATING, dtype_kind
 from varpath._core.types import DType
 
 _POWERS_OF_TWO = np.dtype(jnp.float8_e8m0fnu)

@@ -6,19 +6,9 @@ from typing import NamedTuple
 import jax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from varpath._core.casting import LossyError, convert, only_rounds
-from varpath._core.compare import compare, compare_paths, differences
-from varpath._core.contents import (
-    HOW_TO_REGISTER,
-    Content,
-    content_of,
-    hidden_arrays,
-    holds_references,
-)
-from varpath._core.faults import Fault, FaultKind
-from varpath._core.host import to_host, why_masked
-from varpath._core.index import IndexedTree, index_tree
-from varpath._core.leaves import (
+from varpath._core.arrays.casts import LossyError, convert, only_rounds
+from varpath._core.arrays.host import to_host, why_masked
+from varpath._core.arrays.leaves import (
     NUMERIC,
     NUMPY,
     describe,
@@ -30,12 +20,22 @@ from varpath._core.leaves import (
     kind_of,
     spec_of,
 )
-from varpath._core.messages import at, brief, first_few, nearest
-from varpath._core.nodes import is_box, is_flax
-from varpath._core.placement import allow_non_finite, own_buffer, place_like
-from varpath._core.shardings import current_mesh, missing_mesh, sharding_of, why_unplaceable
-from varpath._core.sharing import Aliases, conflicts
-from varpath._core.spelling import is_under
+from varpath._core.arrays.placement import allow_non_finite, own_buffer, place_like
+from varpath._core.arrays.shardings import current_mesh, missing_mesh, sharding_of, why_unplaceable
+from varpath._core.errors.faults import Fault, FaultKind
+from varpath._core.errors.messages import at, brief, first_few, nearest
+from varpath._core.tree.aliases import Aliases, conflicts
+from varpath._core.tree.comparison import compare, compare_paths, differences
+from varpath._core.tree.contents import (
+    HOW_TO_REGISTER,
+    Content,
+    content_of,
+    hidden_arrays,
+    holds_references,
+)
+from varpath._core.tree.index import IndexedTree, index_tree
+from varpath._core.tree.nodes import is_box, is_flax
+from varpath._core.tree.paths import is_under
 from varpath._core.types import Array, DType, Leaf, Leaves, T, Tree
 
 OPTION_ADVICE: dict[FaultKind, str] = {

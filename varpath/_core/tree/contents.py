@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping
 import jax
 import numpy as np
 
-from varpath._core.errors import FormatError
-from varpath._core.leaves import is_array, is_python_number, kind_of
-from varpath._core.messages import at, brief, listing
-from varpath._core.spelling import join_path
+from varpath._core.arrays.leaves import is_array, is_python_number, kind_of
+from varpath._core.errors.exceptions import FormatError
+from varpath._core.errors.messages import at, brief, listing
+from varpath._core.tree.paths import join_path
 from varpath._core.types import Leaf, Leaves
 
 HOW_TO_REGISTER = (

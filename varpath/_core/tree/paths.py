@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from varpath._core.errors import FormatError, VarpathError
-from varpath._core.messages import at, brief, listing
+from varpath._core.errors.exceptions import FormatError, VarpathError
+from varpath._core.errors.messages import at, brief, listing
 
 _POINTER = re.compile(r"(?:/(?:[^~]|~[01])*+)?")
 

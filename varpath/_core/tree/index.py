@@ -7,22 +7,22 @@ from typing import Any, Generic, NamedTuple
 
 import jax
 
-from varpath._core.cache import StructureCache
-from varpath._core.contents import Content, content_of
-from varpath._core.errors import FormatError
-from varpath._core.faults import refuse
-from varpath._core.leaves import is_array, is_weak, non_jax_types
+from varpath._core.arrays.leaves import is_array, is_weak, non_jax_types
+from varpath._core.errors.exceptions import FormatError
+from varpath._core.errors.faults import refuse
+from varpath._core.errors.messages import at
 from varpath._core.limits import MAX_TREE_DEPTH
-from varpath._core.messages import at
-from varpath._core.nodes import Level, Walk, is_box_type, open_node
-from varpath._core.sharing import (
+from varpath._core.tree.aliases import (
     Aliases,
     SharedNodes,
     conflicts,
     find_shared_nodes,
     share,
 )
-from varpath._core.spelling import prefix, unescape
+from varpath._core.tree.cache import StructureCache
+from varpath._core.tree.contents import Content, content_of
+from varpath._core.tree.nodes import Level, Walk, is_box_type, open_node
+from varpath._core.tree.paths import prefix, unescape
 from varpath._core.types import IsLeaf, Leaf, Leaves, T, Tree, TreeDef
 
 MAX_CACHED = 512  # And two for each leaf, since a caller may have a pattern for each.

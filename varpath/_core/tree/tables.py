@@ -5,8 +5,8 @@ import html
 import itertools
 from collections.abc import Sequence
 
-from varpath._core.messages import printable
-from varpath._core.spelling import prefix
+from varpath._core.errors.messages import printable
+from varpath._core.tree.paths import prefix
 
 Row = Sequence[str]
 

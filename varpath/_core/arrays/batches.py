@@ -3,10 +3,10 @@
 import collections
 from collections.abc import Iterable, Mapping
 
-from varpath._core.errors import VarpathError
-from varpath._core.faults import Fault, FaultKind
-from varpath._core.leaves import describe, shape_of
-from varpath._core.messages import brief
+from varpath._core.arrays.leaves import describe, shape_of
+from varpath._core.errors.exceptions import VarpathError
+from varpath._core.errors.faults import Fault, FaultKind
+from varpath._core.errors.messages import brief
 from varpath._core.types import H, Leaves, Shape
 
 

@@ -6,12 +6,12 @@ from typing import Generic
 import jax
 import numpy as np
 
-from varpath._core.cache import same_structure
-from varpath._core.faults import Fault, FaultKind
-from varpath._core.host import to_host, why_unreadable
-from varpath._core.leaves import is_array, spec_of
-from varpath._core.nodes import Level, Walk, is_flax, open_node
-from varpath._core.spelling import prefix
+from varpath._core.arrays.host import to_host, why_unreadable
+from varpath._core.arrays.leaves import is_array, spec_of
+from varpath._core.errors.faults import Fault, FaultKind
+from varpath._core.tree.cache import same_structure
+from varpath._core.tree.nodes import Level, Walk, is_flax, open_node
+from varpath._core.tree.paths import prefix
 from varpath._core.types import H, IsLeaf, Leaf, Leaves, T, Tree
 
 SharedNodes = Mapping[str, str]  # A shared node's later path, to its first.

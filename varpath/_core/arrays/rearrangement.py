@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from varpath._core.host import aligned_empty
-from varpath._core.leaves import (
+from varpath._core.arrays.host import aligned_empty
+from varpath._core.arrays.leaves import (
     NUMERIC,
     NUMPY,
     dtype_of,
@@ -20,8 +20,8 @@ from varpath._core.leaves import (
     is_weak,
     kind_of,
 )
-from varpath._core.placement import allow_non_finite, in_device_memory
-from varpath._core.shardings import is_explicit, put, sharding_of
+from varpath._core.arrays.placement import allow_non_finite, in_device_memory
+from varpath._core.arrays.shardings import is_explicit, put, sharding_of
 from varpath._core.types import Array, ArrayIndex, Leaf, Shape
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from varpath._core.index import Index, IndexedTree
-from varpath._core.nodes import Level, Walk, open_node
-from varpath._core.spelling import escape
+from varpath._core.tree.index import Index, IndexedTree
+from varpath._core.tree.nodes import Level, Walk, open_node
+from varpath._core.tree.paths import escape
 from varpath._core.types import Key, Leaf, Tree
 
 Keys = tuple[Key, ...]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from varpath._core.spelling import endings, is_under, split_path
+from varpath._core.tree.paths import endings, is_under, split_path
 
 _SAMPLES = 20
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.host import private_copy
-from varpath._core.leaves import NUMPY, is_array, is_traced, is_weak, spec_of
-from varpath._core.shardings import lacks_devices, put, sharding_of
+from varpath._core.arrays.host import private_copy
+from varpath._core.arrays.leaves import NUMPY, is_array, is_traced, is_weak, spec_of
+from varpath._core.arrays.shardings import lacks_devices, put, sharding_of
 from varpath._core.types import Array, Leaf
 
 

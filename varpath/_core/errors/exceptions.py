@@ -5,7 +5,7 @@ import operator
 import warnings
 from typing import Any, TypeVar
 
-from varpath._core.messages import escaped, printable_lines
+from varpath._core.errors.messages import escaped, printable_lines
 
 ErrorT = TypeVar("ErrorT", bound=Exception)
 

@@ -15,7 +15,7 @@ import zoo
 from flax import nnx
 
 import varpath as vp
-from varpath._core import cache, index
+from varpath._core.tree import cache, index
 
 
 def test_a_structure_is_indexed_once():

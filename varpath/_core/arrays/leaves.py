@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._core.messages import brief
+from varpath._core.errors.messages import brief
 from varpath._core.types import DType, Leaf, Shape
 
 Kind = Literal["bool", "int", "float", "complex", "key", "other"]

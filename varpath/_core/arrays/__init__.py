@@ -1,0 +1,1 @@
+"""One leaf at a time: its kind, its dtype and its place."""

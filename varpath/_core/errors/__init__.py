@@ -1,0 +1,1 @@
+"""The errors, and what their messages are made of."""

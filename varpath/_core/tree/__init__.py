@@ -1,0 +1,1 @@
+"""Whole trees: paths, the walk, the index and templates."""
