@@ -118,7 +118,7 @@ _PATHS = [
         "a 4,096 × 4,096 kernel",
         warm,
         transposed,
-        "_convert.assembly.STRIP_FROM_BYTES",
+        "_convert.rules.assembly.STRIP_FROM_BYTES",
         math.inf,
     ),
     (
@@ -126,7 +126,7 @@ _PATHS = [
         "a 4,096 × 4,096 kernel",
         warm,
         widened,
-        "_convert.dtypes.holds_exactly",
+        "_convert.rules.dtypes.holds_exactly",
         _nothing,
     ),
     ("rows are packed", "0.8M floats", warm, c.load, "_json.decode._pack_rows", _nothing),

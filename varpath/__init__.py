@@ -24,7 +24,7 @@ names the path and the fix.
 
 from varpath import _compat, var_util
 from varpath._convert.conversion import Conversion
-from varpath._convert.rule import Rule
+from varpath._convert.rules.rule import Rule
 from varpath._convert.transfer import transfer
 from varpath._core.errors.exceptions import (
     FormatError,

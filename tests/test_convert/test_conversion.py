@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import varpath as vp
-from varpath._convert import assembly, dtypes
+from varpath._convert.rules import assembly, dtypes
 
 _seeds = itertools.count()
 

@@ -13,19 +13,19 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
-from varpath._convert.causes import likely_cause
-from varpath._convert.exporting import check_export, export_spec, export_values, first_pair
-from varpath._convert.initial import Init, check_init
-from varpath._convert.load_check import ADVICE, TITLE, check_load
-from varpath._convert.loading import Request, load_checkpoint
-from varpath._convert.opening import open_source, without_optional_prefixes
-from varpath._convert.plan import Plan, make_plan
+from varpath._convert.files.source import Source
+from varpath._convert.load.causes import likely_cause
+from varpath._convert.load.checks import ADVICE, TITLE, check_load
+from varpath._convert.load.init import Init, check_init
+from varpath._convert.load.load import Request, load_checkpoint
+from varpath._convert.load.overlap import resizable
+from varpath._convert.load.plan import Plan, make_plan
+from varpath._convert.load.sources import open_source, without_optional_prefixes
 from varpath._convert.progress import with_progress
-from varpath._convert.resizing import resizable
-from varpath._convert.rule import Rule
-from varpath._convert.rule_list import Rules, refuse_all
-from varpath._convert.saving import Contents, save_contents
-from varpath._convert.source import Source
+from varpath._convert.rules.rule import Rule
+from varpath._convert.rules.rule_list import Rules, refuse_all
+from varpath._convert.save.export import check_export, export_spec, export_values, first_pair
+from varpath._convert.save.save import Contents, save_contents
 from varpath._convert.transfer import LOAD_THEN_RESET
 from varpath._core.arrays.leaves import dtype_kind
 from varpath._core.errors.exceptions import VarpathError

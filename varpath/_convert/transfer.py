@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from varpath._convert.initial import Init, check_init, initialised, with_unfilled
-from varpath._convert.resizing import resizable, resize_all
+from varpath._convert.load.init import Init, check_init, initialised, with_unfilled
+from varpath._convert.load.overlap import resizable, resize_all
 from varpath._core.arrays.leaves import describe
 from varpath._core.errors.exceptions import MismatchError, NoMatchError, VarpathError
 from varpath._core.errors.faults import Advice, Fault, FaultKind, refuse

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from varpath._convert.read_files import (
+from varpath._convert.files.reader import (
     NUMBERED_SHARD,
     STAGING_SUFFIX,
     check_regular,
@@ -22,7 +22,7 @@ from varpath._convert.read_files import (
     names_in,
     read_index,
 )
-from varpath._convert.source import Packaging
+from varpath._convert.files.source import Packaging
 from varpath._core.errors.exceptions import FormatError, VarpathError
 from varpath._core.errors.messages import first_few
 from varpath._core.files import if_supported, sync

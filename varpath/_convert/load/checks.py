@@ -4,10 +4,10 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from varpath._convert.pairing import Block, BlockPair, Pairing, coverage, numeric_shapes
-from varpath._convert.rule import ParsedRule
-from varpath._convert.rule_list import Rules, unused_rules
-from varpath._convert.source import Source
+from varpath._convert.files.source import Source
+from varpath._convert.rules.pairs import Block, BlockPair, Pairing, coverage, numeric_shapes
+from varpath._convert.rules.rule import ParsedRule
+from varpath._convert.rules.rule_list import Rules, unused_rules
 from varpath._core.arrays.host import empty_like
 from varpath._core.arrays.leaves import (
     NUMERIC,

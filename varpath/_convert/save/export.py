@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from varpath._convert.assembly import Assembly
-from varpath._convert.dtypes import cast, converted
-from varpath._convert.pairing import BlockPair, Pairing, coverage, numeric_shapes
-from varpath._convert.rule import ParsedRule
-from varpath._convert.rule_list import Rules, refuse_all, unused_rules
+from varpath._convert.rules.assembly import Assembly
+from varpath._convert.rules.dtypes import cast, converted
+from varpath._convert.rules.pairs import BlockPair, Pairing, coverage, numeric_shapes
+from varpath._convert.rules.rule import ParsedRule
+from varpath._convert.rules.rule_list import Rules, refuse_all, unused_rules
 from varpath._core.arrays.casts import LossyError
 from varpath._core.arrays.host import is_spread, to_host, why_unreadable
 from varpath._core.arrays.leaves import Spec, describe, dtype_kind, dtype_of, is_array, spec_of

@@ -6,8 +6,8 @@ import html
 import types
 from collections.abc import Callable, Sequence
 
-from varpath._convert.causes import likely_cause
-from varpath._convert.load_check import LoadCheck
+from varpath._convert.load.causes import likely_cause
+from varpath._convert.load.checks import LoadCheck
 from varpath._core.arrays.leaves import describe, spec_of
 from varpath._core.errors.messages import at
 from varpath._core.tree.paths import natural_order

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from varpath._convert.pairing import Pairing, numeric_shapes
-from varpath._convert.rule_list import Rules
-from varpath._convert.source import Source
+from varpath._convert.files.source import Source
+from varpath._convert.rules.pairs import Pairing, numeric_shapes
+from varpath._convert.rules.rule_list import Rules
 from varpath._core.arrays.leaves import Spec
 from varpath._core.errors.faults import Fault, FaultKind, refuse
 from varpath._core.tree.index import IndexedTree

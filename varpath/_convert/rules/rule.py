@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from varpath._convert.layouts import parse_layout
+from varpath._convert.rules.layouts import parse_layout
 from varpath._core.errors.exceptions import VarpathError
 from varpath._core.errors.messages import brief
 from varpath._core.public_classes import PublicClass

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._convert.pairing import Pairing, numeric_shapes
-from varpath._convert.rule_list import Rules
+from varpath._convert.rules.pairs import Pairing, numeric_shapes
+from varpath._convert.rules.rule_list import Rules
 from varpath._core.arrays.host import empty_like, why_masked
 from varpath._core.arrays.leaves import NUMERIC, Spec, dtype_of, is_abstract, kind_of, shape_of
 from varpath._core.arrays.placement import allow_non_finite, in_device_memory

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from varpath._convert.layouts import (
+from varpath._convert.rules.layouts import (
     AxisGroups,
     AxisLayout,
     LayoutError,
@@ -20,7 +20,7 @@ from varpath._convert.layouts import (
     shape_of_groups,
     shifted,
 )
-from varpath._convert.rule import (
+from varpath._convert.rules.rule import (
     Cut,
     Link,
     ParsedRule,
@@ -28,7 +28,7 @@ from varpath._convert.rule import (
     combinations,
     without_prefixes,
 )
-from varpath._convert.rule_list import Rules
+from varpath._convert.rules.rule_list import Rules
 from varpath._core.arrays.leaves import NUMERIC, Spec, kind_of, shape_of
 from varpath._core.errors.faults import Fault, FaultKind
 from varpath._core.tree.index import IndexedTree

@@ -3,9 +3,9 @@
 import collections
 from collections.abc import Iterable
 
-from varpath._convert.load_check import LoadCheck
-from varpath._convert.pairing import BlockPair
-from varpath._convert.rule import ParsedRule
+from varpath._convert.load.checks import LoadCheck
+from varpath._convert.rules.pairs import BlockPair
+from varpath._convert.rules.rule import ParsedRule
 from varpath._core.tree.prefixes import PrefixChange, missed_prefix, moved_in_python
 from varpath._core.types import flattened
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from varpath._convert.read_files import open_checkpoint
-from varpath._convert.rule import without_prefixes
-from varpath._convert.source import Source
+from varpath._convert.files.reader import open_checkpoint
+from varpath._convert.files.source import Source
+from varpath._convert.rules.rule import without_prefixes
 from varpath._core.arrays.host import to_host
 from varpath._core.arrays.leaves import Spec, is_array, is_python_number, spec_of
 from varpath._core.errors.exceptions import VarpathError

@@ -12,7 +12,7 @@ from typing import IO, Any
 import jax.numpy as jnp
 import numpy as np
 
-from varpath._convert.source import Packaging, Source
+from varpath._convert.files.source import Packaging, Source
 from varpath._core.arrays.leaves import Spec
 from varpath._core.errors.exceptions import FormatError, VarpathError
 from varpath._core.errors.messages import brief, first_few

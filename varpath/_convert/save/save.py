@@ -9,20 +9,20 @@ from typing import NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from varpath._convert.exporting import (
+from varpath._convert.files.reader import DTYPES
+from varpath._convert.files.source import Packaging, Source
+from varpath._convert.files.writer import CheckpointWriter, is_one_file
+from varpath._convert.progress import with_progress
+from varpath._convert.rules.rule import ParsedRule
+from varpath._convert.rules.rule_list import Rules
+from varpath._convert.save.copied_tensors import tensors_to_copy, twins, with_new_layers
+from varpath._convert.save.export import (
     all_pairs,
     check_export,
     export_spec,
     export_values,
     first_pair,
 )
-from varpath._convert.like import tensors_to_copy, twins, with_new_layers
-from varpath._convert.progress import with_progress
-from varpath._convert.read_files import DTYPES
-from varpath._convert.rule import ParsedRule
-from varpath._convert.rule_list import Rules
-from varpath._convert.source import Packaging, Source
-from varpath._convert.write_files import CheckpointWriter, is_one_file
 from varpath._core.arrays.host import is_spread
 from varpath._core.arrays.leaves import Spec, dtype_kind
 from varpath._core.errors.exceptions import MismatchError, VarpathError

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from varpath._convert.rule import Link, Name, ParsedRule, Values
+from varpath._convert.rules.rule import Link, Name, ParsedRule, Values
 from varpath._core.errors.exceptions import IdleRuleError, MismatchError
 from varpath._core.errors.faults import Advice, Fault, FaultKind, refuse
 from varpath._core.errors.messages import MAX_LISTED, first_few, nearest

@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from varpath._convert.assembly import Assembly
-from varpath._convert.causes import likely_cause
-from varpath._convert.dtypes import converted
-from varpath._convert.initial import Init, initialised, with_unfilled
-from varpath._convert.load_check import ADVICE, TITLE, LoadCheck, check_load
-from varpath._convert.pairing import BlockPair
+from varpath._convert.files.source import Source
+from varpath._convert.load.causes import likely_cause
+from varpath._convert.load.checks import ADVICE, TITLE, LoadCheck, check_load
+from varpath._convert.load.init import Init, initialised, with_unfilled
+from varpath._convert.load.overlap import as_in_checkpoint, is_longer, resize_all
 from varpath._convert.progress import with_progress
-from varpath._convert.resizing import as_in_checkpoint, is_longer, resize_all
-from varpath._convert.rule import ParsedRule
-from varpath._convert.rule_list import Rules, refuse_all
-from varpath._convert.source import Source
+from varpath._convert.rules.assembly import Assembly
+from varpath._convert.rules.dtypes import converted
+from varpath._convert.rules.pairs import BlockPair
+from varpath._convert.rules.rule import ParsedRule
+from varpath._convert.rules.rule_list import Rules, refuse_all
 from varpath._core.arrays.casts import LossyError
 from varpath._core.arrays.leaves import dtype_of, shape_of
 from varpath._core.arrays.placement import allow_non_finite, place_like

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import jax
 import numpy as np
 
-from varpath._convert.layouts import Positions, as_index, rearrange, shifted
-from varpath._convert.pairing import Block
+from varpath._convert.rules.layouts import Positions, as_index, rearrange, shifted
+from varpath._convert.rules.pairs import Block
 from varpath._core.arrays.host import aligned_empty
 from varpath._core.arrays.leaves import NUMPY, is_array, is_traced
 from varpath._core.arrays.shardings import lacks_devices, sharding_of

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from varpath._convert.rule import Function
+from varpath._convert.rules.rule import Function
 from varpath._core.arrays.casts import LossyError, convert, holds_exactly, wider
 from varpath._core.arrays.leaves import FLOATING, describe, dtype_kind
 from varpath._core.types import DType

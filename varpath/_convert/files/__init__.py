@@ -1,0 +1,1 @@
+"""Safetensors files, their shards and their index."""

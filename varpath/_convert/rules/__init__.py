@@ -1,0 +1,1 @@
+"""The rules of a conversion, and the blocks that they pair."""

@@ -1,0 +1,1 @@
+"""From a tree into a checkpoint."""
