@@ -129,13 +129,13 @@ _PATHS = [
         "_convert.rules.dtypes.holds_exactly",
         _nothing,
     ),
-    ("rows are packed", "0.8M floats", warm, c.load, "_json.decode._pack_rows", _nothing),
+    ("rows are packed", "0.8M floats", warm, c.load, "_json.decoder._pack_rows", _nothing),
     (
         "orjson's parse is kept",
         "0.8M floats",
         warm,
         c.load,
-        "_json.parse.orjson",
+        "_json.parser.orjson",
         types.SimpleNamespace(loads=_no_orjson, JSONDecodeError=orjson.JSONDecodeError),
     ),
     (
@@ -143,7 +143,7 @@ _PATHS = [
         "200 JAX scalars",
         warm,
         c.load,
-        "_json.decode.in_range",
+        "_json.decoder.in_range",
         _nothing,
     ),
     (
@@ -159,11 +159,18 @@ _PATHS = [
         "200 JAX scalars",
         warm,
         c.dump,
-        "_json.dump._FLOAT32",
+        "_json.writer._FLOAT32",
         np.dtype(object),
     ),
-    ("Python floats are read directly", "200 Python floats", warm, c.load, "_json.load._PLAIN", ()),
-    ("lines are parsed together", LOG, warm, f.read_log, "_json.logs._parse_together", _nothing),
+    (
+        "Python floats are read directly",
+        "200 Python floats",
+        warm,
+        c.load,
+        "_json.reader._PLAIN",
+        (),
+    ),
+    ("lines are parsed together", LOG, warm, f.read_log, "_logs.jsonl._parse_together", _nothing),
 ]
 
 

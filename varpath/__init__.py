@@ -38,9 +38,9 @@ from varpath._core.tree.paths import join_path, split_path
 from varpath._inspect.assertion import assert_close
 from varpath._inspect.diff import Diff, diff
 from varpath._inspect.summary import size, summarize
-from varpath._json.columns import read_columns
 from varpath._json.documents import from_json, read_json, to_json, write_json
-from varpath._json.logs import append_jsonl, read_jsonl
+from varpath._logs.jsonl import append_jsonl, read_jsonl
+from varpath._logs.read_columns import read_columns
 from varpath._measure.matrix import unit_matrix
 from varpath._measure.norms import group_cosines, group_norms, l2_norm
 from varpath._measure.stats import group_stats

@@ -12,7 +12,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import varpath as vp
-from varpath._json import decode, dump, load, parse
+from varpath._json import decoder as decode
+from varpath._json import parser as parse
+from varpath._json import reader as load
+from varpath._json import writer as dump
 
 ITEMS = st.floats(allow_nan=False, allow_infinity=False) | st.sampled_from(
     [0, 1, 2, 0.5, True, False, None, "NaN", "1", 2**70, 10**400, [], {}]

@@ -13,11 +13,11 @@ from varpath._core.errors.exceptions import FormatError, MismatchError
 from varpath._core.errors.messages import brief
 from varpath._core.tree.template import Options
 from varpath._core.types import T, Tree
-from varpath._json.dump import Default, Style, dump
 from varpath._json.format import MAX_BYTES, Json
-from varpath._json.load import load
-from varpath._json.parse import check_size, parse
+from varpath._json.parser import check_size, parse
+from varpath._json.reader import load
 from varpath._json.storage import File, StorageOptions, check_file, read_bytes, write_bytes
+from varpath._json.writer import Default, Style, dump
 
 
 def to_json(

@@ -15,7 +15,7 @@ from varpath._core.errors.messages import brief
 from varpath._core.tree.nodes import Level, is_equinox, is_flax, open_container
 from varpath._core.tree.paths import spell
 from varpath._core.types import Key, Tree
-from varpath._json.decode import (
+from varpath._json.decoder import (
     AsStored,
     decode_enum_path_or_date,
     entries_of,

@@ -13,7 +13,7 @@ from typing import Any
 from varpath._core.errors.exceptions import VarpathError
 from varpath._core.errors.messages import brief
 from varpath._core.files import if_supported, local_path, sync
-from varpath._json.parse import check_size
+from varpath._json.parser import check_size
 
 READ_BYTES = 2**20
 

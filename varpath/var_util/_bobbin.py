@@ -13,13 +13,13 @@ from varpath._core.tree.nodes import Level, Walk, is_nnx_internal, open_containe
 from varpath._core.tree.paths import split_path
 from varpath._core.types import IsLeaf, Leaf, T, Tree
 from varpath._inspect.summary import size
-from varpath._json.decode import entries_of
+from varpath._json.decoder import entries_of
 from varpath._json.documents import errors_naming, parse_text
-from varpath._json.dump import Style, dump
 from varpath._json.format import MAX_BYTES, NON_FINITE, Json, too_deep
-from varpath._json.load import load
-from varpath._json.parse import parse
+from varpath._json.parser import parse
+from varpath._json.reader import load
 from varpath._json.storage import File, check_file, read_bytes, write_bytes
+from varpath._json.writer import Style, dump
 
 
 def flatten_with_paths(node: Tree, *, is_leaf: IsLeaf = None) -> Iterator[tuple[str, Leaf]]:

@@ -13,22 +13,22 @@ from varpath._core.errors.exceptions import FormatError, MismatchError, VarpathE
 from varpath._core.errors.messages import MAX_LISTED
 from varpath._core.tree.template import Options
 from varpath._core.types import T, Tree
-from varpath._json.decode import AsStored
+from varpath._json.decoder import AsStored
 from varpath._json.documents import errors_naming
-from varpath._json.dump import Default, Style, dump
 from varpath._json.format import MAX_BYTES, Json
-from varpath._json.lines import (
+from varpath._json.parser import has_room_for_orjson, parse, scan_documents
+from varpath._json.reader import load_record
+from varpath._json.storage import File, StorageOptions, check_file
+from varpath._json.writer import Default, Style, dump
+from varpath._logs.files import append_line, read_chunks
+from varpath._logs.lines import (
     PEEK,
     is_cut_short,
     mark_if_cut_short,
     refuse_other_encodings,
     zeros_after_record,
 )
-from varpath._json.load import load_record
-from varpath._json.log_files import append_line, read_chunks
-from varpath._json.parse import has_room_for_orjson, parse, scan_documents
-from varpath._json.records import records_in
-from varpath._json.storage import File, StorageOptions, check_file
+from varpath._logs.records import records_in
 
 BATCH_LINES = 256  # Enough to spread the cost of a scan, and few enough for the CPU's cache.
 

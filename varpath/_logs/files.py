@@ -9,7 +9,6 @@ from typing import IO
 
 from varpath._core.errors.exceptions import FormatError, warn
 from varpath._core.files import if_supported
-from varpath._json.lines import PEEK, check_start, fresh_line, is_cut_short, zeros_after_record
 from varpath._json.storage import (
     READ_BYTES,
     File,
@@ -19,6 +18,7 @@ from varpath._json.storage import (
     locate,
     within_limit,
 )
+from varpath._logs.lines import PEEK, check_start, fresh_line, is_cut_short, zeros_after_record
 
 MAX_SHOWN = 1000  # Characters of a removed half line, in the warning about it.
 

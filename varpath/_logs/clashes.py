@@ -7,8 +7,8 @@ import numpy as np
 from varpath._core.errors.exceptions import MismatchError
 from varpath._core.errors.messages import brief
 from varpath._core.tree.paths import join_path
-from varpath._json.cells import Cells, subset
-from varpath._json.steps import Clash, Steps
+from varpath._logs.cells import Cells, subset
+from varpath._logs.steps import Clash, Steps
 from varpath._select.selectors import SelectorLike, as_selector, exact
 
 ReadMore = Callable[[list[str]], Mapping[str, Cells]]  # Gives columns that `where` has left out.

@@ -16,7 +16,11 @@ from varpath._core.limits import MAX_AXES
 from varpath._core.tree.index import Index, IndexedLeaves, Node
 from varpath._core.tree.paths import join_path, prefix
 from varpath._core.types import ArrayIndex, Leaf
-from varpath._json.cells import (
+from varpath._json.decoder import AsStored
+from varpath._json.documents import errors_naming
+from varpath._json.format import MAX_BYTES, NON_FINITE, TAG, Json, marked_text
+from varpath._json.storage import File, StorageOptions, is_stream
+from varpath._logs.cells import (
     Cells,
     MarkedText,
     from_arrays,
@@ -25,13 +29,9 @@ from varpath._json.cells import (
     merge,
     with_gaps,
 )
-from varpath._json.clashes import ReadMore, refuse_clashes
-from varpath._json.decode import AsStored
-from varpath._json.documents import errors_naming
-from varpath._json.format import MAX_BYTES, NON_FINITE, TAG, Json, marked_text
-from varpath._json.logs import RecordBatch, read_batches
-from varpath._json.steps import Steps, Writes
-from varpath._json.storage import File, StorageOptions, is_stream
+from varpath._logs.clashes import ReadMore, refuse_clashes
+from varpath._logs.jsonl import RecordBatch, read_batches
+from varpath._logs.steps import Steps, Writes
 from varpath._select.resolve import whole_leaves
 from varpath._select.selectors import SelectorLike, as_selector, optional
 

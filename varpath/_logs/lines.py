@@ -7,7 +7,7 @@ import re
 from typing import IO
 
 from varpath._core.errors.exceptions import FormatError
-from varpath._json.parse import parse, refuse_compressed
+from varpath._json.parser import parse, refuse_compressed
 
 PEEK = 4096  # How many bytes of each end are looked at.
 

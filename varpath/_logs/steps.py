@@ -10,7 +10,7 @@ import numpy as np
 
 from varpath._core.errors.exceptions import MismatchError
 from varpath._core.tree.paths import is_under
-from varpath._json.cells import Cells, same_cells, subset
+from varpath._logs.cells import Cells, same_cells, subset
 
 
 class Writes(NamedTuple):

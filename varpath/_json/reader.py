@@ -23,7 +23,7 @@ from varpath._core.tree.template import (
     with_declared_sharding,
 )
 from varpath._core.types import Leaf, Tree
-from varpath._json.decode import (
+from varpath._json.decoder import (
     AsStored,
     decode_enum_path_or_date,
     decode_plain,

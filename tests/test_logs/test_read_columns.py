@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import varpath as vp
-from varpath._json import logs
+from varpath._logs import jsonl as logs
 
 NAN = float("nan")
 

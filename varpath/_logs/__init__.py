@@ -1,0 +1,1 @@
+"""Logs: appending records, and reading them as records or as columns."""
