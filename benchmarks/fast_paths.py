@@ -86,7 +86,7 @@ _PATHS = [
         "ResNet-18",
         warm,
         c.take_new_shapes,
-        "_units.cutting._numpy_can_cut",
+        "_units.cuts._numpy_can_cut",
         _nothing,
     ),
     (
@@ -94,7 +94,7 @@ _PATHS = [
         "1,024 leaves",
         first,
         c.unflatten_jit,
-        "_vector.split.SHARED_SPLIT_FROM",
+        "_vector.unflatten.SHARED_SPLIT_FROM",
         math.inf,
     ),
     (
@@ -102,7 +102,7 @@ _PATHS = [
         "9.5M floats",
         warm,
         c.flatten_jit,
-        "_vector.join.HOST_JOIN_FROM",
+        "_vector.flatten.HOST_JOIN_FROM",
         2**40,
     ),
     (
@@ -110,7 +110,7 @@ _PATHS = [
         "5,120 leaves",
         first,
         c.flatten_jit,
-        "_vector.join.CHUNKED_JOIN_FROM",
+        "_vector.flatten.CHUNKED_JOIN_FROM",
         math.inf,
     ),
     (

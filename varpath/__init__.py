@@ -35,6 +35,9 @@ from varpath._core.errors.exceptions import (
 )
 from varpath._core.public_classes import PublicClass as _PublicClass
 from varpath._core.tree.paths import join_path, split_path
+from varpath._edits.reinit import reinit
+from varpath._edits.reset import reset
+from varpath._edits.stack import stack, unstack
 from varpath._inspect.assertion import assert_close
 from varpath._inspect.diff import Diff, diff
 from varpath._inspect.summary import size, summarize
@@ -47,9 +50,6 @@ from varpath._measure.stats import group_stats
 from varpath._roles.roles import weights
 from varpath._roles.with_slots import with_slots
 from varpath._select.selectors import Selector, SelectorLike, exact, floating, optional
-from varpath._surgery.drawing import reinit
-from varpath._surgery.resetting import reset
-from varpath._surgery.stacking import stack, unstack
 from varpath._trace.activations import unit_activations
 from varpath._trace.find import find_units
 from varpath._trace.take_fn import take_fn

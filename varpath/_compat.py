@@ -12,10 +12,11 @@ from varpath._units import unit_table
 from varpath._vector import view
 
 _OLD_MODULES = (
-    "diff files flat index layout norms paths restructure selectors spelling summary take tree_ops"
+    "diff files flat index layout norms paths restructure selectors spelling summary surgery take "
+    "tree_ops"
 )
-# These two were modules, and are now folders. No submodule may have one of these names.
-_MOVED = {"json": ("from_json", "to_json"), "surgery": ("reinit", "reset", "transfer")}
+# `_json` was a module, and is now a folder. No file in it may have one of these names.
+_IN_JSON = ("from_json", "to_json")
 _OPERATORS: dict[str, Callable[..., selectors.Selector]] = {
     "and": operator.and_,
     "or": operator.or_,
@@ -28,8 +29,7 @@ def install() -> None:
     """Have this module answer for the old ones."""
     for name in _OLD_MODULES.split():
         sys.modules[f"varpath._{name}"] = sys.modules[__name__]
-    for folder, names in _MOVED.items():
-        vars(sys.modules[f"varpath._{folder}"]).update({n: getattr(varpath, n) for n in names})
+    vars(sys.modules["varpath._json"]).update({name: getattr(varpath, name) for name in _IN_JSON})
     sys.modules["varpath._bobbin"] = varpath.var_util
     sys.modules["varpath._convert.checks"] = errors  # For the error of a rule that wins nothing.
     sys.modules["varpath._select.unit_table"] = unit_table  # For the error of `table[name]`.

@@ -352,7 +352,7 @@ def test_take_gathers_one_large_leaf_at_a_time(tree, monkeypatch):
 @pytest.mark.parametrize("is_accelerator", [False, True])
 def test_take_leaves_each_array_where_it_is(mesh, tree, monkeypatch, is_accelerator):
     if is_accelerator:
-        monkeypatch.setattr("varpath._units.cutting.is_on_host", lambda leaf: False)
+        monkeypatch.setattr("varpath._units.cuts.is_on_host", lambda leaf: False)
     leaves = {device.id: jax.device_put(host["a"], device) for device in jax.devices()[::3]}
     leaves |= {7: jnp.asarray(host["a"]), 8: tree["a"]}
     for context in (lambda: jax.set_mesh(mesh), lambda: jax.transfer_guard("disallow")):

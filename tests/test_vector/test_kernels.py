@@ -7,7 +7,8 @@ import pytest
 import zoo
 
 import varpath as vp
-from varpath._vector import join, split
+from varpath._vector import flatten as join
+from varpath._vector import unflatten as split
 
 MANY = [zoo.normal(i, *[(2, 3), (3,), (), (0,)][i % 4]) for i in range(40)]
 MIXED = [*MANY, jnp.ones(2, jnp.bfloat16), jnp.full(2, 0.5), jnp.array([1j])]

@@ -36,7 +36,7 @@ from varpath._core.public_classes import PublicClass
 from varpath._core.tree.index import IndexedTree, index_tree
 from varpath._core.tree.template import Options, index_template
 from varpath._core.types import DType, Leaves, T, Tree, flattened
-from varpath._select.resolve import whole_leaves
+from varpath._select.resolution import whole_leaves
 from varpath._select.selectors import SelectorLike
 
 

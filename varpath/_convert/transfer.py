@@ -20,7 +20,7 @@ from varpath._core.types import Leaf, Leaves, T, Tree
 from varpath._roles.copies import refuse_stale_copies
 from varpath._select.first_match import first_match
 from varpath._select.patterns import Pattern, compile_regex
-from varpath._select.resolve import resolve_each, whole_leaves
+from varpath._select.resolution import resolve_each, whole_leaves
 from varpath._select.selectors import SelectorLike
 
 Rename = tuple[Pattern, str | Callable[[re.Match[str]], str] | None]

@@ -21,7 +21,7 @@ from varpath._core.tree.paths import is_under, natural_order
 from varpath._core.tree.tables import Table
 from varpath._core.types import Leaf, Leaves, Tree
 from varpath._inspect.elements import Tolerance, value_difference
-from varpath._select.resolve import refuse_empty, resolve_in_both
+from varpath._select.resolution import refuse_empty, resolve_in_both
 from varpath._select.selection import Part
 from varpath._select.selectors import SelectorLike
 

@@ -28,7 +28,7 @@ from varpath._core.types import Leaf, Tree
 from varpath._measure.stats import statistics_of
 from varpath._roles.roles import settings
 from varpath._select.groups import Groups, groups_by_path
-from varpath._select.resolve import resolve
+from varpath._select.resolution import resolve
 from varpath._select.selection import Part
 from varpath._select.selectors import SelectorLike
 

@@ -32,7 +32,7 @@ from varpath._logs.cells import (
 from varpath._logs.clashes import ReadMore, refuse_clashes
 from varpath._logs.jsonl import RecordBatch, read_batches
 from varpath._logs.steps import Steps, Writes
-from varpath._select.resolve import whole_leaves
+from varpath._select.resolution import whole_leaves
 from varpath._select.selectors import SelectorLike, as_selector, optional
 
 NamedValues = tuple[str, np.ndarray, Sequence[Json]]  # A name, some rows, and their values.

@@ -14,7 +14,6 @@ from varpath._core.tree.comparison import compare_paths
 from varpath._core.tree.index import IndexedLeaves, index_tree
 from varpath._core.types import Leaf, Tree
 from varpath._measure.groups import Measure, by_name, measure_groups, refuse_non_floating, why_empty
-from varpath._measure.mixing import refuse_slots_by_the_way
 from varpath._measure.reductions import (
     Operand,
     Reduction,
@@ -22,8 +21,9 @@ from varpath._measure.reductions import (
     reduce_group,
     sum_of_squares,
 )
-from varpath._measure.rescaling import root_of_squares
+from varpath._measure.safe_roots import root_of_squares
 from varpath._measure.scores import scored
+from varpath._measure.slots_in_norms import refuse_slots_by_the_way
 from varpath._roles.roles import optimizer_state, settings
 from varpath._select.groups import Groups, GroupsLike, find_groups, one_group, selectors_of
 from varpath._select.selectors import SelectorLike

@@ -23,7 +23,7 @@ from varpath._measure.reductions import (
     reduce_group,
     safe_sqrt,
 )
-from varpath._measure.rescaling import root_of_squares
+from varpath._measure.safe_roots import root_of_squares
 from varpath._measure.scores import scored
 from varpath._select.groups import Groups, GroupsLike, find_groups
 from varpath._select.selection import Part

@@ -17,7 +17,7 @@ from varpath._core.tree.paths import prefix
 from varpath._select.hints import selects_any
 from varpath._select.matchers import Scope
 from varpath._select.patterns import Pattern, matched_subtrees, text_of, whole_segments
-from varpath._select.resolve import resolve, resolve_each
+from varpath._select.resolution import resolve, resolve_each
 from varpath._select.selection import Part, Selection
 from varpath._select.selectors import SelectorLike, as_selector, evaluate
 

@@ -11,7 +11,7 @@ from varpath._core.errors.messages import at, brief
 from varpath._core.tree.comparison import compare_paths, differences
 from varpath._core.tree.index import IndexedTree, index_tree
 from varpath._core.types import IsLeaf, Leaf, T, Tree
-from varpath._select.resolve import resolve
+from varpath._select.resolution import resolve
 from varpath._select.selection import Selection
 from varpath._select.selectors import SelectorLike
 

@@ -25,7 +25,7 @@ from varpath._select.first_match import first_match
 from varpath._select.groups import checking_order
 from varpath._select.matchers import variables_of
 from varpath._select.patterns import Pattern, numbered
-from varpath._select.resolve import refuse_empty, resolve, resolve_each, whole_leaves
+from varpath._select.resolution import refuse_empty, resolve, resolve_each, whole_leaves
 from varpath._select.selection import expand_to_leaf
 from varpath._select.selectors import SelectorLike
 from varpath._units.along import numbered_leaves

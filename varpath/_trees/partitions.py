@@ -8,7 +8,7 @@ from varpath._core.tree.comparison import compare_paths
 from varpath._core.tree.index import IndexedTree, index_tree, index_with_holes
 from varpath._core.types import Leaf, T
 from varpath._select.first_match import first_match
-from varpath._select.resolve import HOW_TO_USE_PARTS, resolve_each, whole_leaves
+from varpath._select.resolution import HOW_TO_USE_PARTS, resolve_each, whole_leaves
 from varpath._select.selectors import SelectorLike
 
 

@@ -12,7 +12,7 @@ from varpath._core.tree.nodes import node_at
 from varpath._core.tree.paths import joined_names
 from varpath._core.types import IsLeaf, Leaf, Leaves, T, Tree
 from varpath._select.hints import path_hint
-from varpath._select.resolve import whole_leaves
+from varpath._select.resolution import whole_leaves
 from varpath._select.selectors import SelectorLike
 
 

@@ -21,7 +21,7 @@ from varpath._core.tree.index import IndexedLeaves
 from varpath._core.types import Shape
 from varpath._roles.roles import settings
 from varpath._roles.states import OptimizerStates, find_states
-from varpath._select.resolve import resolve_each
+from varpath._select.resolution import resolve_each
 from varpath._select.selection import Selection
 from varpath._select.selectors import Selector, as_selector
 from varpath._units.spans import Frame, Span

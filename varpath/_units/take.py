@@ -19,7 +19,7 @@ from varpath._core.tree.index import IndexedTree, index_tree
 from varpath._core.types import Array, T, Tree
 from varpath._roles.slots import REINITIALISE_OPTIMIZER
 from varpath._roles.states import Optimizers, OptimizerStates, find_states
-from varpath._select.resolve import resolve_each
+from varpath._select.resolution import resolve_each
 from varpath._select.selectors import SelectorLike
 from varpath._units.axes import (
     AXIS_ADVICE,
@@ -29,7 +29,7 @@ from varpath._units.axes import (
     resolve_axes,
     selectors_in,
 )
-from varpath._units.cutting import Cuts, cut_leaves
+from varpath._units.cuts import Cuts, cut_leaves
 from varpath._units.indices import Indices, IndicesLike
 from varpath._units.slot_axes import with_slot_axes
 from varpath._units.spans import Span, cut_positions

@@ -25,7 +25,7 @@ from varpath._core.public_classes import PublicClass
 from varpath._core.tree.index import Index, IndexedLeaves, IndexedTree, Node, without_arrays
 from varpath._core.tree.tables import Table
 from varpath._core.types import Leaf, Shape, Tree
-from varpath._select.resolve import whole_leaves
+from varpath._select.resolution import whole_leaves
 from varpath._select.selectors import SelectorLike
 from varpath._units.spans import by_axis
 from varpath._units.units import Units, describe_place, places_of, spans_in_tree

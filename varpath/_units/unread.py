@@ -7,9 +7,9 @@ import numpy as np
 from varpath._core.arrays.leaves import shape_of
 from varpath._core.errors.faults import Fault, FaultKind, refuse
 from varpath._core.tree.index import IndexedLeaves
-from varpath._select.resolve import whole_leaves
+from varpath._select.resolution import whole_leaves
 from varpath._select.selectors import SelectorLike
-from varpath._units.cutting import Cuts
+from varpath._units.cuts import Cuts
 
 _ADVICE = (
     "If they count the units, call find_units on a function that reads them too. It can run the "

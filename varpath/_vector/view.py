@@ -29,12 +29,12 @@ from varpath._core.tree.index import IndexedLeaves, IndexedTree, index_tree, ind
 from varpath._core.tree.paths import is_under
 from varpath._core.types import Array, Leaf, Tree
 from varpath._roles.roles import settings
-from varpath._select.resolve import refuse_empty, resolve, whole_leaves
+from varpath._select.resolution import refuse_empty, resolve, whole_leaves
 from varpath._select.selectors import SelectorLike, may_be_empty
-from varpath._vector.join import join
+from varpath._vector.flatten import join
 from varpath._vector.layout import Ties, lay_out
-from varpath._vector.pickling import ViewState, from_plain, to_plain
-from varpath._vector.split import checked_vector, split
+from varpath._vector.pickled_state import ViewState, from_plain, to_plain
+from varpath._vector.unflatten import checked_vector, split
 
 Shardings = tuple[Sharding | None, ...] | None
 

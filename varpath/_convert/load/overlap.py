@@ -14,7 +14,7 @@ from varpath._core.arrays.placement import allow_non_finite, in_device_memory
 from varpath._core.arrays.shardings import unshard
 from varpath._core.tree.index import IndexedTree
 from varpath._core.types import Array, Leaf, Shape, T, Tree
-from varpath._select.resolve import whole_leaves
+from varpath._select.resolution import whole_leaves
 from varpath._select.selection import Axes, Part, Selection
 from varpath._select.selectors import SelectorLike
 

@@ -38,7 +38,7 @@ from varpath._roles.roles import (
 )
 from varpath._roles.shared_state import check_fresh_slots, check_shared_state
 from varpath._roles.states import Optimizers, check_optimizers, find_states
-from varpath._select.resolve import resolve
+from varpath._select.resolution import resolve
 from varpath._select.selection import Part, Selection
 from varpath._select.selectors import SelectorLike, as_typed
 

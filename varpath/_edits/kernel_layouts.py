@@ -13,7 +13,7 @@ from varpath._core.tree.index import IndexedTree
 from varpath._core.tree.nodes import is_equinox, is_flax, node_at
 from varpath._core.tree.paths import parent_of
 from varpath._core.types import Shape, Tree
-from varpath._surgery.initializers import Initializer, examine
+from varpath._edits.initializers import Initializer, examine
 
 _EQUINOX_LAYERS = ("Linear", "Conv", "ConvTranspose", "GRUCell", "LSTMCell")
 

@@ -26,14 +26,14 @@ from varpath._core.errors.faults import Advice, Fault, FaultKind, refuse
 from varpath._core.tree.index import IndexedTree
 from varpath._core.tree.template import fill, index_template
 from varpath._core.types import Array, DType, Leaf, Leaves, PRNGKey, Shape, T, Tree
+from varpath._edits.initializers import Initializer
+from varpath._edits.kernel_layouts import LayoutCheck
 from varpath._roles.copies import parameter_copies, refuse_stale_copies
 from varpath._roles.roles import model_state, optimizer_leaves, settings, weight_marks
 from varpath._roles.states import find_states
-from varpath._select.resolve import resolve
+from varpath._select.resolution import resolve
 from varpath._select.selection import Selection
 from varpath._select.selectors import SelectorLike
-from varpath._surgery.initializers import Initializer
-from varpath._surgery.kernels import LayoutCheck
 
 _ADVICE: Advice = {
     FaultKind.VALUE: "Pass an initializer, such as normal(0.02), and select only the leaves that "

@@ -33,7 +33,7 @@ from varpath._select.patterns import (
     spelling_for,
     whole_segments,
 )
-from varpath._select.resolve import whole_leaves
+from varpath._select.resolution import whole_leaves
 from varpath._select.selectors import SelectorLike
 from varpath._units.along import numbered_leaves
 from varpath._units.axes import Axis, LeafAxes, resolve_axes

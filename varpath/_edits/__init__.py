@@ -1,0 +1,1 @@
+"""Replacing a model's values: `reset`, `reinit`, `stack` and `unstack`."""

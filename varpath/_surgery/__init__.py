@@ -1,1 +1,0 @@
-"""Changing a model: `reset`, `reinit`, `stack` and `unstack`."""
