@@ -8,10 +8,10 @@ unexport PYTHONDONTWRITEBYTECODE
 PIP := -m pip install --quiet --disable-pip-version-check --no-compile
 # The tests whose outcome depends on the version of JAX, Flax, NumPy, orjson or Python.
 BY_VERSION := tests/test_core tests/test_select tests/test_stored_data*.py tests/test_var_util.py \
-	tests/test_trace/test_primitives.py tests/test_trace/test_draws.py tests/test_trace/test_state.py \
-	tests/test_trace/test_counts.py tests/test_trace/test_export.py \
-	tests/test_trace/test_take_fn.py tests/test_trace/test_activations.py \
-	tests/test_trace/test_units.py tests/test_measure/test_range.py tests/test_roles/test_weights.py \
+	tests/test_trace/test_rules/test_primitives.py tests/test_trace/test_analysis/test_draws.py tests/test_trace/test_analysis/test_state.py \
+	tests/test_trace/test_replay/test_counts.py tests/test_trace/test_replay/test_export.py \
+	tests/test_trace/test_take_fn.py tests/test_trace/test_unit_activations.py \
+	tests/test_trace/test_find_units.py tests/test_measure/test_range.py tests/test_roles/test_weights.py \
 	tests/test_json/test_reading.py tests/test_json/test_writing.py tests/test_convert/test_transfer.py \
 	tests/test_units/test_take.py tests/test_vector/test_kernels.py
 DOWNLOADING := %/load_pretrained.py %/lora.py %/prune_language_model.py

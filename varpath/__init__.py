@@ -50,9 +50,9 @@ from varpath._measure.stats import group_stats
 from varpath._roles.roles import weights
 from varpath._roles.with_slots import with_slots
 from varpath._select.selectors import Selector, SelectorLike, exact, floating, optional
-from varpath._trace.activations import unit_activations
-from varpath._trace.find import find_units
+from varpath._trace.find_units import find_units
 from varpath._trace.take_fn import take_fn
+from varpath._trace.unit_activations import unit_activations
 from varpath._trees.maps import tree_map, tree_map_with_path
 from varpath._trees.masks import assign, labels, layer_numbers, mask, nnx_filter
 from varpath._trees.partitions import combine, partition, select

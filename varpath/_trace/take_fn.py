@@ -14,15 +14,14 @@ from varpath._core.tree.nodes import is_flax
 from varpath._core.types import Array, Tree
 from varpath._roles.optimizers import states_that_read_shapes
 from varpath._select.matchers import variables_of
-from varpath._trace.algebra import Dim
-from varpath._trace.choices import Choice, check_choice, refuse_other_shapes
-from varpath._trace.following import Followed, follow_program
-from varpath._trace.locating import batch_axes_of, locate, refuse_other_places
-from varpath._trace.old_widths import trace_at_old_widths
-from varpath._trace.recording import Recorder
-from varpath._trace.resizing import resize
-from varpath._trace.results import fit_results
-from varpath._trace.tracing import check_function, with_arrays
+from varpath._trace.analysis.program import Followed, check_function, follow_program, with_arrays
+from varpath._trace.dimensions.algebra import Dim
+from varpath._trace.replay.choice import Choice, check_choice, refuse_other_shapes
+from varpath._trace.replay.constant_results import fit_results
+from varpath._trace.replay.known_sets import batch_axes_of, locate, refuse_other_places
+from varpath._trace.replay.new_widths import resize
+from varpath._trace.replay.old_widths import trace_at_old_widths
+from varpath._trace.replay.recorder import Recorder
 from varpath._units.indices import IndicesLike
 from varpath._units.unit_table import UnitTable
 from varpath._units.units import Units

@@ -9,12 +9,12 @@ from jax.sharding import NamedSharding
 
 from varpath._core.arrays.shardings import put
 from varpath._core.types import Array
-from varpath._trace.derivatives import with_custom_jvp, with_custom_vjp
-from varpath._trace.evaluator import Evaluator, Seen, bind
-from varpath._trace.interpreter import AnyJaxpr, Interpreter
-from varpath._trace.primitives import holder
-from varpath._trace.recording import Body, Step
-from varpath._trace.values import Value
+from varpath._trace.analysis.interpreter import AnyJaxpr, Interpreter
+from varpath._trace.analysis.primitives import holder
+from varpath._trace.dimensions.values import Value
+from varpath._trace.replay.derivatives import with_custom_jvp, with_custom_vjp
+from varpath._trace.replay.evaluator import Evaluator, Seen, bind
+from varpath._trace.replay.recorder import Body, Step
 
 
 def inline(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Array]:

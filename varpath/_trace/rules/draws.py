@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from varpath._trace.operation import Operation, UnknownFormError
-from varpath._trace.primitives import Category, primitive
-from varpath._trace.values import Dims
-from varpath._trace.widths import Resized
+from varpath._trace.analysis.primitives import Category, primitive
+from varpath._trace.dimensions.operation import Operation, UnknownFormError
+from varpath._trace.dimensions.values import Dims
+from varpath._trace.dimensions.widths import Resized
 
 
 def _resize(new: Resized) -> Mapping[str, Any]:

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from varpath._trace.operation import (
-    Label,
-    Operation,
-    UnknownFormError,
-    labels_except,
-    shape_in_jaxpr,
-    with_axis,
+from varpath._trace.analysis.lineages import (
+    added,
+    keeps_zero,
+    masked,
+    same_axes,
+    same_views,
+    scaled,
 )
-from varpath._trace.positions import (
+from varpath._trace.analysis.positions import (
     cast,
     compared,
     counted_axis,
@@ -19,10 +19,17 @@ from varpath._trace.positions import (
     tested_for_sign,
     wrapped,
 )
-from varpath._trace.primitives import Category, primitive
-from varpath._trace.reasons import COUNTED, Reason
-from varpath._trace.values import Counting, Dims, Meaning
-from varpath._trace.views import added, keeps_zero, masked, same_axes, same_views, scaled
+from varpath._trace.analysis.primitives import Category, primitive
+from varpath._trace.dimensions.operation import (
+    Label,
+    Operation,
+    UnknownFormError,
+    labels_except,
+    shape_in_jaxpr,
+    with_axis,
+)
+from varpath._trace.dimensions.reasons import COUNTED, Reason
+from varpath._trace.dimensions.values import Counting, Dims, Meaning
 
 _FUNCTIONS = """
     acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e

@@ -8,7 +8,11 @@ from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Se
 from typing import Any, TypeAlias
 
 from varpath._core.types import Shape
-from varpath._trace.operation import (
+from varpath._trace.analysis.lineages import computed_view, same_axes, use_all
+from varpath._trace.analysis.positions import PositionRule, components_of, fix_except, fix_positions
+from varpath._trace.analysis.primitives import Category, primitive
+from varpath._trace.analysis.uses import NO_ORIGIN, Uses
+from varpath._trace.dimensions.operation import (
     Label,
     Labels,
     Operation,
@@ -18,12 +22,8 @@ from varpath._trace.operation import (
     with_axis,
     without_axes,
 )
-from varpath._trace.positions import PositionRule, components_of, fix_except, fix_positions
-from varpath._trace.primitives import Category, primitive
-from varpath._trace.uses import NO_ORIGIN, Uses
-from varpath._trace.values import Chosen, Dims, Meaning, Value, View, Wrapped
-from varpath._trace.views import computed_view, same_axes, use_all
-from varpath._trace.widths import Resized, result_shape_in
+from varpath._trace.dimensions.values import Chosen, Dims, Meaning, Value, View, Wrapped
+from varpath._trace.dimensions.widths import Resized, result_shape_in
 
 # The chosen positions that pick single elements of the first operand, by axis.
 Picked: TypeAlias = dict[int, Chosen]

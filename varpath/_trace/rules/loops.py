@@ -7,16 +7,16 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from varpath._core.types import Array
-from varpath._trace.algebra import Dim
-from varpath._trace.evaluator import Evaluator, Seen, bind, with_shape
-from varpath._trace.interpreter import AnyJaxpr, Interpreter, opened
-from varpath._trace.operation import Joiner, shape_in_jaxpr
-from varpath._trace.positions import fix_positions
-from varpath._trace.primitives import holder
-from varpath._trace.reasons import ORDER_MATTERS
-from varpath._trace.recording import Step
+from varpath._trace.analysis.interpreter import AnyJaxpr, Interpreter, opened
+from varpath._trace.analysis.positions import fix_positions
+from varpath._trace.analysis.primitives import holder
+from varpath._trace.dimensions.algebra import Dim
+from varpath._trace.dimensions.operation import Joiner, shape_in_jaxpr
+from varpath._trace.dimensions.reasons import ORDER_MATTERS
+from varpath._trace.dimensions.values import Chosen, Dims, Value
+from varpath._trace.replay.evaluator import Evaluator, Seen, bind, with_shape
+from varpath._trace.replay.recorder import Step
 from varpath._trace.rules.calls import retraced
-from varpath._trace.values import Chosen, Dims, Value
 
 
 def _carry(

@@ -3,15 +3,21 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from varpath._trace.algebra import Dim, fix, product
-from varpath._trace.operation import Label, Labels, Operation, UnknownFormError, without_axes
-from varpath._trace.positions import BY_HAND
-from varpath._trace.primitives import Category, primitive
-from varpath._trace.reasons import ORDER_MATTERS, Reason
-from varpath._trace.uses import NO_ORIGIN
-from varpath._trace.values import Dims, LeafAxis, Origins, Value
-from varpath._trace.views import product_views
-from varpath._trace.widths import Resized
+from varpath._trace.analysis.lineages import product_views
+from varpath._trace.analysis.positions import BY_HAND
+from varpath._trace.analysis.primitives import Category, primitive
+from varpath._trace.analysis.uses import NO_ORIGIN
+from varpath._trace.dimensions.algebra import Dim, fix, product
+from varpath._trace.dimensions.operation import (
+    Label,
+    Labels,
+    Operation,
+    UnknownFormError,
+    without_axes,
+)
+from varpath._trace.dimensions.reasons import ORDER_MATTERS, Reason
+from varpath._trace.dimensions.values import Dims, LeafAxis, Origins, Value
+from varpath._trace.dimensions.widths import Resized
 
 
 def _operand_labels(ndim: int, side: int, summed: Sequence[int], batch: Sequence[int]) -> Labels:

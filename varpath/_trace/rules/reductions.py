@@ -5,14 +5,14 @@ from typing import Any
 
 from varpath._core.arrays.leaves import dtype_kind
 from varpath._core.errors.exceptions import MismatchError
-from varpath._trace.algebra import is_symbolic
-from varpath._trace.operation import Label, Operation, labels_except, without_axes
-from varpath._trace.positions import used
-from varpath._trace.primitives import Category, primitive
-from varpath._trace.reasons import Reason
-from varpath._trace.sites import Site
-from varpath._trace.values import Chosen, Dims, Meaning
-from varpath._trace.widths import Resized
+from varpath._trace.analysis.positions import used
+from varpath._trace.analysis.primitives import Category, primitive
+from varpath._trace.dimensions.algebra import is_symbolic
+from varpath._trace.dimensions.operation import Label, Operation, labels_except, without_axes
+from varpath._trace.dimensions.reasons import Reason
+from varpath._trace.dimensions.sites import Site
+from varpath._trace.dimensions.values import Chosen, Dims, Meaning
+from varpath._trace.dimensions.widths import Resized
 
 _WINDOW = "base_dilation padding window_dilation window_dimensions window_strides"
 

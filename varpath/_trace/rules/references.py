@@ -1,9 +1,9 @@
 """Mutable references that are read and written whole, as the newest scans keep their carry."""
 
-from varpath._trace.operation import Operation, UnknownFormError
-from varpath._trace.primitives import Category, primitive
-from varpath._trace.values import Dims
-from varpath._trace.views import use_all
+from varpath._trace.analysis.lineages import use_all
+from varpath._trace.analysis.primitives import Category, primitive
+from varpath._trace.dimensions.operation import Operation, UnknownFormError
+from varpath._trace.dimensions.values import Dims
 
 
 @primitive("new_ref", "kind memory_space pin", views=use_all, category=Category.STATE)

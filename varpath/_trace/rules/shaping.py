@@ -5,8 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from varpath._core.types import Length, T
-from varpath._trace.algebra import Dim, concatenation, is_symbolic, product
-from varpath._trace.operation import (
+from varpath._trace.analysis.lineages import joined, moved, same_axes
+from varpath._trace.analysis.positions import same_elements, side_by_side, some_elements
+from varpath._trace.analysis.primitives import Category, primitive
+from varpath._trace.analysis.uses import NO_ORIGIN
+from varpath._trace.dimensions.algebra import Dim, concatenation, is_symbolic, product
+from varpath._trace.dimensions.operation import (
     Label,
     Labels,
     Operation,
@@ -14,13 +18,9 @@ from varpath._trace.operation import (
     with_axis,
     without_axes,
 )
-from varpath._trace.positions import same_elements, side_by_side, some_elements
-from varpath._trace.primitives import Category, primitive
-from varpath._trace.reasons import ORDER_MATTERS, Reason
-from varpath._trace.uses import NO_ORIGIN
-from varpath._trace.values import Dims, Origins
-from varpath._trace.views import joined, moved, same_axes
-from varpath._trace.widths import Resized, result_shape_in
+from varpath._trace.dimensions.reasons import ORDER_MATTERS, Reason
+from varpath._trace.dimensions.values import Dims, Origins
+from varpath._trace.dimensions.widths import Resized, result_shape_in
 
 
 def _transposed(op: Operation, items: Sequence[T]) -> tuple[T, ...]:

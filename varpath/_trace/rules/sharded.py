@@ -8,10 +8,13 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import PartitionSpec
 
 from varpath._core.types import Array, Shape
-from varpath._trace.algebra import Dim, product
-from varpath._trace.evaluator import Evaluator, Seen, Watch, with_shape
-from varpath._trace.interpreter import Interpreter, opened
-from varpath._trace.operation import (
+from varpath._trace.analysis.interpreter import Interpreter, opened
+from varpath._trace.analysis.lineages import moved, same_axes
+from varpath._trace.analysis.positions import same_elements
+from varpath._trace.analysis.primitives import holder, primitive
+from varpath._trace.analysis.uses import NO_ORIGIN
+from varpath._trace.dimensions.algebra import Dim, product
+from varpath._trace.dimensions.operation import (
     Joiner,
     Operation,
     axes_that_differ,
@@ -19,13 +22,10 @@ from varpath._trace.operation import (
     with_axis,
     without_axes,
 )
-from varpath._trace.positions import same_elements
-from varpath._trace.primitives import holder, primitive
-from varpath._trace.reasons import ORDER_MATTERS, Reason
-from varpath._trace.recording import Step
-from varpath._trace.uses import NO_ORIGIN
-from varpath._trace.values import Counting, Dims, Origins, Value
-from varpath._trace.views import moved, same_axes
+from varpath._trace.dimensions.reasons import ORDER_MATTERS, Reason
+from varpath._trace.dimensions.values import Counting, Dims, Origins, Value
+from varpath._trace.replay.evaluator import Evaluator, Seen, Watch, with_shape
+from varpath._trace.replay.recorder import Step
 
 
 def _shards(whole: Shape, local: Shape) -> dict[int, int]:

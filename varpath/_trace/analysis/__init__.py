@@ -1,0 +1,1 @@
+"""Going through a jaxpr with dimensions in place of arrays."""

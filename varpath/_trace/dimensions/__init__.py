@@ -1,0 +1,1 @@
+"""The algebra of dimensions, and what is known of an array in a trace."""

@@ -1,0 +1,1 @@
+"""Evaluating a jaxpr again: at other widths, or to watch some operands."""

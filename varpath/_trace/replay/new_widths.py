@@ -1,0 +1,152 @@
+"""Checking that a recorded trace can be evaluated at new widths, and making its evaluator."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from varpath._core.errors.exceptions import MismatchError, VarpathError
+from varpath._core.errors.messages import listing
+from varpath._core.types import Length
+from varpath._trace.dimensions.algebra import Dim, Form
+from varpath._trace.dimensions.reasons import GROUPED, Reason
+from varpath._trace.dimensions.sites import Site, is_in_jax_mean, user_line
+from varpath._trace.dimensions.widths import Widths
+from varpath._trace.replay.constants import ConstantAxes
+from varpath._trace.replay.evaluator import Evaluator
+from varpath._trace.replay.lookalikes import find_lookalikes
+from varpath._trace.replay.means import Means, find_means
+from varpath._trace.replay.numbers import Number, known_numbers
+from varpath._trace.replay.recorder import Recorder, Step
+from varpath._trace.replay.sums import is_sum, summed_dims
+
+_USE_MEAN = "Write the means with .mean(), whose count always follows the width."
+_STATE_WHICH = (
+    "If they all count the units, as a mean's divisor does, pass recount=True to take_fn.\n"
+    "If none does, as with a coefficient or a batch size, pass recount=False.\n"
+    "If only some do, write the means with .mean(), and pass recount=False."
+)
+
+
+class _Question(NamedTuple):
+    """A number that may count the units, and what it would become if it did."""
+
+    site: Site
+    subject: str
+    answers: set[Number]
+
+    def __str__(self) -> str:
+        new = " or ".join(sorted(map(str, self.answers)))
+        return f"{self.subject}{user_line(self.site)}, which as a count would become {new}"
+
+
+class Resizing(NamedTuple):
+    """A trace at new widths."""
+
+    evaluator: Evaluator
+    constants: ConstantAxes
+
+
+def why_no_set(atom: Dim) -> str | None:
+    """Say why the units of an atom cannot be put in any order, if they cannot."""
+    atom = atom.root()
+    if atom.form is Form.ATOM or atom.reason:
+        return str(atom.reason) if atom.reason else None
+    reasons = [part.reason for part in atom.walk() if part.reason]
+    return str(reasons[0] if reasons else Reason(GROUPED, atom.site))
+
+
+def resize(
+    recorder: Recorder, units: Mapping[Dim, int], recount: bool | None, *, is_rule: bool = False
+) -> Resizing:
+    """Give some free atoms other numbers of units, and JAX's means their new counts.
+
+    `is_rule` says that the trace is the rule of a custom derivative, so the user wrote all of it.
+    """
+    constants = ConstantAxes(recorder, Widths(units))
+    numbers = known_numbers(recorder)
+    means = find_means(recorder, numbers, constants)
+    lengths, questions = _constant_lengths(recorder, constants, means, recount)
+    widths = Widths({**units, **lengths})
+
+    lookalikes = {} if recount is False else find_lookalikes(recorder, numbers, widths, constants)
+    new_numbers = {}
+    for operand, mean in means.counts.items():
+        if mean.terms and widths.change(tuple(mean.terms)):
+            new_numbers[operand] = mean.new_count(widths)
+        elif (
+            mean.terms is None and mean.divisor.value in constants.changed and recount is not False
+        ):
+            lookalikes[operand] = set(map(Number, constants.changed[mean.divisor.value]))
+    for operand, answers in lookalikes.items():
+        number = numbers[id(operand.step.operands[operand.number])]
+        questions.append(
+            _Question(operand.step.site, f"{number} in `{operand.step.name}`", answers)
+        )
+        new_numbers[operand] = next(iter(answers))
+    _refuse_open(questions, recount)
+    if lookalikes and not is_rule:
+        _refuse_gradient_through([operand.step for operand in lookalikes], recorder)
+    return Resizing(Evaluator(widths, new_numbers, recount=recount), constants)
+
+
+def _constant_lengths(
+    recorder: Recorder,
+    constants: ConstantAxes,
+    means: Means,
+    recount: bool | None,
+) -> tuple[dict[Dim, Length], list[_Question]]:
+    """Return the new lengths of the constant axes that are counted, and ask about the others."""
+    lengths, questions = {}, []
+    divided_by = set(means.divided_by)
+    for step, dim in [*_summed_axes(recorder), *means.divided_by]:
+        if not constants.is_stand_in(dim):
+            continue
+        met = constants.new_lengths(dim)
+        possible = met or constants.changed.get(dim.size, set())
+        if len(met) == 1:
+            (lengths[dim],) = met
+        elif not possible or ((step, dim) not in divided_by and is_in_jax_mean(step.site)):
+            continue  # The mean of a constant is the same at any length.
+        elif met:
+            widths = " and ".join(sorted(map(str, met)))
+            cause = f"fn sums a constant that meets units of two widths, {widths}, in {{}}"
+            raise MismatchError(f"{Reason(cause, step.site)} Make one such array for each layer.")
+        elif recount is not False:
+            subject = f"the length {dim.size} of a constant axis in `{step.name}`"
+            questions.append(_Question(step.site, subject, set(map(Number, possible))))
+            lengths[dim] = next(iter(possible))
+    return lengths, questions
+
+
+def _summed_axes(recorder: Recorder) -> Iterator[tuple[Step, Dim]]:
+    for step in recorder.steps:
+        if is_sum(step) or (step.op and step.name in ("dot_general", "reduce_prod")):
+            yield from ((step, dim) for dim in summed_dims(step))
+
+
+def _refuse_open(questions: list[_Question], recount: bool | None) -> None:
+    if questions and recount is None:
+        title = "these numbers in fn equal a count of the units that are cut, perhaps by chance"
+        raise MismatchError(listing(title, list(dict.fromkeys(map(str, questions))), _STATE_WHICH))
+    if unclear := [str(question) for question in questions if len(question.answers) > 1]:
+        title = "these numbers in fn equal several counts, which are no longer equal"
+        raise MismatchError(listing(title, list(dict.fromkeys(unclear)), _USE_MEAN))
+
+
+def _refuse_gradient_through(steps: list[Step], recorder: Recorder) -> None:
+    # The backward pass has the number too, but not beside a sum, so it cannot be recognised.
+    differentiated = [step for step in steps if _is_under(step.site, "jvp(")]
+    if differentiated and any(_is_under(step.site, "transpose(") for step in recorder.steps):
+        cause = "fn takes a gradient through a number that is recounted, in {}"
+        raise VarpathError(
+            f"{Reason(cause, differentiated[0].site)}\n{_USE_MEAN} Or give take_fn the loss, and "
+            "differentiate the function that it returns."
+        )
+
+
+def _is_under(site: Site | None, transform: str) -> bool:
+    """Tell whether JAX has made an equation, or one around it, in differentiating."""
+    while site:
+        if transform in str(site.equation.source_info.name_stack):
+            return True
+        site = site.caller
+    return False
