@@ -29,7 +29,7 @@ from varpath._core.types import Array, DType, Leaf, Leaves, PRNGKey, Shape, T, T
 from varpath._edits.initializers import Initializer
 from varpath._edits.kernel_layouts import LayoutCheck
 from varpath._roles.copies import parameter_copies, refuse_stale_copies
-from varpath._roles.roles import model_state, optimizer_leaves, settings, weight_marks
+from varpath._roles.roles import model_state, optimizer_leaves, settings, weight_mask
 from varpath._roles.states import find_states
 from varpath._select.resolution import resolve
 from varpath._select.selection import Selection
@@ -162,7 +162,7 @@ def _to_draw(indexed: IndexedTree[Tree], selection: Selection) -> list[int]:
     index = indexed.index
     selected = sorted(set(selection.positions) - set(settings(indexed))) or selection.positions
     named = set(selected) - optimizer_leaves(index).keys()
-    has_weights = weight_marks(indexed)[selected].any()
+    has_weights = weight_mask(indexed)[selected].any()
     drawn = named - model_state(index) if has_weights else set(named)
     if not drawn or len(drawn) == len(selected):
         return selected

@@ -33,7 +33,7 @@ from varpath._roles.roles import (
     optimizer_leaves,
     optimizer_state,
     settings,
-    weight_marks,
+    weight_mask,
     weights,
 )
 from varpath._roles.shared_state import check_fresh_slots, check_shared_state
@@ -199,7 +199,7 @@ def _refuse_lack_of_state(
         "Pass a whole fresh tree, with its optimizer and statistics, built as this one was. For a "
         "train state, that is TrainState.create(apply_fn=model.apply, tx=tx, **model.init(key, x))."
     )
-    selected_weights = indexed.by_path(np.flatnonzero(selection.marks & weight_marks(indexed)))
+    selected_weights = indexed.by_path(np.flatnonzero(selection.mask & weight_mask(indexed)))
     if selected_weights and not (selection.parts or parameter_copies(indexed)):
         change = missed_prefix(selected_weights, unused)
         source = moved_in_python("fresh", change) if change else "fresh"
@@ -236,7 +236,7 @@ def _only_where(flags: Array, indexed: IndexedTree[Tree], selection: Selection) 
         faults,
         {FaultKind.SHAPE: advice},
     )
-    marks = np.zeros_like(selection.marks)
-    marks[arrays] = True
+    mask = np.zeros_like(selection.mask)
+    mask[arrays] = True
     part = Part({tuple(range(len(shape))): flags})
-    return selection & Selection(marks, dict.fromkeys(arrays, part))
+    return selection & Selection(mask, dict.fromkeys(arrays, part))

@@ -151,7 +151,7 @@ def align_selected(a: Tree, b: Tree, where: SelectorLike) -> AlignedLeaves:
     if closed:
         trees = [_opened(tree, closed) for tree in (a, b)]
     selections = resolve_in_both(where, *trees)
-    if not any(selection.marks.any() for selection in selections):
+    if not any(selection.mask.any() for selection in selections):
         refuse_empty(where, trees[0])
     chosen: set[str] = set()
     whole: set[str] = set()

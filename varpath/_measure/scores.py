@@ -8,7 +8,7 @@ from varpath._core.errors.exceptions import MismatchError
 from varpath._core.errors.messages import first_few
 from varpath._core.tree.index import IndexedLeaves
 from varpath._core.types import Leaf
-from varpath._roles.roles import model_state, optimizer_leaves, weight_marks
+from varpath._roles.roles import model_state, optimizer_leaves, weight_mask
 from varpath._select.groups import Groups
 from varpath._units.axes import AxesLike, LeafSpans, checked_axes
 from varpath._units.spans import Span
@@ -27,7 +27,7 @@ def scored(
     if not isinstance(keep, Units):
         # A statistic has its channels last. An earlier axis counts layers, which are no units.
         statistics = frozenset(i for i in statistics if _has_last_axis(indexed.leaves[i], spans[i]))
-    is_weight = weight_marks(indexed)
+    is_weight = weight_mask(indexed)
     by_group = []
     for positions in groups.by_group:
         _refuse_mixed_with_slots(indexed, [i for i in positions if i in spans])

@@ -36,7 +36,7 @@ def refuse_slots_by_the_way(
         if not (mixed := _weight_and_slot(possible, positions)):
             continue
         for pattern in patterns:
-            if _weight_and_slot(possible, Regex(pattern).mark(indexed).nonzero()[0].tolist()):
+            if _weight_and_slot(possible, Regex(pattern).mask_of(indexed).nonzero()[0].tolist()):
                 weight, slot = (at(indexed.index.paths[i]) for i in mixed)
                 shown = "..." if where is None else as_typed(where)
                 only_weights = "weights" if where is None else f"weights & {shown}"

@@ -41,9 +41,9 @@ def with_followers(
 def _statistics(indexed: IndexedTree[Tree], selection: Selection) -> list[_Dependents]:
     dependents = []
     for layer in stateful_layers(indexed):
-        if not selection.marks[layer.weights].all():
+        if not selection.mask[layer.weights].all():
             continue
-        is_named = any(selection.marks[positions].any() for positions in layer.candidates)
+        is_named = any(selection.mask[positions].any() for positions in layer.candidates)
         if len(layer.candidates) == 1 or not is_named:
             statistics = layer.statistics(indexed.index)
             dependents.append(_Dependents(statistics, layer.weights, layer.batch_dims(indexed)))
@@ -63,18 +63,18 @@ def _counts(states: OptimizerStates) -> list[_Dependents]:
 def _with_dependents(
     indexed: IndexedTree[Tree], selection: Selection, dependents: Sequence[_Dependents]
 ) -> Selection:
-    marks, parts = np.zeros_like(selection.marks), {}
+    mask, parts = np.zeros_like(selection.mask), {}
     for each in dependents:
-        if not selection.marks[each.on].all():
+        if not selection.mask[each.on].all():
             continue
         if selection.parts.keys().isdisjoint(each.on):
-            marks[each.positions] = True
+            mask[each.positions] = True
         elif part := _selected_in_all(indexed, selection, each):
-            marks[each.positions] = True
+            mask[each.positions] = True
             parts.update(dict.fromkeys(each.positions, part))
-    if not marks.any():
+    if not mask.any():
         return selection
-    return selection | Selection(marks, parts).spread(indexed.aliases)
+    return selection | Selection(mask, parts).spread(indexed.aliases)
 
 
 def _selected_in_all(

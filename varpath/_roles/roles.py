@@ -136,17 +136,17 @@ def _names_scalars(annotation: object) -> bool:
     return names <= _SCALAR_TYPES
 
 
-def weight_marks(indexed: IndexedLeaves) -> np.ndarray:
+def weight_mask(indexed: IndexedLeaves) -> np.ndarray:
     """Mark the floating and complex leaves that have no other role."""
-    marks = Floating().mark(indexed)
+    mask = Floating().mask_of(indexed)
     index = indexed.index
-    marks[[*optimizer_state(index), *model_state(index), *settings(indexed)]] = False
-    return marks
+    mask[[*optimizer_state(index), *model_state(index), *settings(indexed)]] = False
+    return mask
 
 
 class _Weights(Floating):
-    def mark(self, indexed: IndexedLeaves) -> np.ndarray:
-        return weight_marks(indexed)
+    def mask_of(self, indexed: IndexedLeaves) -> np.ndarray:
+        return weight_mask(indexed)
 
 
 weights = constant(

@@ -17,11 +17,11 @@ from varpath._select.selection import Selection, same_part
 def check_shared_state(states: OptimizerStates, selection: Selection) -> None:
     """Raise if shared state is reset with some, but not all, of the parameters that it serves."""
     shared = []
-    for i in np.flatnonzero(selection.whole_marks()).tolist():
+    for i in np.flatnonzero(selection.whole_mask()).tolist():
         if i in states.root_of and i not in states.possible_parameters:
             shared.append((i, parent_of(states.index.paths[i])))
     for root in states.roots:
-        shared += [(i, root) for i in states.step_beside(root) if selection.whole_marks()[i]]
+        shared += [(i, root) for i in states.step_beside(root) if selection.whole_mask()[i]]
 
     faults = []
     for i, holder in shared:
@@ -41,9 +41,9 @@ def check_shared_state(states: OptimizerStates, selection: Selection) -> None:
 def _left_out(states: OptimizerStates, holder: str, selection: Selection) -> list[str]:
     """Return what the state in `holder` serves and is not reset, if some of what it serves is."""
     optimizer = _optimizer_around(states, holder)
-    is_whole = selection.whole_marks()
+    is_whole = selection.whole_mask()
     for served in _served_slots(states, optimizer) or _served_weights(states, optimizer):
-        if any(selection.marks[positions].any() for positions in served):
+        if any(selection.mask[positions].any() for positions in served):
             kept = [positions[0] for positions in served if not is_whole[positions].any()]
             if kept:
                 return [states.index.paths[i] for i in kept]
@@ -106,7 +106,7 @@ def check_fresh_slots(
         slots = [i for i in index.below(path) if i in states.possible_parameters]
         counts = index.below(f"{path}/count")
         for count, slot in itertools.product(counts, slots):
-            if selection.marks[slot] and not _covers(selection, count, slot):
+            if selection.mask[slot] and not _covers(selection, count, slot):
                 faults.append(Fault(FaultKind.VALUE, path, f"is a {states.types[path].__name__}"))
     advice = (
         "Give the layer an optimizer of its own, with optax.multi_transform and the layer's name "
@@ -120,4 +120,4 @@ def _covers(selection: Selection, count: int, slot: int) -> bool:
     """Tell whether a count is reset for every member for which some of a slot is."""
     part = selection.parts.get(count)
     is_alike = part is None or same_part(part, selection.parts.get(slot))
-    return bool(selection.marks[count]) and is_alike
+    return bool(selection.mask[count]) and is_alike

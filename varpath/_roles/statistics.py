@@ -13,7 +13,7 @@ from varpath._core.tree.index import Index, IndexedTree
 from varpath._core.tree.nodes import is_equinox, is_flax, node_at
 from varpath._core.tree.paths import parent_of, shared_depth
 from varpath._core.types import Tree
-from varpath._roles.roles import model_state, optimizer_leaves, state_collections, weight_marks
+from varpath._roles.roles import model_state, optimizer_leaves, state_collections, weight_mask
 
 
 class StatefulLayer(NamedTuple):
@@ -60,7 +60,7 @@ def stateful_layers(indexed: IndexedTree[Tree]) -> list[StatefulLayer]:
     found = index.cached(stateful_layers, find)
     if not found:
         return []
-    is_weight = weight_marks(indexed)
+    is_weight = weight_mask(indexed)
     layers = []
     for path, candidates in found:
         if leaves := list(index.below(path)):

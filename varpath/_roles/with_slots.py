@@ -71,9 +71,9 @@ def select_slots(
     refuse(
         "cannot select these units in the slots", faults, {FaultKind.SHAPE: REINITIALISE_OPTIMIZER}
     )
-    marks = np.zeros_like(selection.marks)
-    marks[list(followed)] = True
-    return Selection(marks, {i: change.part for i, change in followed.items() if change.part})
+    mask = np.zeros_like(selection.mask)
+    mask[list(followed)] = True
+    return Selection(mask, {i: change.part for i, change in followed.items() if change.part})
 
 
 class _Selected(NamedTuple):

@@ -45,7 +45,7 @@ class Groups(NamedTuple):
         """Keep only what is selected of each group."""
         by_group, parts_by_group = [], []
         for number, positions in enumerate(self.by_group):
-            kept = tuple(i for i in positions if selection.marks[i])
+            kept = tuple(i for i in positions if selection.mask[i])
             group_parts = self.parts_of(number)
             parts = {i: group_parts[i] for i in kept if i in group_parts}
             for i in selection.parts.keys() & kept:
@@ -60,9 +60,9 @@ class Groups(NamedTuple):
         """Put what no group has in the group of this name, which is added if need be."""
         selections = {}
         for number, positions in enumerate(self.by_group):
-            marks = np.zeros(len(indexed.leaves), bool)
-            marks[list(positions)] = True
-            selections[self.names[number]] = Selection(marks, self.parts_of(number))
+            mask = np.zeros(len(indexed.leaves), bool)
+            mask[list(positions)] = True
+            selections[self.names[number]] = Selection(mask, self.parts_of(number))
         nothing = Selection(np.zeros(len(indexed.leaves), bool))
         rest = ~functools.reduce(operator.or_, selections.values(), nothing).spread(indexed.aliases)
         selections[name] = selections.get(name, nothing) | rest
@@ -119,7 +119,7 @@ def find_groups(
         with checking_order(groups, indexed, "name"):
             selections = resolve_each(wheres, indexed, required=True)
         for number, selection in enumerate(selections):
-            if fixed_shape and not selection.marks.any():
+            if fixed_shape and not selection.mask.any():
                 scope = Scope(indexed, keeps_unchosen_layers=True)
                 selections[number] = evaluate(as_selector(wheres[number]), scope)
         by_group = tuple(tuple(selection.positions) for selection in selections)

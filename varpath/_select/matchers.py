@@ -52,7 +52,7 @@ class Scope:
         return dataclasses.replace(self, undecided=None)
 
     def nothing(self) -> np.ndarray:
-        """Return a false mark for each leaf."""
+        """Return a mask that selects no leaf."""
         return np.zeros(len(self.indexed.leaves), bool)
 
     def note(self, matcher: "Matcher", matched: bool) -> None:
@@ -68,7 +68,7 @@ class Matcher:
 
     noun: ClassVar[str] = ""  # What to call it when it matches nothing; empty if that is fine.
 
-    def mark(self, indexed: IndexedLeaves) -> np.ndarray:
+    def mask_of(self, indexed: IndexedLeaves) -> np.ndarray:
         """Mark the leaves that pass."""
         raise NotImplementedError
 
@@ -83,14 +83,14 @@ class Matcher:
     def select(self, scope: Scope) -> Selection:
         """Mark the leaves, and note whether there were any."""
         indexed = scope.indexed
-        marks = self.mark(indexed)
+        mask = self.mask_of(indexed)
         for i in scope.look_inside:
             inside = contents(indexed.leaves[i])
             if any(self.passes_inside(indexed.index.paths[i] + p, x) for p, x in inside):
-                marks = marks | (np.arange(len(marks)) == i)
+                mask = mask | (np.arange(len(mask)) == i)
         if self.noun:
-            scope.note(self, bool(marks.any()))
-        return Selection(marks)
+            scope.note(self, bool(mask.any()))
+        return Selection(mask)
 
 
 def all_paths(indexes: Iterable[Index]) -> list[str]:
@@ -101,7 +101,7 @@ def all_paths(indexes: Iterable[Index]) -> list[str]:
 class Everything(Matcher):
     """`None`."""
 
-    def mark(self, indexed: IndexedLeaves) -> np.ndarray:
+    def mask_of(self, indexed: IndexedLeaves) -> np.ndarray:
         return np.ones(len(indexed.leaves), bool)
 
 
@@ -110,24 +110,24 @@ class Regex(Matcher):
 
     noun = "pattern"
 
-    def mark(self, indexed: IndexedLeaves) -> np.ndarray:
+    def mask_of(self, indexed: IndexedLeaves) -> np.ndarray:
         index = indexed.index
-        # Positions take less memory than marks, and there may be a pattern for each leaf.
+        # Positions take less memory than a mask, and there may be a pattern for each leaf.
         key = ("pattern", self.value)
         positions = index.cached(key, lambda: np.flatnonzero(self._search_unless_a_glob(index)))
-        marks = np.zeros(len(index.paths), bool)
-        marks[positions] = True
-        return marks
+        mask = np.zeros(len(index.paths), bool)
+        mask[positions] = True
+        return mask
 
     def _search_unless_a_glob(self, index: Index) -> np.ndarray:
         """Search, unless a `*` was probably meant as a glob's. A compiled regex is trusted."""
-        marks = self._search(index)
+        mask = self._search(index)
         if not isinstance(self.value, str) or as_glob(self.value) == self.value:
-            return marks
-        if not (marks.any() or self.value.endswith("*")):
-            return marks  # This is reported as any other pattern that matches nothing.
+            return mask
+        if not (mask.any() or self.value.endswith("*")):
+            return mask  # This is reported as any other pattern that matches nothing.
         glob = as_glob(self.value)
-        only_as_glob = Regex(glob)._search(index) & ~marks
+        only_as_glob = Regex(glob)._search(index) & ~mask
         missed = [index.paths[i] for i in np.flatnonzero(only_as_glob)]
         if missed:
             raise NoMatchError(
@@ -135,7 +135,7 @@ class Regex(Matcher):
                 f"`*` repeats the character before it. So it misses {first_few(missed)}. For "
                 f"those too, pass {glob!r}. For the regex, pass re.compile({self.value!r})."
             )
-        return marks
+        return mask
 
     def _search(self, index: Index) -> np.ndarray:
         candidates: Sequence[int] = range(len(index.paths))
@@ -147,10 +147,10 @@ class Regex(Matcher):
                 lists = [index.by_key.get(key, []) for key in keys]
                 if sum(map(len, lists)) < len(candidates):
                     candidates = list(itertools.chain.from_iterable(lists))
-        regex, marks = whole_segments(self.value), np.zeros(len(index.paths), bool)
+        regex, mask = whole_segments(self.value), np.zeros(len(index.paths), bool)
         matching = [i for i in candidates if matches(regex, index.paths[i])]
-        marks[matching] = True
-        return marks
+        mask[matching] = True
+        return mask
 
     def passes_inside(self, path: str, part: object) -> bool:
         return matches(whole_segments(self.value), path)
@@ -176,12 +176,12 @@ class Instance(Matcher):
 
     noun = "class"
 
-    def mark(self, indexed: IndexedLeaves) -> np.ndarray:
-        marks = np.array([self.passes_inside("", leaf) for leaf in indexed.leaves], bool)
+    def mask_of(self, indexed: IndexedLeaves) -> np.ndarray:
+        mask = np.array([self.passes_inside("", leaf) for leaf in indexed.leaves], bool)
         for node in indexed.index.nodes:
             if issubclass(node.type, self.value):
-                marks[node.start : node.stop] = True
-        return marks
+                mask[node.start : node.stop] = True
+        return mask
 
     def passes_inside(self, path: str, part: object) -> bool:
         # An abstract leaf stands for a JAX array, so that `eval_shape` trees select alike.
@@ -195,7 +195,7 @@ class Instance(Matcher):
 class Floating(Matcher):
     """The floating and complex leaves."""
 
-    def mark(self, indexed: IndexedLeaves) -> np.ndarray:
+    def mask_of(self, indexed: IndexedLeaves) -> np.ndarray:
         return np.array([kind_of(leaf) in FLOATING for leaf in indexed.leaves], bool)
 
     def passes_inside(self, path: str, part: object) -> bool:
@@ -227,11 +227,11 @@ class Predicate(Matcher):
     """A `(path, leaf) -> bool` function. It is asked only where its answer matters."""
 
     def select(self, scope: Scope) -> Selection:
-        marks = scope.nothing()
+        mask = scope.nothing()
         for i, (path, leaf) in enumerate(scope.indexed.by_path().items()):
             if scope.undecided is None or scope.undecided[i]:
-                marks[i] = self._ask(path, leaf, scope.indexed)
-        return Selection(marks)
+                mask[i] = self._ask(path, leaf, scope.indexed)
+        return Selection(mask)
 
     def _ask(self, path: str, leaf: Leaf, indexed: IndexedLeaves) -> bool:
         try:
@@ -271,13 +271,13 @@ class NnxFilter(Matcher):
 
     noun = "filter"
 
-    def mark(self, indexed: IndexedLeaves) -> np.ndarray:
-        marks = np.zeros(len(indexed.leaves), bool)
+    def mask_of(self, indexed: IndexedLeaves) -> np.ndarray:
+        mask = np.zeros(len(indexed.leaves), bool)
         for path, (keys, variable) in variables_of(indexed).items():
-            marks[indexed.index.spans[path]] = bool(self.value(keys, variable))
+            mask[indexed.index.spans[path]] = bool(self.value(keys, variable))
         # NNX asks about the first path of a shared variable only.
-        first_positions = list(map(indexed.aliases.first, range(len(marks))))
-        return marks[first_positions]
+        first_positions = list(map(indexed.aliases.first, range(len(mask))))
+        return mask[first_positions]
 
     def select(self, scope: Scope) -> Selection:
         selection = super().select(scope)

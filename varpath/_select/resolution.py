@@ -54,7 +54,7 @@ def resolve_each(
     selections = _select(list(map(as_selector, wheres)), scope)
     report_misses([scope])
     for where, selection in zip(wheres, selections, strict=True):
-        if required and not selection.marks.any():
+        if required and not selection.mask.any():
             refuse_empty(where, indexed)
     return selections
 
@@ -65,7 +65,7 @@ def refuse_empty(
     """Raise for a selector that has selected nothing, unless the caller allowed for that."""
     if where is None or where is ... or may_be_empty(where):
         return
-    if resolve(where, indexed, any_mask=True).marks.any():  # Only `along`'s mask was all false.
+    if resolve(where, indexed, any_mask=True).mask.any():  # Only `along`'s mask was all false.
         return
     shown, paths = as_typed(as_selector(where)), indexed.index.paths
     raise error(
@@ -106,6 +106,6 @@ def _select(selectors: list[Selector], scope: Scope) -> list[Selection]:
     if hidden:
         seeing = Scope(indexed, look_inside=tuple(hidden))
         for selector, selection in zip(selectors, selections, strict=True):
-            changed = evaluate(selector, seeing).marks != selection.marks
+            changed = evaluate(selector, seeing).mask != selection.mask
             refuse_hidden(indexed.by_path(i for i in hidden if changed[i]))
     return selections

@@ -178,21 +178,21 @@ def expand_to_leaf(values: Array, axes: Axes, ndim: int) -> Array:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Selection:
-    """A mark for each leaf that is selected, whole or in part; and those parts, by position."""
+    """A bool for each leaf that is selected, whole or in part; and those parts, by position."""
 
-    marks: np.ndarray
+    mask: np.ndarray
     parts: dict[int, Part] = dataclasses.field(default_factory=dict)
 
     @property
     def positions(self) -> list[int]:
         """The positions of the marked leaves, in order."""
-        return self.marks.nonzero()[0].tolist()
+        return self.mask.nonzero()[0].tolist()
 
-    def whole_marks(self) -> np.ndarray:
+    def whole_mask(self) -> np.ndarray:
         """Mark the leaves that are selected whole."""
-        marks = self.marks.copy()
-        marks[list(self.parts)] = False
-        return marks
+        mask = self.mask.copy()
+        mask[list(self.parts)] = False
+        return mask
 
     def whole(self, paths: Sequence[str], advice: str) -> "Selection":
         """Return the selection, unless it has only part of some leaf."""
@@ -219,8 +219,8 @@ class Selection:
         """Select at each path of a shared variable what is selected at any."""
         if not aliases:
             return self
-        first_of = np.array([aliases.first(i) for i in range(len(self.marks))])
-        is_whole = np.isin(first_of, first_of[self.whole_marks()])
+        first_of = np.array([aliases.first(i) for i in range(len(self.mask))])
+        is_whole = np.isin(first_of, first_of[self.whole_mask()])
         parts: dict[int, Part] = {}
         for i, part in self.parts.items():
             first = aliases.first(i)
@@ -229,24 +229,24 @@ class Selection:
             if first in parts and not same_part(parts[first], part):
                 part = parts[first].joined(part, needs_all=False)
             parts[first] = part
-        is_selected = np.isin(first_of, first_of[self.marks])
+        is_selected = np.isin(first_of, first_of[self.mask])
         return Selection(is_selected, aliases.spread(parts))
 
     def __invert__(self) -> "Selection":
-        return Selection(~self.whole_marks(), {i: ~part for i, part in self.parts.items()})
+        return Selection(~self.whole_mask(), {i: ~part for i, part in self.parts.items()})
 
     def __and__(self, other: "Selection") -> "Selection":
-        marks = self.marks & other.marks
+        mask = self.mask & other.mask
         parts = self._joined_parts(other, needs_all=True)
-        return Selection(marks, {i: part for i, part in parts.items() if marks[i]})
+        return Selection(mask, {i: part for i, part in parts.items() if mask[i]})
 
     def __or__(self, other: "Selection") -> "Selection":
         parts = self._joined_parts(other, needs_all=False)
         partial = [i for i in parts if not (self._has_whole(i) or other._has_whole(i))]
-        return Selection(self.marks | other.marks, {i: parts[i] for i in partial})
+        return Selection(self.mask | other.mask, {i: parts[i] for i in partial})
 
     def _has_whole(self, position: int) -> bool:
-        return bool(self.marks[position]) and position not in self.parts
+        return bool(self.mask[position]) and position not in self.parts
 
     def _joined_parts(self, other: "Selection", *, needs_all: bool) -> dict[int, Part]:
         parts = self.parts | other.parts

@@ -209,7 +209,7 @@ def _combine(join: Callable[..., Selection], operands: list[Selector], scope: Sc
         return Selection(scope.nothing())
     result = evaluate(operands[0], scope)
     for operand in operands[1:]:
-        undecided = result.marks if join is operator.and_ else ~result.whole_marks()
+        undecided = result.mask if join is operator.and_ else ~result.whole_mask()
         if scope.undecided is not None:
             undecided = undecided & scope.undecided
         narrowed = dataclasses.replace(scope, undecided=undecided)
@@ -290,12 +290,12 @@ def exact(*paths: str) -> Selector:
             raise VarpathError(f"exact() takes paths, not {brief(path)}. Try exact(*paths).")
 
     def select(scope: Scope) -> Selection:
-        marks = scope.nothing()
+        mask = scope.nothing()
         for path in paths:
             below = scope.indexed.index.below(path)
-            marks[below.start : below.stop] = True
+            mask[below.start : below.stop] = True
             scope.note(ExactPath(path), bool(below))
-        return Selection(marks)
+        return Selection(mask)
 
     return build(select, exact, *paths)
 

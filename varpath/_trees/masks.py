@@ -56,7 +56,7 @@ def mask(tree: Tree, /, where: SelectorLike) -> Tree:
     """
     indexed = index_tree(tree)
     selection = resolve(where, indexed)
-    values = selection.marks.tolist()
+    values = selection.mask.tolist()
     for i, part in selection.parts.items():
         values[i] = part.mask(len(shape_of(indexed.leaves[i]))).copy()
     return _in_place_of_boxes(indexed, values)
@@ -136,7 +136,7 @@ def assign(
 def _winners(wheres: Sequence[SelectorLike], indexed: IndexedTree[Tree]) -> list[int | None]:
     selections = resolve_each(wheres, indexed)
     for where, selection in zip(wheres, selections, strict=True):
-        if not selection.marks.any():
+        if not selection.mask.any():
             refuse_empty(where, indexed, IdleRuleError)
     return first_match(wheres, selections, indexed, _ONE_VALUE)
 

@@ -108,10 +108,10 @@ def _select_units(chosen: Indices, axes: AxesLike, scope: Scope) -> Selection:
     )
     faults += chosen.faults(scope.indexed, unit_axes)
     refuse("cannot select these units", faults, AXIS_ADVICE)
-    marks = scope.nothing()
-    marks[list(unit_axes.spans)] = True
+    mask = scope.nothing()
+    mask[list(unit_axes.spans)] = True
     if not unit_axes.spans:
-        return Selection(marks)
+        return Selection(mask)
     flags = chosen.flags(unit_axes.units)
 
     # Spans that are laid out alike share their flags, so that equal parts are seen to be equal.
@@ -125,27 +125,27 @@ def _select_units(chosen: Indices, axes: AxesLike, scope: Scope) -> Selection:
                 tuple(span._replace(axis=0) for span in on_axis)
             )
         parts[i] = Part(lines)
-    return Selection(marks, parts)
+    return Selection(mask, parts)
 
 
 def _select_layers(chosen: Indices, pattern: Pattern, scope: Scope) -> Selection:
     """Select the layers whose number is in their path."""
     Regex(pattern).select(scope)  # So that a miss is reported.
     layer_of = numbered_leaves(scope.indexed.index, pattern)
-    marks = scope.nothing()
+    mask = scope.nothing()
     if not layer_of:
-        return Selection(marks)
+        return Selection(mask)
     _check_layers(chosen, pattern, scope.indexed.index, layer_of)
     if chosen.counts_from_end:
         _check_one_stack(pattern, scope.indexed.index, layer_of)
     flags = chosen.flags(max(layer_of.values()) + 1)
     if not (is_traced(flags) or scope.keeps_unchosen_layers):
-        marks[list(layer_of)] = flags[list(layer_of.values())]
-        return Selection(marks)
+        mask[list(layer_of)] = flags[list(layer_of.values())]
+        return Selection(mask)
     # Whether a leaf is selected is not known yet, so it is a part: one flag for all of it.
-    marks[list(layer_of)] = True
+    mask[list(layer_of)] = True
     lines = {layer: Part({(): flags[layer]}) for layer in set(layer_of.values())}
-    return Selection(marks, {i: lines[layer] for i, layer in layer_of.items()})
+    return Selection(mask, {i: lines[layer] for i, layer in layer_of.items()})
 
 
 def _check_layers(

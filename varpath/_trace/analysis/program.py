@@ -13,7 +13,7 @@ from varpath._core.tree.contents import check_measurable, refuse_hidden
 from varpath._core.tree.index import IndexedTree, index_tree, without_arrays
 from varpath._core.tree.nodes import is_flax
 from varpath._core.types import Array, Leaf, Shape, T, Tree, flattened
-from varpath._roles.roles import model_state, weight_marks
+from varpath._roles.roles import model_state, weight_mask
 from varpath._trace.analysis.interpreter import AnyJaxpr, Interpreter, opened
 from varpath._trace.analysis.positions import fix_positions
 from varpath._trace.analysis.uses import NO_ORIGIN, Use, origin_dims
@@ -168,7 +168,7 @@ def follow_program(
 
 
 def _leaf_values(joiner: Joiner, program: Program, indexed: IndexedTree[Tree]) -> dict[int, Value]:
-    is_weight = weight_marks(indexed)
+    is_weight = weight_mask(indexed)
     statistics = model_state(indexed.index)
     leaves = {}
     for i, variable in zip(traced_positions(indexed), opened(program.jaxpr).invars, strict=False):
