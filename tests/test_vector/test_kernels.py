@@ -76,7 +76,7 @@ def test_offsets_made_inside_a_trace_do_not_leak():
 
 
 def test_offsets_past_int32_are_static():
-    layout = vp.FlatView([jax.ShapeDtypeStruct((2**26,), "float32")] * 40)._layout
+    layout = vp.FlatView([jax.ShapeDtypeStruct((2**26,), "float32")] * 40)._packing
     assert split._chunks(layout, 0, 32) is None
 
 

@@ -394,9 +394,9 @@ def _form_of(value: Json) -> ContainerKeys:
 def _index_of(names: list[str]) -> Index:
     """Index sorted names as if they were the leaves of one tree."""
     paths = [join_path(*name.split("/")) for name in names]
-    spans: dict[str, tuple[int, int]] = {}
+    ends: dict[str, tuple[int, int]] = {}
     for i, path in enumerate(paths):
         for depth in range(path.count("/") + 1):
-            start, _ = spans.get(prefix(path, depth), (i, i))
-            spans[prefix(path, depth)] = (start, i + 1)
-    return Index(paths, [Node(path, dict, *span) for path, span in spans.items()])
+            start, _ = ends.get(prefix(path, depth), (i, i))
+            ends[prefix(path, depth)] = (start, i + 1)
+    return Index(paths, [Node(path, dict, *pair) for path, pair in ends.items()])

@@ -200,7 +200,7 @@ def _counterparts(a: IndexedLeaves, groups: Groups, b: IndexedLeaves) -> list[Le
     measured = {path: leaf for path, leaf in grouped.items() if kind_of(leaf) in FLOATING}
     floats = {path: leaf for path, leaf in others.items() if kind_of(leaf) in FLOATING}
     faults = compare_paths(
-        measured, floats, lambda path: path in grouped or path not in a.index.spans
+        measured, floats, lambda path: path in grouped or path not in a.index.slices
     )
     for path, leaf in measured.items():
         if path in floats and shape_of(leaf) != shape_of(floats[path]):

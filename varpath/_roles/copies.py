@@ -39,7 +39,7 @@ def parameter_copies(indexed: IndexedLeaves, optimizers: Optimizers = None) -> d
             if states.is_declared_unrelated(subtree):
                 continue
             owners = list(states.nearest_owners(states.slot_tree_at(subtree)))
-        for path in index.paths[index.spans[subtree]]:
+        for path in index.paths[index.slices[subtree]]:
             copies[path] = [f"{owner}{path.removeprefix(subtree)}" for owner in owners]
     return copies
 

@@ -104,7 +104,7 @@ def states_that_start_at_zero(indexed: IndexedTree[Tree]) -> list[str]:
     index = indexed.index
     states = [node for node in index.nodes if is_optax_state(node.type)]
     paths = [node.path for node in states if node.type.__name__ in _STATES_THAT_START_AT_ZERO]
-    roots = [path for path in index.spans if path.endswith("/opt_state")] if states else []
+    roots = [path for path in index.slices if path.endswith("/opt_state")] if states else []
     for root in roots:
         tx = getattr(node_at(indexed.tree, parent_of(root)), "tx", None)
         for name, labels in _transformations_in(tx):

@@ -26,7 +26,7 @@ def state_roots(index: Index, declared: Iterable[str] = ()) -> dict[int, str]:
     """Map each leaf of an optimizer's state to the path of the outermost state that it lies in."""
     paths = set(declared)
     paths.update(node.path for node in index.nodes if is_optax_state(node.type))
-    paths.update(path for path in index.spans if path.endswith("/opt_state"))
+    paths.update(path for path in index.slices if path.endswith("/opt_state"))
     root_of: dict[int, str] = {}
     for path in sorted(paths, key=lambda path: (len(path), path)):
         below = index.below(path)
@@ -44,7 +44,7 @@ def has_optimizer(index: Index) -> bool:
     """Tell whether a tree has an optimizer's state, even an empty one as plain SGD's is."""
 
     def compute() -> bool:
-        has_key = any(path.endswith("/opt_state") for path in index.spans)
+        has_key = any(path.endswith("/opt_state") for path in index.slices)
         return has_key or any(is_optax_state(node.type) for node in index.nodes)
 
     return index.cached(has_optimizer, compute)
@@ -87,14 +87,14 @@ def _is_state_type(cls: type) -> bool:
 
 def state_collections(index: Index) -> Iterator[str]:
     """Yield the paths of linen's collections of state: beside `params`, or outside any."""
-    for path in index.spans:
+    for path in index.slices:
         holder, _, key = path.rpartition("/")
         if key not in _COLLECTIONS:
             continue
-        if f"{holder}/params" in index.spans:
+        if f"{holder}/params" in index.slices:
             yield path
         elif "params" not in holder.split("/"):
-            siblings = {x.rpartition("/")[2] for x in index.spans if x and parent_of(x) == holder}
+            siblings = {x.rpartition("/")[2] for x in index.slices if x and parent_of(x) == holder}
             if key in _DISTINCT_COLLECTIONS or siblings <= _COLLECTIONS:
                 yield path
 

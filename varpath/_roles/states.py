@@ -88,13 +88,13 @@ class OptimizerStates:
     @functools.cached_property
     def stateless_roots(self) -> list[str]:
         """The paths of the `opt_state`s that have no leaves, as under plain SGD."""
-        named = (path for path in self.index.spans if path.endswith("/opt_state"))
+        named = (path for path in self.index.slices if path.endswith("/opt_state"))
         return [path for path in named if not self.index.below(path)]
 
     def _check_declared(self) -> None:
         for path in [*self.declared, *self.declared.values()]:
-            if path is not None and path not in self.index.spans:
-                hint = path_hint(path, list(self.index.spans))
+            if path is not None and path not in self.index.slices:
+                hint = path_hint(path, list(self.index.slices))
                 raise NoMatchError(f"optimizers= names {path!r}, which the tree lacks. {hint}")
 
     def has_no_units(self, position: int) -> bool:
@@ -150,7 +150,7 @@ class OptimizerStates:
     def children(self) -> dict[str, list[str]]:
         """The paths in each container that lead to leaves."""
         children: dict[str, list[str]] = {}
-        for path in self.index.spans:
+        for path in self.index.slices:
             if path and self.index.below(path):
                 children.setdefault(parent_of(path), []).append(path)
         return children

@@ -56,19 +56,19 @@ def pattern_hint(pattern: Pattern, paths: Sequence[str]) -> str:
         return glob_hint(text, paths)
     as_segments = _as_segments(text)
     width = as_segments.count("/") + 1
-    spans: dict[str, list[str]] = {}
+    by_keys: dict[str, list[str]] = {}
     for path in paths:
         segments = path.split("/")[1:]
         for i in range(len(segments) - width + 1):
-            spans.setdefault("/".join(segments[i : i + width]), []).append(path)
+            by_keys.setdefault("/".join(segments[i : i + width]), []).append(path)
     partial = []
-    if text and as_segments not in spans:
-        partial = [span for span in spans if text in span]
-    if not partial and (numbers := _other_numbers(as_segments, spans)):
+    if text and as_segments not in by_keys:
+        partial = [keys for keys in by_keys if text in keys]
+    if not partial and (numbers := _other_numbers(as_segments, by_keys)):
         return numbers
-    for span in partial[:1] or nearest(as_segments, spans):
+    for keys in partial[:1] or nearest(as_segments, by_keys):
         rule = "A pattern must cover whole segments; add '.*' for the rest. " if partial else ""
-        return f"{rule}Did you mean {span!r} ({first_few(spans[span])})?"
+        return f"{rule}Did you mean {keys!r} ({first_few(by_keys[keys])})?"
     return some_paths(paths)
 
 

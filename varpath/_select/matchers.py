@@ -167,7 +167,7 @@ class ExactPath(Matcher):
     def hint(self, indexes: list[Index]) -> str:
         subtrees: list[str] = []
         for index in indexes:
-            subtrees += filter(index.below, index.spans)
+            subtrees += filter(index.below, index.slices)
         return path_hint(self.value, subtrees)
 
 
@@ -274,7 +274,7 @@ class NnxFilter(Matcher):
     def mask_of(self, indexed: IndexedLeaves) -> np.ndarray:
         mask = np.zeros(len(indexed.leaves), bool)
         for path, (keys, variable) in variables_of(indexed).items():
-            mask[indexed.index.spans[path]] = bool(self.value(keys, variable))
+            mask[indexed.index.slices[path]] = bool(self.value(keys, variable))
         # NNX asks about the first path of a shared variable only.
         first_positions = list(map(indexed.aliases.first, range(len(mask))))
         return mask[first_positions]

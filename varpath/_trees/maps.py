@@ -133,7 +133,7 @@ def _align(
     if other.index.paths == indexed.index.paths:
         return other.leaves
     found = other.by_path()
-    faults = compare_paths(indexed.by_path(chosen), found, lambda p: p not in indexed.index.spans)
+    faults = compare_paths(indexed.by_path(chosen), found, lambda p: p not in indexed.index.slices)
     swapped = "A selector is passed by keyword, as where=..." if list(found) == [""] else ""
     advice = swapped or "To map over part of the first tree, pass where=..."
     refuse(f"tree {number} does not match the first", faults, {FaultKind.MISSING: advice})

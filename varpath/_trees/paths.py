@@ -78,8 +78,8 @@ def get(tree: Tree, path: str, /) -> Tree:
     index = indexed.index
     if path in index.position:
         return indexed.leaves[index.position[path]]
-    if path not in index.spans:
-        raise NoMatchError(f"the tree has no path {path!r}. {path_hint(path, list(index.spans))}")
+    if path not in index.slices:
+        raise NoMatchError(f"the tree has no path {path!r}. {path_hint(path, list(index.slices))}")
     return node_at(tree, path)
 
 
@@ -105,8 +105,8 @@ def update(tree: T, values: Leaves, /) -> T:
     if unknown:
         lines = [repr(path) for path in unknown]
         for i, path in enumerate(unknown[:MAX_LISTED]):
-            if path in index.spans:
-                below = first_few(index.paths[index.spans[path]]) or "none"
+            if path in index.slices:
+                below = first_few(index.paths[index.slices[path]]) or "none"
                 lines[i] += f" is a sub-tree, not a leaf. Its leaves: {below}."
             else:
                 lines[i] += f" is not in the tree. {path_hint(str(path), index.paths)}"

@@ -101,7 +101,7 @@ class Units(metaclass=PublicClass):
 
     def _table(self) -> Table:
         rows = [
-            (at(place.path), _direction(place), str(place.span.axis), _layout(place.span))
+            (at(place.path), _direction(place), str(place.span.axis), _positions_text(place.span))
             for place in self._places
         ]
         return Table(("leaf", "use", "axis", "positions"), rows)
@@ -143,7 +143,7 @@ def _direction(place: Place) -> str:
     return ", ".join(names)
 
 
-def _layout(span: Span) -> str:
+def _positions_text(span: Span) -> str:
     """Describe a span's positions, from the units outwards."""
     steps = [f"{span.inner} for each unit"] if span.inner > 1 else []
     length = span.units * span.inner
@@ -159,7 +159,7 @@ def _layout(span: Span) -> str:
 
 def describe_place(place: Place) -> str:
     """Say where some units lie, for a message."""
-    return f"{place.path}:{place.span.axis} ({_layout(place.span)})"
+    return f"{place.path}:{place.span.axis} ({_positions_text(place.span)})"
 
 
 def places_of(units: Units) -> tuple[Place, ...]:

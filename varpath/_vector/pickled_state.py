@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from varpath._core.tree.cache import same_structure
 from varpath._core.tree.index import Index, Node
 from varpath._core.types import Tree, TreeDef
-from varpath._vector.layout import Layout, LeafSlice
+from varpath._vector.packing import LeafSlice, Packing
 
 ViewState = dict[str, Any]
 
 
 def to_plain(view: ViewState) -> ViewState:
     """Describe a view. Its shardings are left out, since devices belong to one process."""
-    layout: Layout = view["_layout"]
+    packing: Packing = view["_packing"]
     index: Index = view["_index"]
     containers = None
     if view["_treedef"] is not None:
@@ -28,9 +28,9 @@ def to_plain(view: ViewState) -> ViewState:
     return {
         "paths": index.paths,
         "containers": containers,
-        "stretches": [tuple(s._replace(dtype=s.dtype.name)) for s in layout.leaf_slices],
-        "owners": layout.owners,
-        "dtype": layout.dtype.name,
+        "stretches": [tuple(s._replace(dtype=s.dtype.name)) for s in packing.leaf_slices],
+        "owners": packing.owners,
+        "dtype": packing.dtype.name,
         "chosen": view["_chosen"],
         "skipped": view["_skipped"],
         "is_whole": view["_is_whole"],
@@ -57,7 +57,7 @@ def from_plain(state: ViewState) -> ViewState:
         leaf_slice._replace(dtype=jnp.dtype(leaf_slice.dtype)) for leaf_slice in leaf_slices
     )
     return {
-        "_layout": Layout(typed, tuple(state["owners"]), jnp.dtype(state["dtype"])),
+        "_packing": Packing(typed, tuple(state["owners"]), jnp.dtype(state["dtype"])),
         "_index": Index(state["paths"], [Node(*fields) for fields in nodes]),
         "_treedef": treedef,
         "_chosen": state["chosen"],

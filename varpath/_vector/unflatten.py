@@ -1,7 +1,7 @@
-"""Splitting a vector into leaves, for a given layout.
+"""Splitting a vector into leaves, for a given packing.
 
 XLA compiles a kernel for each slice whose offset it knows: 9 s for 1,024 leaves. If the offsets
-are arguments instead, the leaves of one shape share a kernel. So outside a trace, a layout with
+are arguments instead, the leaves of one shape share a kernel. So outside a trace, a packing with
 many leaves of one shape is split that way. Inside one, known offsets differentiate better.
 """
 
@@ -27,7 +27,7 @@ from varpath._core.arrays.placement import in_device_memory, with_weak_type
 from varpath._core.arrays.shardings import unshard
 from varpath._core.errors.exceptions import MismatchError
 from varpath._core.types import Array, Shape
-from varpath._vector.layout import Layout, LeafSlice
+from varpath._vector.packing import LeafSlice, Packing
 
 SHARED_SPLIT_FROM = 32  # The number of leaves.
 TABLE_SIDE = 32  # A chunk has up to the square of this many leaves.
@@ -35,16 +35,16 @@ TABLE_SIDE = 32  # A chunk has up to the square of this many leaves.
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
-def checked_vector(vector: Array, layout: Layout, cast: bool) -> Array:
+def checked_vector(vector: Array, packing: Packing, cast: bool) -> Array:
     """Return a vector that JAX can take without changing its values, or raise."""
     if isinstance(vector, list | tuple):
         vector = np.asarray(vector)
     if not is_array(vector) or kind_of(vector) not in NUMERIC:
         raise MismatchError(f"expected a vector of numbers first, found {describe(vector)}.")
-    if vector.shape[-1:] != (layout.size,):
-        raise MismatchError(_wrong_length(layout.size, vector.shape))
-    if cast and kind_of(vector) == "complex" and dtype_kind(layout.dtype) != "complex":
-        raise MismatchError(f"the vector is complex, the view {layout.dtype}. Pass vector.real.")
+    if vector.shape[-1:] != (packing.size,):
+        raise MismatchError(_wrong_length(packing.size, vector.shape))
+    if cast and kind_of(vector) == "complex" and dtype_kind(packing.dtype) != "complex":
+        raise MismatchError(f"the vector is complex, the view {packing.dtype}. Pass vector.real.")
     return _from_numpy(vector, cast) if isinstance(vector, np.ndarray) else vector
 
 
@@ -78,11 +78,11 @@ def _wrong_length(size: int, shape: Shape) -> str:
     return message
 
 
-def split(vector: Array, layout: Layout, *, cast: bool) -> list[jax.Array]:
+def split(vector: Array, packing: Packing, *, cast: bool) -> list[jax.Array]:
     """Cut a `(*batch, size)` vector into one array for each slice."""
-    chunks = None if is_traced(vector) else _chunks(layout, SHARED_SPLIT_FROM, TABLE_SIDE)
+    chunks = None if is_traced(vector) else _chunks(packing, SHARED_SPLIT_FROM, TABLE_SIDE)
     if chunks is None:
-        leaves: list[jax.Array] = _split(vector, layout, cast)
+        leaves: list[jax.Array] = _split(vector, packing, cast)
         return leaves
     vector = jax.numpy.asarray(vector)  # Moved once, not for each chunk.
     leaves = []
@@ -92,16 +92,16 @@ def split(vector: Array, layout: Layout, *, cast: bool) -> list[jax.Array]:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _split(vector: jax.Array, layout: Layout, cast: bool) -> list[jax.Array]:
+def _split(vector: jax.Array, packing: Packing, cast: bool) -> list[jax.Array]:
     axis = vector.ndim - 1
     vector = unshard(in_device_memory(vector), axis)
-    lengths = [leaf_slice.length for leaf_slice in layout.owned]
+    lengths = [leaf_slice.length for leaf_slice in packing.owned]
     pieces = jax.lax.split(vector, lengths, axis) if lengths else []
     piece_at = {
-        leaf_slice.span: piece for leaf_slice, piece in zip(layout.owned, pieces, strict=True)
+        leaf_slice.ends: piece for leaf_slice, piece in zip(packing.owned, pieces, strict=True)
     }
     return [
-        _as_leaf(piece_at[leaf_slice.span], leaf_slice, cast) for leaf_slice in layout.leaf_slices
+        _as_leaf(piece_at[leaf_slice.ends], leaf_slice, cast) for leaf_slice in packing.leaf_slices
     ]
 
 
@@ -119,15 +119,15 @@ class _Offsets(NamedTuple):
 class _Chunk:
     """Consecutive leaves that one compiled call cuts out.
 
-    Compile time grows faster than the number of leaves, so a long layout takes several calls.
+    Compile time grows faster than the number of leaves, so a long packing takes several calls.
     """
 
-    def __init__(self, leaf_slices: tuple[LeafSlice, ...], layout: Layout) -> None:
+    def __init__(self, leaf_slices: tuple[LeafSlice, ...], packing: Packing) -> None:
         self._starts = [leaf_slice.start for leaf_slice in leaf_slices]
         self._offsets: _Offsets | None = None
         # It has no paths or offsets, so chunks of the same shapes share their compiled code.
         forms = tuple(s._replace(path="", start=0, stop=s.length) for s in leaf_slices)
-        self.forms = Layout(forms, (), layout.dtype)
+        self.forms = Packing(forms, (), packing.dtype)
 
     def offsets(self) -> _Offsets:
         """Return the offsets, which stay on the device unless someone frees all its arrays."""
@@ -142,21 +142,23 @@ class _Chunk:
 
 
 @functools.lru_cache(maxsize=16)
-def _chunks(layout: Layout, least_leaves: int, table_side: int) -> list[_Chunk] | None:
-    """Divide a layout into chunks; `None` if sharing kernels would not pay."""
-    leaf_slices = layout.leaf_slices
+def _chunks(packing: Packing, least_leaves: int, table_side: int) -> list[_Chunk] | None:
+    """Divide a packing into chunks; `None` if sharing kernels would not pay."""
+    leaf_slices = packing.leaf_slices
     kernels = len({(leaf_slice.shape, leaf_slice.dtype) for leaf_slice in leaf_slices})
     if len(leaf_slices) < max(least_leaves, 4 * kernels):
         return None
-    if layout.size >= 2**31:  # The offsets are int32.
+    if packing.size >= 2**31:  # The offsets are int32.
         return None
     length = table_side**2
-    return [_Chunk(leaf_slices[i : i + length], layout) for i in range(0, len(leaf_slices), length)]
+    return [
+        _Chunk(leaf_slices[i : i + length], packing) for i in range(0, len(leaf_slices), length)
+    ]
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _split_chunk(
-    vector: jax.Array, offsets: _Offsets, forms: Layout, cast: bool
+    vector: jax.Array, offsets: _Offsets, forms: Packing, cast: bool
 ) -> list[jax.Array]:
     vector = unshard(in_device_memory(vector), vector.ndim - 1)
     leaves = []

@@ -32,7 +32,7 @@ from varpath._roles.roles import settings
 from varpath._select.resolution import refuse_empty, resolve, whole_leaves
 from varpath._select.selectors import SelectorLike, may_be_empty
 from varpath._vector.flatten import join
-from varpath._vector.layout import Ties, lay_out
+from varpath._vector.packing import Ties, lay_out
 from varpath._vector.pickled_state import ViewState, from_plain, to_plain
 from varpath._vector.unflatten import checked_vector, split
 
@@ -89,7 +89,7 @@ class FlatView(metaclass=PublicClass):
         if not self._chosen:
             _refuse_empty_vector(where, indexed, selected)
         self._skipped = [i for i in selected if not (floating[i] or i in is_setting)]
-        self._layout = lay_out(indexed.by_path(self._chosen), dtype, ties, indexed.path_aliases)
+        self._packing = lay_out(indexed.by_path(self._chosen), dtype, ties, indexed.path_aliases)
         self._treedef = indexed.treedef
         self._index = indexed.index
         self._is_whole = len(self._chosen) == sum(floating)
@@ -98,7 +98,7 @@ class FlatView(metaclass=PublicClass):
 
     @functools.cached_property
     def _owners(self) -> list[int]:
-        return [self._chosen[i] for i in self._layout.owners]
+        return [self._chosen[i] for i in self._packing.owners]
 
     @functools.cached_property
     def _path_aliases(self) -> Aliases[str]:
@@ -113,25 +113,25 @@ class FlatView(metaclass=PublicClass):
     @property
     def size(self) -> int:
         """The vector's length."""
-        return self._layout.size
+        return self._packing.size
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The vector's dtype."""
-        return np.dtype(self._layout.dtype)
+        return np.dtype(self._packing.dtype)
 
     @property
     def slices(self) -> dict[str, slice]:
         """Each leaf's slice of the vector, by path."""
         return {
             leaf_slice.path: slice(leaf_slice.start, leaf_slice.stop)
-            for leaf_slice in self._layout.leaf_slices
+            for leaf_slice in self._packing.leaf_slices
         }
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """A digest of the paths, shapes, dtypes and ties, the same in every process."""
-        leaf_slices = [(s.path, s.shape, s.dtype.name, s.start) for s in self._layout.leaf_slices]
+        leaf_slices = [(s.path, s.shape, s.dtype.name, s.start) for s in self._packing.leaf_slices]
         return hashlib.sha256(json.dumps([self.dtype.name, leaf_slices]).encode()).hexdigest()[:32]
 
     def flatten(self, tree: Tree) -> jax.Array:
@@ -155,10 +155,12 @@ class FlatView(metaclass=PublicClass):
             refuse("the view has one slice for a shared variable", faults)
         is_alike = indexed.index.paths == self._index.paths
         if is_alike and not any(_has_weights(indexed.leaves[i]) for i in self._skipped):
-            return join(indexed.at(self._owners), self._layout)
+            return join(indexed.at(self._owners), self._packing)
         leaves = indexed.by_path()
         abstract = self._abstract.by_path()
-        expected = {leaf_slice.path: abstract[leaf_slice.path] for leaf_slice in self._layout.owned}
+        expected = {
+            leaf_slice.path: abstract[leaf_slice.path] for leaf_slice in self._packing.owned
+        }
         weights = {path for path, leaf in leaves.items() if _has_weights(leaf)}
         weights -= indexed.by_path(settings(indexed)).keys()
         faults = compare_paths(expected, leaves, lambda p: p in weights and self._is_unknown(p))
@@ -174,7 +176,7 @@ class FlatView(metaclass=PublicClass):
             "where=floating.",
         }
         refuse("the tree does not match the view", faults, advice_for)
-        return join([leaves[path] for path in expected], self._layout)
+        return join([leaves[path] for path in expected], self._packing)
 
     def _is_unknown(self, path: str) -> bool:
         """Tell whether a view of a whole tree is shown a path that its template never had."""
@@ -202,7 +204,7 @@ class FlatView(metaclass=PublicClass):
         """
         if base is None:
             return self._unflatten_around(vector, [None] * len(self._index.paths), cast)
-        vector = checked_vector(vector, self._layout, cast)
+        vector = checked_vector(vector, self._packing, cast)
         indexed = index_tree(base)
         places = self._chosen
         if indexed.index.paths != self._index.paths:
@@ -210,7 +212,7 @@ class FlatView(metaclass=PublicClass):
             faults = compare_paths(self._abstract.by_path(), indexed.by_path(), None)
             refuse("`base` does not match the view", faults)
             places = [
-                indexed.index.position[leaf_slice.path] for leaf_slice in self._layout.leaf_slices
+                indexed.index.position[leaf_slice.path] for leaf_slice in self._packing.leaf_slices
             ]
         shardings = self._shardings or _shardings([indexed.leaves[i] for i in places])
         leaves = list(indexed.leaves)
@@ -222,7 +224,7 @@ class FlatView(metaclass=PublicClass):
 
     def _unflatten_around(self, vector: ArrayLike, others: list[Leaf], cast: bool = True) -> Tree:
         """Build the template's structure from a vector, and a list of the other leaves."""
-        vector = checked_vector(vector, self._layout, cast)
+        vector = checked_vector(vector, self._packing, cast)
         if self._treedef is None:
             raise VarpathError("this view's containers could not be pickled, so it needs base=...")
         leaves = self._leaves(vector, self._shardings, cast)
@@ -233,7 +235,7 @@ class FlatView(metaclass=PublicClass):
         return share(self._treedef.unflatten(leaves), self._shared_nodes)
 
     def _leaves(self, vector: Array, shardings: Shardings, cast: bool) -> list[jax.Array]:
-        leaves = split(vector, self._layout, cast=bool(cast))
+        leaves = split(vector, self._packing, cast=bool(cast))
         if shardings is None:
             return leaves
         return [put(x, _batched(s, vector)) for x, s in zip(leaves, shardings, strict=True)]
@@ -243,7 +245,7 @@ class FlatView(metaclass=PublicClass):
         """The vector's leaves, without values."""
         leaves = [
             jax.ShapeDtypeStruct(leaf_slice.shape, leaf_slice.dtype)
-            for leaf_slice in self._layout.leaf_slices
+            for leaf_slice in self._packing.leaf_slices
         ]
         return IndexedLeaves(leaves, self._index.restrict(self._chosen))
 
@@ -263,13 +265,13 @@ class FlatView(metaclass=PublicClass):
         selection = resolve(where, self._abstract)
         pieces = [np.zeros(0, int)]
         for i in selection.positions:
-            leaf_slice = self._layout.leaf_slices[i]
-            positions = np.arange(*leaf_slice.span)
+            leaf_slice = self._packing.leaf_slices[i]
+            positions = np.arange(*leaf_slice.ends)
             if i in selection.parts:
                 mask = selection.parts[i].known(leaf_slice.path).mask(len(leaf_slice.shape))
                 positions = positions[np.broadcast_to(mask, leaf_slice.shape).ravel()]
             pieces.append(positions)
-        has_ties = len(self._layout.owners) < len(self._layout.leaf_slices)
+        has_ties = len(self._packing.owners) < len(self._packing.leaf_slices)
         return np.unique(np.concatenate(pieces)) if has_ties else np.concatenate(pieces)
 
     def locate(self, i: int) -> tuple[str, tuple[int, ...]]:
@@ -288,21 +290,21 @@ class FlatView(metaclass=PublicClass):
         i = operator.index(i)
         if not 0 <= i < self.size:
             raise NoMatchError(f"a vector of size {self.size} has no position {i}.")
-        number = bisect.bisect_right(self._layout.owned, i, key=operator.attrgetter("stop"))
-        leaf_slice = self._layout.owned[number]
+        number = bisect.bisect_right(self._packing.owned, i, key=operator.attrgetter("stop"))
+        leaf_slice = self._packing.owned[number]
         index = np.unravel_index(i - leaf_slice.start, leaf_slice.shape)
         return leaf_slice.path, tuple(map(int, index))
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
             isinstance(other, FlatView)
-            and (self._layout, self._shardings) == (other._layout, other._shardings)
+            and (self._packing, self._shardings) == (other._packing, other._shardings)
             and (self._is_whole, self._chosen) == (other._is_whole, other._chosen)
             and same_structure(self._treedef, other._treedef)
         )
 
     def __hash__(self) -> int:
-        return hash(self._layout)
+        return hash(self._packing)
 
     def __repr__(self) -> str:
         return f"FlatView(size={self.size}, dtype={self.dtype}, leaves={len(self._chosen)})"

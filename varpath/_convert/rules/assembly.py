@@ -52,8 +52,8 @@ class Assembly:
         for window, shard in self.shards.items():
             inside = _overlap(new.positions, window)
             positions = [
-                shifted(line[span.start : span.stop], -start)
-                for line, span, (start, _) in zip(new.positions, inside, window, strict=True)
+                shifted(line[run.start : run.stop], -start)
+                for line, run, (start, _) in zip(new.positions, inside, window, strict=True)
             ]
             _assign(_bits(shard), positions, values[as_index(inside)])
 

@@ -181,7 +181,7 @@ def shifted(positions: Positions, offset: int) -> Positions:
 
 def as_index(block: Sequence[Positions]) -> ArrayIndex:
     """Return a NumPy index for a block: slices if it is contiguous, which copy nothing."""
-    spans = [positions for positions in block if isinstance(positions, range)]
-    if len(spans) == len(block):
-        return (*(slice(span.start, span.stop) for span in spans), ...)
+    runs = [positions for positions in block if isinstance(positions, range)]
+    if len(runs) == len(block):
+        return (*(slice(run.start, run.stop) for run in runs), ...)
     return np.ix_(*(np.asarray(positions, int) for positions in block))

@@ -28,7 +28,7 @@ class Placeholder(NamedTuple):
 
     name: str
     values: tuple[str, ...] = ()
-    spans: bool = False
+    has_star: bool = False
 
 
 def without_prefixes(name: str, prefixes: Sequence[str]) -> str:
@@ -98,13 +98,13 @@ class Name:
 
 
 def _placeholder(text: str, field: str, values: str, conversion: str | None) -> Placeholder:
-    name, spans = field.removesuffix("*"), field.endswith("*")
+    name, has_star = field.removesuffix("*"), field.endswith("*")
     listed = tuple(values.split("|")) if values else ()
-    if not name.isidentifier() or conversion or (spans and listed):
+    if not name.isidentifier() or conversion or (has_star and listed):
         raise VarpathError(f"in {text!r}, a placeholder is {{name}}, {{name:a|b}} or {{name*}}")
     if "" in listed or len(set(listed)) < len(listed):
         raise VarpathError(f"in {text!r}, the values of {{{name}}} must differ and not be empty")
-    return Placeholder(name, listed, spans)
+    return Placeholder(name, listed, has_star)
 
 
 class Rule(metaclass=PublicClass):
@@ -247,12 +247,12 @@ class ParsedRule:
     def _check_placeholders(self) -> None:
         for name in self.carried:
             source, target = self._in_source[name], self._in_target[name]
-            if source.spans != target.spans:
+            if source.has_star != target.has_star:
                 raise VarpathError(f"{{{name}*}} needs its star on both sides")
             if source.values and target.values and len(source.values) != len(target.values):
                 raise VarpathError(f"{{{name}}} lists more values on one side than on the other")
         for name in (*self.stacked, *self.split):
-            if {**self._in_source, **self._in_target}[name].spans:
+            if {**self._in_source, **self._in_target}[name].has_star:
                 raise VarpathError(f"{{{name}*}} cannot be an axis, so it must be on both sides")
 
     def _with_listed(self, sizes: Mapping[str, int]) -> dict[str, int]:
@@ -277,7 +277,7 @@ class ParsedRule:
             elif name not in other_side:
                 allowed[name] = "0|[1-9][0-9]*"
             else:
-                allowed[name] = ".+" if placeholder.spans else "[^./]+"
+                allowed[name] = ".+" if placeholder.has_star else "[^./]+"
         return allowed
 
     def listed(self, axis: str) -> tuple[str, ...]:

@@ -91,7 +91,7 @@ class Rules:
         starts = set()
         for match in self._sources.winners(name):
             for key, placeholder in match.name.placeholders.items():
-                if match.found[key].isdecimal() and not placeholder.spans:
+                if match.found[key].isdecimal() and not placeholder.has_star:
                     starts.add(match.found.start(key))
         return starts
 

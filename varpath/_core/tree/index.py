@@ -29,7 +29,7 @@ MAX_CACHED = 512  # And two for each leaf, since a caller may have a pattern for
 
 
 class Node(NamedTuple):
-    """A container, and the span of leaves below it."""
+    """A container, and the range of leaves below it."""
 
     path: str
     type: type
@@ -52,7 +52,7 @@ class Index:
         return {path: i for i, path in enumerate(self.paths)}
 
     @functools.cached_property
-    def spans(self) -> dict[str, slice]:
+    def slices(self) -> dict[str, slice]:
         """The leaves at or below each path, of a leaf or of a container."""
         leaves = {path: slice(i, i + 1) for path, i in self.position.items()}
         return leaves | {node.path: slice(node.start, node.stop) for node in self.nodes}
@@ -73,8 +73,8 @@ class Index:
 
     def below(self, path: str) -> range:
         """Return the positions of the leaves at or below a path."""
-        span = self.spans.get(path, slice(0, 0))
-        return range(span.start, span.stop)
+        leaves = self.slices.get(path, slice(0, 0))
+        return range(leaves.start, leaves.stop)
 
     def cached(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Return a value that depends on the structure alone, and compute it only once."""

@@ -47,13 +47,13 @@ class LeafSlice(NamedTuple):
         return self.stop - self.start
 
     @property
-    def span(self) -> tuple[int, int]:
+    def ends(self) -> tuple[int, int]:
         """Where it starts and stops. Tied leaves have the same."""
         return self.start, self.stop
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Packing:
     """The slices of a vector. Compiled code is keyed on this, never on a user's tree."""
 
     leaf_slices: tuple[LeafSlice, ...]  # One for each leaf, in JAX's order.
@@ -75,11 +75,11 @@ class Layout:
         return hash((self.leaf_slices, self.dtype))
 
     def __hash__(self) -> int:
-        # Every jitted call hashes its layout, so the hash is computed once.
+        # Every jitted call hashes its packing, so the hash is computed once.
         return self._hash
 
 
-def lay_out(leaves: Leaves, dtype: DType, ties: Ties, aliases: Aliases[str]) -> Layout:
+def lay_out(leaves: Leaves, dtype: DType, ties: Ties, aliases: Aliases[str]) -> Packing:
     """Give each floating leaf a slice, in order."""
     specs = {path: _spec(leaf) for path, leaf in leaves.items()}
     first_of = _joined(list(specs), [*_tied_to(specs, ties).items(), *aliases.first_of.items()])
@@ -92,7 +92,7 @@ def lay_out(leaves: Leaves, dtype: DType, ties: Ties, aliases: Aliases[str]) -> 
             start, stop = stop, stop + math.prod(spec.shape)
             leaf_slices[path] = LeafSlice(path, *spec, is_weak(leaves[path]), start, stop)
             owners.append(i)
-    return Layout(tuple(leaf_slices.values()), tuple(owners), _vector_dtype(specs, dtype))
+    return Packing(tuple(leaf_slices.values()), tuple(owners), _vector_dtype(specs, dtype))
 
 
 def _spec(leaf: Leaf) -> Spec:
