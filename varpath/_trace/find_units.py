@@ -9,7 +9,7 @@ from varpath._core.tree.index import IndexedTree, index_tree
 from varpath._core.types import Tree
 from varpath._roles.states import OptimizerStates, find_states
 from varpath._trace.analysis.interpreter import Interpreter
-from varpath._trace.analysis.program import check_function, follow_program, trace, traced_positions
+from varpath._trace.analysis.program import analyse, check_function, trace, traced_positions
 from varpath._trace.analysis.sets import build_table
 from varpath._trace.dimensions.algebra import fix
 from varpath._trace.dimensions.reasons import OUTPUT, Reason
@@ -48,7 +48,7 @@ def find_units(fn: Callable[..., Tree], tree: Tree, /, *args: Tree, **kwargs: Tr
     if not traced_positions(program.result):
         raise VarpathError("fn returns no array. It must return the model's outputs.")
     interpreter = Interpreter()
-    leaves, _, returned = follow_program(interpreter, program, indexed, inputs)
+    leaves, _, returned = analyse(interpreter, program, indexed, inputs)
     for result in returned:
         interpreter.joiner.site = result.site
         interpreter.joiner.fix_all(interpreter.use(result), OUTPUT)

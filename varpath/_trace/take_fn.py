@@ -14,7 +14,7 @@ from varpath._core.tree.nodes import is_flax
 from varpath._core.types import Array, Tree
 from varpath._roles.optimizers import states_that_read_shapes
 from varpath._select.matchers import variables_of
-from varpath._trace.analysis.program import Followed, check_function, follow_program, with_arrays
+from varpath._trace.analysis.program import Boundary, analyse, check_function, with_arrays
 from varpath._trace.dimensions.algebra import Dim
 from varpath._trace.replay.choice import Choice, check_choice, refuse_other_shapes
 from varpath._trace.replay.constant_results import fit_results
@@ -98,25 +98,25 @@ def _evaluate(
             "the model has from the start."
         )
     recorder = Recorder()
-    followed = follow_program(recorder, program, indexed, inputs)
+    boundary = analyse(recorder, program, indexed, inputs)
     _refuse_step_that_reads_shapes(choice, indexed, recorder.uses.read)
-    units = _new_counts(recorder, choice, indexed, followed)
+    units = _new_counts(recorder, choice, indexed, boundary)
     evaluator, constants = resize(recorder, units, recount)
     for i in recorder.uses.read:
         path = indexed.index.paths[i]
         if path in choice.unowned:  # The trace says what its shape must be.
             known_shapes[path] = evaluator.widths.shape(
-                followed.leaves[i].dims, choice.old_shapes[path]
+                boundary.leaves[i].dims, choice.old_shapes[path]
             )
     refuse_other_shapes(indexed, known_shapes)
 
-    arrays = [*indexed.at(list(followed.leaves)), *inputs.at(list(followed.given))]
+    arrays = [*indexed.at(list(boundary.leaves)), *inputs.at(list(boundary.given))]
     results = evaluator.call(recorder.bodies[0], arrays)
-    count = len(followed.returned)
-    returned = fit_results(constants, choice, program.result, followed.returned, results[:count])
+    count = len(boundary.returned)
+    returned = fit_results(constants, choice, program.result, boundary.returned, results[:count])
     written: list[dict[int, Array]] = [{}, {}]
     for (argument, position), array in zip(program.written, results[count:], strict=True):
-        values = followed.given if argument else followed.leaves
+        values = boundary.given if argument else boundary.leaves
         variable = values[position]
         is_same_rank = np.ndim(array) == len(variable.dims)
         written[argument][position] = evaluator.fit(array, variable) if is_same_rank else array
@@ -150,11 +150,11 @@ def _refuse_step_that_reads_shapes(
 
 
 def _new_counts(
-    recorder: Recorder, choice: Choice, indexed: IndexedTree[Tree], followed: Followed
+    recorder: Recorder, choice: Choice, indexed: IndexedTree[Tree], boundary: Boundary
 ) -> dict[Dim, int]:
     """Find the chosen sets in the trace, check that they are sets there, and give their sizes."""
     paths = indexed.index.paths
-    dims_of = {paths[i]: value.dims for i, value in followed.leaves.items()}
+    dims_of = {paths[i]: value.dims for i, value in boundary.leaves.items()}
     atoms = locate(recorder.joiner, dims_of, choice.sets)
     owned = {path: dims for path, dims in dims_of.items() if path not in choice.unowned}
     refuse_other_places(atoms, choice.sets, owned)

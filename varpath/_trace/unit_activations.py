@@ -13,7 +13,7 @@ from varpath._core.errors.exceptions import NoMatchError, VarpathError
 from varpath._core.errors.messages import brief
 from varpath._core.tree.index import IndexedTree, index_tree
 from varpath._core.types import Array, Tree, flattened
-from varpath._trace.analysis.program import check_function, follow_program, trace
+from varpath._trace.analysis.program import analyse, check_function, trace
 from varpath._trace.dimensions.algebra import Dim, Form
 from varpath._trace.dimensions.operation import without_axes
 from varpath._trace.dimensions.values import Dims
@@ -99,14 +99,14 @@ def _activations(
         spans = spans_in_tree(units, indexed)
         known_sets.append(KnownSet(units, {paths[i]: spans[i] for i in spans}))
     recorder = Recorder()
-    followed = follow_program(recorder, trace(fn, indexed, inputs), indexed, inputs)
-    dims_of = {paths[i]: value.dims for i, value in followed.leaves.items()}
+    boundary = analyse(recorder, trace(fn, indexed, inputs), indexed, inputs)
+    dims_of = {paths[i]: value.dims for i, value in boundary.leaves.items()}
     atoms = locate(recorder.joiner, dims_of, known_sets)
     readings = find_readings(recorder, set(atoms))
 
     watches = dict.fromkeys(reading.watch for reading in flattened(readings.values()))
     evaluator = Evaluator(Widths({}), {}, watches)
-    arrays = [*indexed.at(list(followed.leaves)), *inputs.at(list(followed.given))]
+    arrays = [*indexed.at(list(boundary.leaves)), *inputs.at(list(boundary.given))]
     evaluator.call(recorder.bodies[0], arrays)
     seen = dict(evaluator.seen)
 
@@ -159,12 +159,12 @@ def _in_order_of_time(reading: Reading, array: Array, batch: Dims) -> tuple[Arra
     array = array[first_of_each_repeat]
     layers = {dim.root() for dim in batch if dim}
     leading: list[Dim | None] = []
-    for axis, holder in enumerate(changing):
-        if holder.name == "shard_map":
+    for axis, caller in enumerate(changing):
+        if caller.name == "shard_map":
             leading.append(None)
             continue
-        steps = reading.watch.step.loops[len(holder.loops)]
+        steps = reading.watch.equation.loops[len(caller.loops)]
         leading.append(steps)
-        if holder.equation.params.get("reverse") and not (steps and steps.root() in layers):
+        if caller.eqn.params.get("reverse") and not (steps and steps.root() in layers):
             array = jnp.flip(array, axis)
     return array, tuple(leading)

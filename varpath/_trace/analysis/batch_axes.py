@@ -99,7 +99,7 @@ def _occurrences(dim: Dim) -> collections.Counter[Dim]:
 
 
 def _shared(leading: Sequence[Dims], scrambled: set[Dim]) -> list[Dim]:
-    """Return the first axes that all the leaves share, while those can be followed."""
+    """Return the first axes that all the leaves share, until a reshape has mixed one up."""
     shared = []
     for same in zip(*leading, strict=False):
         roots = {dim and dim.root() for dim in same}

@@ -1,4 +1,4 @@
-"""Following a jaxpr with symbolic dimensions in place of arrays.
+"""Going through a jaxpr with symbolic dimensions in place of arrays.
 
 Take `relu(x @ a) @ b`. Each axis of `a` and `b` starts as a free atom, and those of `x` as fixed
 ones. The first product joins the rows of `a` to the columns of `x`, which fixes them, and gives
@@ -13,14 +13,20 @@ from jax.extend.core import JaxprEqn, Literal
 
 from varpath._core.types import Array
 from varpath._trace.analysis.positions import fix_positions
-from varpath._trace.analysis.primitives import PRIMITIVES, Category, Holder, Primitive, look_up
-from varpath._trace.analysis.random_keys import Keys
+from varpath._trace.analysis.primitives import (
+    PRIMITIVES,
+    Category,
+    HigherOrderPrimitive,
+    Primitive,
+    look_up,
+)
+from varpath._trace.analysis.random_keys import RandomKeys
 from varpath._trace.analysis.slices import is_symbolic_gather, with_slices
 from varpath._trace.analysis.uses import Uses
 from varpath._trace.dimensions.operation import Joiner, Operation, UnknownFormError, shape_in_jaxpr
 from varpath._trace.dimensions.reasons import CLOSED_OVER, NO_RULE, RANDOM_FEATURES, Reason
 from varpath._trace.dimensions.sites import Site
-from varpath._trace.dimensions.values import Chosen, Dims, Meaning, Value, View
+from varpath._trace.dimensions.values import Chosen, Dims, Lineage, Meaning, Value
 
 AnyJaxpr: TypeAlias = Any  # Open or closed. The newest JAX has one class for both.
 
@@ -31,7 +37,7 @@ class Interpreter:
     def __init__(self) -> None:
         self.joiner = Joiner()
         self.uses = Uses()
-        self.keys = Keys(self.joiner)
+        self.keys = RandomKeys(self.joiner)
 
     def run(self, program: AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
         """Return a jaxpr's results."""
@@ -48,15 +54,15 @@ class Interpreter:
             return values[atom]
 
         caller = self.joiner.site
-        equations, last_use = relevant_equations(jaxpr)
-        for equation in with_slices(equations):
-            self.joiner.site = Site(equation, caller)
-            results = self._apply(equation, list(map(read, equation.invars)))
+        eqns, last_use = relevant_eqns(jaxpr)
+        for eqn in with_slices(eqns):
+            self.joiner.site = Site(eqn, caller)
+            results = self._apply(eqn, list(map(read, eqn.invars)))
             # If every value stayed to the end, Python's collector would take longer than the walk.
-            for variable in equation.invars:
-                if last_use[id(variable)] is equation and not isinstance(variable, Literal):
+            for variable in eqn.invars:
+                if last_use[id(variable)] is eqn and not isinstance(variable, Literal):
                     values.pop(variable, None)
-            for variable, value in zip(equation.outvars, results, strict=True):
+            for variable, value in zip(eqn.outvars, results, strict=True):
                 values[variable] = value
                 self.joiner.note(value.dims)
         self.joiner.site = caller
@@ -65,47 +71,47 @@ class Interpreter:
     def _closed_over(self, variable: Any, array: Array) -> Value:
         return Value(self.joiner.fresh(shape_in_jaxpr(variable), CLOSED_OVER))
 
-    def _apply(self, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
-        known = look_up(equation)
+    def _apply(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+        known = look_up(eqn)
         if known is None:
-            return self._without_rule(equation, operands)
+            return self._without_rule(eqn, operands)
         try:
-            if isinstance(known, Holder):
-                return known.enter(self, equation, operands)
-            return self._by_rule(known, equation, operands)
+            if isinstance(known, HigherOrderPrimitive):
+                return known.enter(self, eqn, operands)
+            return self._by_rule(known, eqn, operands)
         except UnknownFormError:
-            return self._without_rule(equation, operands)
+            return self._without_rule(eqn, operands)
 
-    def _by_rule(self, known: Primitive, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
+    def _by_rule(self, known: Primitive, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
         if known.category is Category.PRODUCT:
             for operand in operands:
                 if operand.is_draw:
                     self.joiner.fix_all(operand.dims, RANDOM_FEATURES)
-        op = Operation(
-            self.joiner, equation, [operand.dims for operand in operands], operands, {}, {}
-        )
+        op = Operation(self.joiner, eqn, [operand.dims for operand in operands], operands, {}, {})
         result_dims = self._call_rule(known, op)
-        views: Sequence[View | None] = op.for_each_result(None)
-        if any(operand.view for operand in operands):
-            views = known.views(self.uses, op, operands)
+        lineages: Sequence[Lineage | None] = op.for_each_result(None)
+        if any(operand.lineage for operand in operands):
+            lineages = known.lineages(self.uses, op, operands)
 
         if known.category is Category.STATE:  # Anything may have been written to it.
             has_input, is_draw = True, False
         elif known.category is Category.DRAW:  # Noise is no input, wherever its key comes from.
             has_input = any(operand.has_input for operand in operands[1:])
-            is_draw = not any(operand.view or operand.has_input for operand in operands[1:])
+            is_draw = not any(operand.lineage or operand.has_input for operand in operands[1:])
         else:
             has_input = any(operand.has_input for operand in operands)
             is_draw = _are_only_draws(operands)
         results = []
-        for dims, view, meaning in zip(result_dims, views, self._meanings(known, op), strict=True):
-            results.append(Value(dims, view, self.joiner.site, has_input, is_draw, meaning))
+        for dims, lineage, meaning in zip(
+            result_dims, lineages, self._meanings(known, op), strict=True
+        ):
+            results.append(Value(dims, lineage, self.joiner.site, has_input, is_draw, meaning))
             if isinstance(meaning, Chosen):  # It depends on that axis's order, though it lacks it.
                 self.joiner.note((*dims, meaning.dim))
         if known.category is Category.DRAW:
-            self.keys.draw(equation, operands[0], result_dims[0])
+            self.keys.draw(eqn, operands[0], result_dims[0])
         elif known.category is not Category.STATE:
-            self.keys.follow(equation, operands, results)
+            self.keys.name_results(eqn, operands, results)
         return results
 
     def _call_rule(self, known: Primitive, op: Operation) -> list[Dims]:
@@ -116,11 +122,11 @@ class Interpreter:
             return known.positions(op)
         return op.for_each_result(None)
 
-    def _without_rule(self, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
+    def _without_rule(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
         for operand in operands:
             self.joiner.fix_all(self.use(operand), NO_RULE)
         reason = Reason(NO_RULE, self.joiner.site)
-        shapes = map(shape_in_jaxpr, equation.outvars)
+        shapes = map(shape_in_jaxpr, eqn.outvars)
         has_input = any(operand.has_input for operand in operands)
         return [Value(self.joiner.fresh(shape, reason), has_input=has_input) for shape in shapes]
 
@@ -154,7 +160,7 @@ def _are_only_draws(operands: Sequence[Value]) -> bool:
     return all(operand.is_draw or not any(operand.dims) for operand in operands)
 
 
-def relevant_equations(jaxpr: Any) -> tuple[list[JaxprEqn], dict[int, JaxprEqn | None]]:
+def relevant_eqns(jaxpr: Any) -> tuple[list[JaxprEqn], dict[int, JaxprEqn | None]]:
     """Return the equations that matter, and the last that reads each variable, by its id.
 
     Slices and reshapes whose elements nothing reads are left out, since they would only cut up an
@@ -163,15 +169,15 @@ def relevant_equations(jaxpr: Any) -> tuple[list[JaxprEqn], dict[int, JaxprEqn |
     """
     last_use: dict[int, JaxprEqn | None] = dict.fromkeys(map(id, jaxpr.outvars))
     kept = []
-    for equation in reversed(jaxpr.eqns):
-        known = PRIMITIVES.get(equation.primitive.name)
+    for eqn in reversed(jaxpr.eqns):
+        known = PRIMITIVES.get(eqn.primitive.name)
         is_move = isinstance(known, Primitive) and known.category is Category.MOVE
-        is_move = is_move or is_symbolic_gather(equation)
-        if is_move and not any(id(x) in last_use and x.aval.size for x in equation.outvars):
+        is_move = is_move or is_symbolic_gather(eqn)
+        if is_move and not any(id(x) in last_use and x.aval.size for x in eqn.outvars):
             continue
-        kept.append(equation)
-        for variable in equation.invars:
-            last_use.setdefault(id(variable), equation)
+        kept.append(eqn)
+        for variable in eqn.invars:
+            last_use.setdefault(id(variable), eqn)
     return kept[::-1], last_use
 
 

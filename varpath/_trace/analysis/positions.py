@@ -74,7 +74,7 @@ def some_elements(op: Operation) -> Sequence[Meaning | None]:
     meaning = op.values[0].meaning
     if not isinstance(meaning, Chosen):
         return used(op)
-    return [Chosen(meaning.dim, object()) for _ in op.equation.outvars]
+    return [Chosen(meaning.dim, object()) for _ in op.eqn.outvars]
 
 
 def cast(op: Operation) -> Sequence[Meaning | None]:
@@ -86,7 +86,7 @@ def cast(op: Operation) -> Sequence[Meaning | None]:
 
 
 def _is_literal(op: Operation, number: int, value: int | None = None) -> bool:
-    variable = op.equation.invars[number]
+    variable = op.eqn.invars[number]
     is_scalar = isinstance(variable, Literal) and not op.shape(number)
     return is_scalar and (value is None or bool(variable.val == value))  # type: ignore[union-attr]
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from jax.extend.core import JaxprEqn
 
 from varpath._core.types import Array
-from varpath._trace.analysis.lineages import SummedAxes, ViewRule, any_function
+from varpath._trace.analysis.lineages import LineageRule, SummedAxes, any_function
 from varpath._trace.analysis.positions import PositionRule, used
 from varpath._trace.dimensions.operation import Operation
 from varpath._trace.dimensions.values import Dims, Value
@@ -19,9 +19,9 @@ from varpath._trace.dimensions.widths import Resize, same_parameters
 
 # Joins and fixes the dimensions of the operands, and returns those of the results.
 DimsRule: TypeAlias = Callable[[Operation], list[Dims]]
-# Takes the interpreter, the equation and the operands, and follows the jaxprs that it holds.
+# Takes the interpreter, the equation and the operands, and analyses the jaxprs that it holds.
 Enter: TypeAlias = Callable[[Any, JaxprEqn, list[Value]], list[Value]]
-# Takes the evaluator, the recorded step and the arrays, and computes the results at new widths.
+# Takes the evaluator, the recorded equation and the arrays, and computes the results at new widths.
 Evaluate: TypeAlias = Callable[[Any, Any, list[Array]], list[Array]]
 
 # These say how exactly, or on which devices, a result is computed.
@@ -44,14 +44,14 @@ class Primitive(NamedTuple):
 
     parameters: frozenset[str]
     rule: DimsRule
-    views: ViewRule
+    lineages: LineageRule
     category: Category
     positions: PositionRule
     resize: Resize
     summed: SummedAxes | None  # For a product.
 
 
-class Holder(NamedTuple):
+class HigherOrderPrimitive(NamedTuple):
     """A primitive that holds jaxprs: a call, a branch or a loop."""
 
     parameters: frozenset[str]
@@ -60,14 +60,14 @@ class Holder(NamedTuple):
     has_derivative: bool  # Of its own, which holds the old shapes.
 
 
-PRIMITIVES: dict[str, Primitive | Holder] = {}
+PRIMITIVES: dict[str, Primitive | HigherOrderPrimitive] = {}
 
 
 def primitive(
     names: str,
     parameters: str = "",
     *,
-    views: ViewRule = any_function,
+    lineages: LineageRule = any_function,
     category: Category = Category.OTHER,
     positions: PositionRule = used,
     resize: Resize = same_parameters,
@@ -78,7 +78,7 @@ def primitive(
     Args:
         names: The primitives.
         parameters: Those that the rule is known to be right for.
-        views: What becomes of operands that are weights.
+        lineages: What becomes of operands that are weights.
         category: Whether it moves, multiplies or draws.
         positions: What becomes of operands that hold chosen positions.
         resize: How its parameters change with the widths.
@@ -88,20 +88,22 @@ def primitive(
     def register(rule: DimsRule) -> DimsRule:
         for name in names.split():
             PRIMITIVES[name] = Primitive(
-                _with_harmless(parameters), rule, views, category, positions, resize, summed
+                _with_harmless(parameters), rule, lineages, category, positions, resize, summed
             )
         return rule
 
     return register
 
 
-def holder(
+def higher_order(
     name: str, parameters: str, evaluate: Evaluate, *, has_derivative: bool = False
 ) -> Callable[[Enter], Enter]:
-    """Register how to follow the jaxprs that a primitive holds, and how to evaluate them."""
+    """Register how to analyse the jaxprs that a primitive holds, and how to evaluate them."""
 
     def register(enter: Enter) -> Enter:
-        PRIMITIVES[name] = Holder(_with_harmless(parameters), enter, evaluate, has_derivative)
+        PRIMITIVES[name] = HigherOrderPrimitive(
+            _with_harmless(parameters), enter, evaluate, has_derivative
+        )
         return enter
 
     return register
@@ -111,9 +113,9 @@ def _with_harmless(parameters: str) -> frozenset[str]:
     return frozenset(f"{parameters} {_HARMLESS}".split())
 
 
-def look_up(equation: JaxprEqn) -> Primitive | Holder | None:
+def look_up(eqn: JaxprEqn) -> Primitive | HigherOrderPrimitive | None:
     """Return what is known of an equation's primitive, if that covers all its parameters."""
-    known = PRIMITIVES.get(equation.primitive.name)
-    if known is None or not known.parameters.issuperset(equation.params):
+    known = PRIMITIVES.get(eqn.primitive.name)
+    if known is None or not known.parameters.issuperset(eqn.params):
         return None
     return known

@@ -19,7 +19,7 @@ from varpath._trace.analysis.positions import fix_positions
 from varpath._trace.analysis.uses import NO_ORIGIN, Use, origin_dims
 from varpath._trace.dimensions.operation import Joiner, shape_in_jaxpr
 from varpath._trace.dimensions.reasons import INPUT, NEW_SHAPE
-from varpath._trace.dimensions.values import Value, View
+from varpath._trace.dimensions.values import Lineage, Value
 
 
 class Written(NamedTuple):
@@ -138,7 +138,7 @@ def _restructured(before: IndexedTree[Tree], tree: Tree) -> list[str]:
     return sorted(paths)
 
 
-class Followed(NamedTuple):
+class Boundary(NamedTuple):
     """The values at the two ends of a program."""
 
     leaves: dict[int, Value]  # Of the tree, by position.
@@ -146,12 +146,12 @@ class Followed(NamedTuple):
     returned: list[Value]
 
 
-def follow_program(
+def analyse(
     interpreter: Interpreter,
     program: Program,
     indexed: IndexedTree[Tree],
     inputs: IndexedTree[Tree],
-) -> Followed:
+) -> Boundary:
     """Join and fix the dimensions of a program, but for those that it returns."""
     leaves = _leaf_values(interpreter.joiner, program, indexed)
     given = {}
@@ -164,7 +164,7 @@ def follow_program(
         values = given if argument else leaves
         _join_written(interpreter, values[position], new)
     interpreter.uses.settle_products_of_weights()
-    return Followed(leaves, given, results[:count])
+    return Boundary(leaves, given, results[:count])
 
 
 def _leaf_values(joiner: Joiner, program: Program, indexed: IndexedTree[Tree]) -> dict[int, Value]:
@@ -174,12 +174,14 @@ def _leaf_values(joiner: Joiner, program: Program, indexed: IndexedTree[Tree]) -
     for i, variable in zip(traced_positions(indexed), opened(program.jaxpr).invars, strict=False):
         dims = joiner.fresh(shape_in_jaxpr(variable))
         joiner.note(dims)
-        leaves[i] = Value(dims, View.of_leaf(i, len(dims), bool(is_weight[i])))
+        leaves[i] = Value(dims, Lineage.of_leaf(i, len(dims), bool(is_weight[i])))
     for argument, i in program.written:
         if argument == 0 and i in statistics:  # It holds data from earlier calls, not weights.
             origins = (NO_ORIGIN,) * len(leaves[i].dims)
-            view = View((i,), origins, True, frozenset(origin_dims(leaves[i])), is_trained=False)
-            leaves[i] = Value(leaves[i].dims, view, has_input=True)
+            lineage = Lineage(
+                (i,), origins, True, frozenset(origin_dims(leaves[i])), is_trained=False
+            )
+            leaves[i] = Value(leaves[i].dims, lineage, has_input=True)
     return leaves
 
 

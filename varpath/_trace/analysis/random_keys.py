@@ -19,7 +19,7 @@ class _Name(NamedTuple):
     depth: int  # How many of the scans around it can change it.
 
 
-class Keys:
+class RandomKeys:
     """Names the keys of a program, and remembers what was drawn from each."""
 
     def __init__(self, joiner: Joiner) -> None:
@@ -39,13 +39,13 @@ class Keys:
         number = self._numbers.setdefault(recipe, len(self._numbers))
         self._names[id(value)] = _Name(number, depth), value
 
-    def follow(self, equation: JaxprEqn, operands: list[Value], results: list[Value]) -> None:
+    def name_results(self, eqn: JaxprEqn, operands: list[Value], results: list[Value]) -> None:
         """Name the results of an operation, if they may be keys or their data."""
-        if not (results and _may_be_keys(equation.outvars[0])):
+        if not (results and _may_be_keys(eqn.outvars[0])):
             return
-        recipe: list[Hashable] = [equation.primitive, *equation.params.items()]
+        recipe: list[Hashable] = [eqn.primitive, *eqn.params.items()]
         depth = 0
-        for variable, operand in zip(equation.invars, operands, strict=True):
+        for variable, operand in zip(eqn.invars, operands, strict=True):
             if isinstance(variable, Literal) and not operand.dims:
                 recipe.append(repr(variable.val))
             else:
@@ -54,9 +54,9 @@ class Keys:
         for number, result in enumerate(results):
             self._give(result, (number, *recipe), depth)
 
-    def draw(self, equation: JaxprEqn, key: Value, dims: Dims) -> None:
+    def draw(self, eqn: JaxprEqn, key: Value, dims: Dims) -> None:
         """Note a draw. If it is the second from its key, fix both."""
-        if not _may_be_keys(equation.invars[0]):
+        if not _may_be_keys(eqn.invars[0]):
             return
         name = self.name(key)
         # With the same key in each step of a scan, all its layers share these positions.

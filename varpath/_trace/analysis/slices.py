@@ -18,33 +18,33 @@ from varpath._trace.dimensions.algebra import is_symbolic
 from varpath._trace.dimensions.operation import shape_in_jaxpr
 
 
-class _Steps(NamedTuple):
+class _Progression(NamedTuple):
     """The indices `start + stride * iota`. With a stride of 0 it is one index."""
 
     start: int
     stride: int = 0
 
 
-def is_symbolic_gather(equation: JaxprEqn) -> bool:
+def is_symbolic_gather(eqn: JaxprEqn) -> bool:
     """Tell whether an equation may be a slice that JAX has written as a gather."""
-    return equation.primitive.name == "gather" and is_symbolic(*shape_in_jaxpr(equation.invars[0]))
+    return eqn.primitive.name == "gather" and is_symbolic(*shape_in_jaxpr(eqn.invars[0]))
 
 
-def with_slices(equations: list[JaxprEqn]) -> list[JaxprEqn]:
+def with_slices(eqns: list[JaxprEqn]) -> list[JaxprEqn]:
     """Replace each gather that is a slice by a call which slices."""
-    if not any(map(is_symbolic_gather, equations)):
-        return equations
-    makers = {id(result): equation for equation in equations for result in equation.outvars}
-    return [_as_slice(x, makers) if is_symbolic_gather(x) else x for x in equations]
+    if not any(map(is_symbolic_gather, eqns)):
+        return eqns
+    makers = {id(result): eqn for eqn in eqns for result in eqn.outvars}
+    return [_as_slice(x, makers) if is_symbolic_gather(x) else x for x in eqns]
 
 
 def _as_slice(gather: JaxprEqn, makers: Mapping[int, JaxprEqn]) -> JaxprEqn:
     numbers, indices = gather.params["dimension_numbers"], gather.invars[1]
     counts = shape_in_jaxpr(indices)[:-1]
-    steps = _components(indices, makers)
-    if numbers.operand_batching_dims or len(steps) != len(numbers.start_index_map):
+    progression = _components(indices, makers)
+    if numbers.operand_batching_dims or len(progression) != len(numbers.start_index_map):
         return gather
-    by_axis = dict(zip(numbers.start_index_map, steps, strict=True))
+    by_axis = dict(zip(numbers.start_index_map, progression, strict=True))
     for axis, length in enumerate(shape_in_jaxpr(gather.invars[0])):
         if axis in by_axis and is_symbolic(length):  # Nothing shows that its index is in range.
             by_axis[axis] = None
@@ -63,10 +63,10 @@ def _as_slice(gather: JaxprEqn, makers: Mapping[int, JaxprEqn]) -> JaxprEqn:
 
 
 def _is_slice(
-    gather: JaxprEqn, by_axis: Mapping[int, _Steps | None], counts: Sequence[int]
+    gather: JaxprEqn, by_axis: Mapping[int, _Progression | None], counts: Sequence[int]
 ) -> bool:
     shape, sizes = shape_in_jaxpr(gather.invars[0]), gather.params["slice_sizes"]
-    known = {axis: steps for axis, steps in by_axis.items() if steps}
+    known = {axis: progression for axis, progression in by_axis.items() if progression}
     strided = [axis for axis in known if known[axis].stride]
     may_fill = gather.params["mode"] is jax.lax.GatherScatterMode.FILL_OR_DROP
     if len(known) < len(by_axis) and (counts or may_fill):  # `dynamic_slice` reads the others.
@@ -82,22 +82,24 @@ def _is_slice(
 
 
 def _sliced(
-    gather: JaxprEqn, by_axis: Mapping[int, _Steps | None], array: Array, indices: Array
+    gather: JaxprEqn, by_axis: Mapping[int, _Progression | None], array: Array, indices: Array
 ) -> Array:
     numbers, strided = gather.params["dimension_numbers"], None
     for axis, size in enumerate(gather.params["slice_sizes"]):
-        steps = by_axis.get(axis, _Steps(0))
-        if steps is None:
+        progression = by_axis.get(axis, _Progression(0))
+        if progression is None:
             start = indices[list(by_axis).index(axis)]
             array = jax.lax.dynamic_slice_in_dim(array, start, size, axis)
-        elif steps.stride:
-            stop = steps.start + steps.stride * (len(indices) - 1) + 1
+        elif progression.stride:
+            stop = progression.start + progression.stride * (len(indices) - 1) + 1
             array, strided = (
-                jax.lax.slice_in_dim(array, steps.start, stop, steps.stride, axis),
+                jax.lax.slice_in_dim(array, progression.start, stop, progression.stride, axis),
                 axis,
             )
         elif size != array.shape[axis]:
-            array = jax.lax.slice_in_dim(array, steps.start, steps.start + size, 1, axis)
+            array = jax.lax.slice_in_dim(
+                array, progression.start, progression.start + size, 1, axis
+            )
     dropped = [axis for axis in numbers.collapsed_slice_dims if axis != strided]
     array = jax.lax.squeeze(array, dropped)
     if strided is None:
@@ -106,18 +108,18 @@ def _sliced(
     return jax.numpy.moveaxis(array, strided - sum(axis < strided for axis in dropped), place)
 
 
-def _components(indices: Any, makers: Mapping[int, JaxprEqn]) -> list[_Steps | None]:
+def _components(indices: Any, makers: Mapping[int, JaxprEqn]) -> list[_Progression | None]:
     """Return what is known of the indices into each axis, which lie along their last one."""
     maker = makers.get(id(indices))
     last_axis = len(shape_in_jaxpr(indices)) - 1
     if maker and maker.primitive.name == "concatenate" and maker.params["dimension"] == last_axis:
         return list(flattened(_components(piece, makers) for piece in maker.invars))
-    return [_steps(indices, makers)] if shape_in_jaxpr(indices)[-1] == 1 else []
+    return [_progression(indices, makers)] if shape_in_jaxpr(indices)[-1] == 1 else []
 
 
-def _steps(variable: Any, makers: Mapping[int, JaxprEqn]) -> _Steps | None:
+def _progression(variable: Any, makers: Mapping[int, JaxprEqn]) -> _Progression | None:
     if isinstance(variable, Literal):
-        return None if shape_in_jaxpr(variable) else _Steps(int(variable.val))
+        return None if shape_in_jaxpr(variable) else _Progression(int(variable.val))
     maker = makers.get(id(variable))
     name = maker.primitive.name if maker else ""
     if maker is None or dtype_kind(variable.aval.dtype) != "int":
@@ -125,14 +127,16 @@ def _steps(variable: Any, makers: Mapping[int, JaxprEqn]) -> _Steps | None:
     if name not in ("iota", "add", "mul", "broadcast_in_dim", "convert_element_type"):
         return None
     if name == "iota":
-        return _Steps(0, 1) if maker.params["dimension"] == 0 else None
-    operands = list(map(functools.partial(_steps, makers=makers), maker.invars))
+        return _Progression(0, 1) if maker.params["dimension"] == 0 else None
+    operands = list(map(functools.partial(_progression, makers=makers), maker.invars))
     left, right = operands[0], operands[-1]
     if left is None or right is None:
         return None
     if name == "add":
-        return _Steps(left.start + right.start, left.stride + right.stride)
+        return _Progression(left.start + right.start, left.stride + right.stride)
     if name == "mul":
         stride = left.start * right.stride + left.stride * right.start
-        return None if left.stride and right.stride else _Steps(left.start * right.start, stride)
+        return (
+            None if left.stride and right.stride else _Progression(left.start * right.start, stride)
+        )
     return left

@@ -38,15 +38,15 @@ class Uses:
     def add(
         self, value: Value, use: Use = Use.INCOMING, axes: Container[int] | None = None
     ) -> None:
-        """Note the use of an array's axes, or of some of them, if it is a view."""
-        if value.view is None:
+        """Note the use of an array's axes, or of some of them, if it has a lineage."""
+        if value.lineage is None:
             return
-        self.read.update(dict.fromkeys(value.view.leaves))
+        self.read.update(dict.fromkeys(value.lineage.leaves))
         for origin, dim in origin_dims(value, axes):
             self.by_axis[origin].add((dim, use))
         # A kernel that is divided by its own norm is not incoming because of that.
         outgoing = origins_on(value, axes) if use is Use.OUTGOING else NO_ORIGIN
-        for origin, dim in value.view.absorbed:
+        for origin, dim in value.lineage.absorbed:
             if use is Use.IN_WEIGHTS or origin in outgoing:
                 self.by_axis[origin].add((dim, Use.IN_WEIGHTS))
             else:
@@ -70,7 +70,7 @@ class Uses:
                 if entered.count(True) == 1:
                     is_outgoing = not is_entered
                 else:
-                    is_outgoing = is_plain_view(factor.value)
+                    is_outgoing = is_plain_weight(factor.value)
                 self.add(factor.value, Use.OUTGOING if is_outgoing else Use.INCOMING, factor.summed)
 
     def _is_entered(self, factor: Factor) -> bool:
@@ -87,18 +87,18 @@ class Uses:
         return parts
 
 
-def is_plain_view(value: Value) -> bool:
+def is_plain_weight(value: Value) -> bool:
     """Tell whether an array holds the very elements of some leaves."""
-    return value.view is not None and not value.view.is_computed
+    return value.lineage is not None and not value.lineage.is_computed
 
 
 def origin_dims(value: Value, axes: Container[int] | None = None) -> Iterator[tuple[LeafAxis, Dim]]:
     """Yield the origins of all of an array's axes, or of some, each with its dimension."""
-    if value.view is None:
+    if value.lineage is None:
         return
     for axis, dim in enumerate(value.dims):
         if dim and (axes is None or axis in axes):
-            for origin in value.view.origins[axis]:
+            for origin in value.lineage.origins[axis]:
                 yield origin, dim
 
 

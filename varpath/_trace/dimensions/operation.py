@@ -123,7 +123,7 @@ class Operation(NamedTuple):
     """One use of a primitive, and the dimensions of its operands."""
 
     joiner: Joiner
-    equation: JaxprEqn
+    eqn: JaxprEqn
     inputs: list[Dims]
     values: Sequence[Value]
     pieces: dict[int, Dims]  # By axis, what the rule has cut it into, for the primitive's `Resize`.
@@ -132,19 +132,19 @@ class Operation(NamedTuple):
     @property
     def params(self) -> Mapping[str, Any]:
         """The primitive's parameters."""
-        return self.equation.params
+        return self.eqn.params
 
     def shape(self, number: int = 0) -> Shape:
         """Return the shape of an operand."""
-        return shape_in_jaxpr(self.equation.invars[number])
+        return shape_in_jaxpr(self.eqn.invars[number])
 
     def result_shape(self, number: int = 0) -> Shape:
         """Return the shape of a result."""
-        return shape_in_jaxpr(self.equation.outvars[number])
+        return shape_in_jaxpr(self.eqn.outvars[number])
 
     def for_each_result(self, item: T) -> list[T]:
         """Repeat something for each of the results."""
-        return [item] * len(self.equation.outvars)
+        return [item] * len(self.eqn.outvars)
 
     def join(self, labels: Sequence[Labels], result: Labels) -> Dims:
         """Call `Joiner.join` with labels for each operand. Those after them must be scalars."""

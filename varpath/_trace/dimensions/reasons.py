@@ -15,7 +15,7 @@ class Reason(NamedTuple):
     def __str__(self) -> str:
         if self.site is None:
             return f"{self.cause.format('fn')}.{self.advice}"
-        cause = self.cause.format(f"`{self.site.equation.primitive.name}`")
+        cause = self.cause.format(f"`{self.site.eqn.primitive.name}`")
         return f"{cause}{user_line(self.site)}.{self.advice}"
 
 

@@ -33,7 +33,7 @@ _MEANS = {
 class Site(NamedTuple):
     """An equation of a jaxpr, and the call or loop that it lies in."""
 
-    equation: JaxprEqn
+    eqn: JaxprEqn
     caller: "Site | None"
 
 
@@ -44,12 +44,12 @@ def user_line(site: Site) -> str:
         sites.append(sites[-1].caller)
     # JAX traces its own jitted functions once. The tracebacks inside them are those of the first
     # call, which may be anywhere, so the outermost such call stands for all that is in it.
-    innermost = max((i for i, each in enumerate(sites) if jax_function(each.equation)), default=0)
+    innermost = max((i for i, each in enumerate(sites) if jax_function(each.eqn)), default=0)
     libraries = _library_files(*_LIBRARIES)
     # A Keras model is built before it is called, so its layers are the nearest to the user's code.
     keras_layers = tuple(os.path.join(folder, "src", "layers", "") for folder in _folders("keras"))
     for each in sites[innermost:]:
-        traceback = each.equation.source_info.traceback
+        traceback = each.eqn.source_info.traceback
         if traceback is None:
             continue
         for frame in traceback.frames:
@@ -83,8 +83,8 @@ def is_written_by(site: Site, *libraries: str) -> bool:
 
 def _frames(site: Site) -> Iterator[Any]:
     """Yield the calls that led to an equation, the innermost first."""
-    function = site.caller and jax_function(site.caller.equation)
-    traceback = site.equation.source_info.traceback
+    function = site.caller and jax_function(site.caller.eqn)
+    traceback = site.eqn.source_info.traceback
     frames: list[Any] = traceback.frames if traceback else []
     for frame in frames:
         yield frame
@@ -95,11 +95,11 @@ def _frames(site: Site) -> Iterator[Any]:
         yield from _frames(site.caller)
 
 
-def jax_function(equation: JaxprEqn) -> str | None:
+def jax_function(eqn: JaxprEqn) -> str | None:
     """Return the name of the function that an equation calls, if it is a jitted one of JAX's."""
-    if equation.primitive.name != "jit":
+    if eqn.primitive.name != "jit":
         return None
-    source: str = equation.params["jaxpr"].jaxpr.debug_info.func_src_info or ""
+    source: str = eqn.params["jaxpr"].jaxpr.debug_info.func_src_info or ""
     name, _, place = source.partition(" at ")
     return name if place.startswith(_library_files("jax")) else None
 

@@ -12,8 +12,8 @@ LeafAxis: TypeAlias = tuple[int, int]  # A leaf's position in the tree, and one 
 Origins: TypeAlias = tuple[frozenset[LeafAxis], ...]  # For each axis of an array.
 
 
-class View(NamedTuple):
-    """An array that still stands for the weights of some leaves.
+class Lineage(NamedTuple):
+    """Which leaves' weights an array still stands for.
 
     Attributes:
         leaves: Those that are read if the array is used.
@@ -31,8 +31,8 @@ class View(NamedTuple):
     is_trained: bool = True
 
     @classmethod
-    def of_leaf(cls, position: int, ndim: int, is_trained: bool) -> "View":
-        """Return the view that a leaf has of itself."""
+    def of_leaf(cls, position: int, ndim: int, is_trained: bool) -> "Lineage":
+        """Return the lineage of a leaf itself."""
         origins = tuple(frozenset({(position, axis)}) for axis in range(ndim))
         return cls((position,), origins, is_trained=is_trained)
 
@@ -78,7 +78,7 @@ class Value(NamedTuple):
     """An array in a jaxpr."""
 
     dims: Dims
-    view: View | None = None
+    lineage: Lineage | None = None
     site: Site | None = None  # Where it was computed.
     has_input: bool = False  # Whether it depends on the inputs of the function.
     is_draw: bool = False  # Whether it is random numbers, not yet combined with other arrays.

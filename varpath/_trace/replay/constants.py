@@ -15,14 +15,14 @@ from varpath._trace.dimensions.algebra import Algebra, Dim, Form
 from varpath._trace.dimensions.copies import Copies
 from varpath._trace.dimensions.values import Value
 from varpath._trace.dimensions.widths import Widths
-from varpath._trace.replay.recorder import Recorder, Step
+from varpath._trace.replay.recorder import Equation, Recorder
 
 
 class ConstantAxes:
     """Gives each constant axis a stand-in dimension, and links it to all that it meets.
 
     A link is not a join, since a constant that two sets share must not make them one. The links
-    are followed only for a question, and on copies.
+    are used only for a question, and on copies.
     """
 
     def __init__(self, recorder: Recorder, widths: Widths) -> None:
@@ -33,8 +33,8 @@ class ConstantAxes:
         self._links: dict[Dim, list[tuple[Dim, Dim]]] = collections.defaultdict(list)
         self._lengths: dict[Dim, set[Length]] = {}
         self._met: dict[Dim, list[Dim]] = {}
-        for step in recorder.steps:
-            self._link_step(step)
+        for equation in recorder.equations:
+            self._link_equation(equation)
         for value, sources in recorder.sources.values():
             for source in sources:
                 self._link_last_axes(source, value)
@@ -63,7 +63,7 @@ class ConstantAxes:
     def new_lengths(self, dim: Dim) -> set[Length]:
         """Return the new length of each dimension that a stand-in meets. It may meet none."""
         if dim.root() not in self._lengths:
-            self._follow_links(dim.root())
+            self._join_linked(dim.root())
         return self._lengths[dim.root()]
 
     def met_by(self, dim: Dim) -> list[Dim]:
@@ -73,11 +73,11 @@ class ConstantAxes:
     def _constant_parts(self, *dims: Dim) -> Iterator[Dim]:
         return filter(self.is_stand_in, flattened(dim.walk() for dim in dims))
 
-    def _link_step(self, step: Step) -> None:
-        if not (step.op and step.full_results):
+    def _link_equation(self, equation: Equation) -> None:
+        if not (equation.op and equation.full_results):
             return
-        values = [*step.operands, *step.results]
-        for value, dims in zip(values, [*step.op.inputs, *step.full_results], strict=True):
+        values = [*equation.operands, *equation.results]
+        for value, dims in zip(values, [*equation.op.inputs, *equation.full_results], strict=True):
             for axis, dim in enumerate(dims):
                 if dim and not value.dims[axis]:
                     self.link(self.axis(value, axis, dim.size), dim)
@@ -92,7 +92,7 @@ class ConstantAxes:
             if len(lengths) == 1:  # Or else one is a shard of the other, or neither is used.
                 self.link(*(self.axis(value, axis, *lengths) for value, axis in pairs))
 
-    def _follow_links(self, start: Dim) -> None:
+    def _join_linked(self, start: Dim) -> None:
         """Find the new lengths of a stand-in, and of all the others that are linked to it."""
         algebra, copies = Algebra(), Copies()
         reached, pending = {start}, [start]

@@ -18,17 +18,17 @@ from varpath._trace.dimensions.copies import Copies
 from varpath._trace.dimensions.values import Value
 from varpath._trace.replay.evaluator import Evaluator, bind
 from varpath._trace.replay.new_widths import resize, why_no_set
-from varpath._trace.replay.recorder import Recorder, Step
+from varpath._trace.replay.recorder import Equation, Recorder
 
 
-def with_custom_jvp(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Array]:
+def with_custom_jvp(evaluator: Evaluator, equation: Equation, arrays: list[Array]) -> list[Array]:
     """Evaluate a call that has a rule for forward mode."""
     if not evaluator.widths.units:
-        return _watch_beside(evaluator, step, arrays)
+        return _watch_beside(evaluator, equation, arrays)
 
     @jax.custom_jvp
     def call(*arrays: Array) -> list[Array]:
-        return evaluator.run(step.bodies[0], arrays)
+        return evaluator.run(equation.bodies[0], arrays)
 
     def rule(
         primals: Sequence[Array], tangents: Sequence[Array]
@@ -36,44 +36,45 @@ def with_custom_jvp(evaluator: Evaluator, step: Step, arrays: list[Array]) -> li
         varied = [i for i, tangent in enumerate(tangents) if type(tangent) is not SymbolicZero]
 
         def at_old_widths(*arrays: Array) -> list[Array]:
-            primals, tangents = arrays[: len(step.operands)], arrays[len(step.operands) :]
-            function = _of_some_operands(step, primals, varied)
+            primals, tangents = arrays[: len(equation.operands)], arrays[len(equation.operands) :]
+            function = _of_some_operands(equation, primals, varied)
             results, slopes = jax.jvp(function, ([primals[i] for i in varied],), (list(tangents),))
             return [*results, *slopes]
 
-        operands = _operands(step)
+        operands = _operands(equation)
         inputs = [*operands, *(operands[i] for i in varied)]
         given = [*primals, *(tangents[i] for i in varied)]
-        outputs = _resized(evaluator, at_old_widths, inputs, 2 * step.results, given)
-        count = len(step.results)
+        outputs = _resized(evaluator, at_old_widths, inputs, 2 * equation.results, given)
+        count = len(equation.results)
         return outputs[:count], list(map(_as_tangent, outputs[:count], outputs[count:]))
 
     call.defjvp(rule, symbolic_zeros=True)
     return call(*arrays)
 
 
-def with_custom_vjp(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Array]:
+def with_custom_vjp(evaluator: Evaluator, equation: Equation, arrays: list[Array]) -> list[Array]:
     """Evaluate a call that has a rule for reverse mode."""
     if not evaluator.widths.units:
-        return _watch_beside(evaluator, step, arrays)
-    operands = _operands(step)
+        return _watch_beside(evaluator, equation, arrays)
+    operands = _operands(equation)
     results = [
-        _Typed(x.aval, value) for x, value in zip(step.equation.outvars, step.results, strict=True)
+        _Typed(x.aval, value)
+        for x, value in zip(equation.eqn.outvars, equation.results, strict=True)
     ]
     varied, slopes = _floating(operands), _floating(results)
 
     @jax.custom_vjp
     def call(*arrays: Array) -> list[Array]:
-        return evaluator.run(step.bodies[0], arrays)
+        return evaluator.run(equation.bodies[0], arrays)
 
     def vjp_at_old_widths(primals: Sequence[Array]) -> Any:
-        function = _of_some_operands(step, primals, varied)
+        function = _of_some_operands(equation, primals, varied)
         return jax.vjp(function, [primals[i] for i in varied])
 
     def forward(*arrays: Array) -> tuple[list[Array], Sequence[Array]]:
         # The rule's own forward pass may compute other results than the call does.
         outputs = _resized(
-            evaluator, lambda *old: vjp_at_old_widths(old)[0], operands, step.results, arrays
+            evaluator, lambda *old: vjp_at_old_widths(old)[0], operands, equation.results, arrays
         )
         return outputs, arrays
 
@@ -86,7 +87,7 @@ def with_custom_vjp(evaluator: Evaluator, step: Step, arrays: list[Array]) -> li
 
         inputs = [*operands, *(results[i] for i in slopes)]
         given = [*primals, *(cotangents[i] for i in slopes)]
-        like = [step.operands[i] for i in varied]
+        like = [equation.operands[i] for i in varied]
         gradients = _resized(evaluator, at_old_widths, inputs, like, given)
         gradient_of = dict(zip(varied, gradients, strict=True))
         return tuple(gradient_of.get(i) for i in range(len(operands)))
@@ -95,10 +96,10 @@ def with_custom_vjp(evaluator: Evaluator, step: Step, arrays: list[Array]) -> li
     return call(*arrays)
 
 
-def _watch_beside(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Array]:
+def _watch_beside(evaluator: Evaluator, equation: Equation, arrays: list[Array]) -> list[Array]:
     """Keep a call as it is, and run its body beside it for what is watched there."""
-    evaluator.run(step.bodies[0], arrays)
-    return bind(step.equation, arrays)
+    evaluator.run(equation.bodies[0], arrays)
+    return bind(equation.eqn, arrays)
 
 
 class _Typed(NamedTuple):
@@ -108,8 +109,8 @@ class _Typed(NamedTuple):
     value: Value
 
 
-def _operands(step: Step) -> list[_Typed]:
-    pairs = zip(step.equation.invars, step.operands, strict=True)
+def _operands(equation: Equation) -> list[_Typed]:
+    pairs = zip(equation.eqn.invars, equation.operands, strict=True)
     return [_Typed(variable.aval, value) for variable, value in pairs]
 
 
@@ -125,13 +126,13 @@ def _as_tangent(primal: Array, tangent: Array | None) -> Array:
 
 
 def _of_some_operands(
-    step: Step, primals: Sequence[Array], varied: Sequence[int]
+    equation: Equation, primals: Sequence[Array], varied: Sequence[int]
 ) -> Callable[[list[Array]], list[Array]]:
     def function(changed: list[Array]) -> list[Array]:
         operands = list(primals)
         for i, array in zip(varied, changed, strict=True):
             operands[i] = array
-        return bind(step.equation, operands)
+        return bind(equation.eqn, operands)
 
     return function
 

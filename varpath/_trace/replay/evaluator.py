@@ -1,7 +1,7 @@
 """Computing a recorded trace again: at other widths, or while some operands are watched.
 
 An array keeps its old length on an axis along which it is constant. Each operation first fits such
-axes to what they meet there. A step in which nothing changes is bound just as it was traced.
+axes to what they meet there. An equation in which nothing changes is bound just as it was traced.
 """
 
 import contextlib
@@ -18,13 +18,13 @@ from jax.extend.core import JaxprEqn, Literal
 from varpath._core.arrays.leaves import is_traced
 from varpath._core.arrays.shardings import is_explicit
 from varpath._core.types import Array, Shape, flattened
-from varpath._trace.analysis.interpreter import opened, relevant_equations
-from varpath._trace.analysis.primitives import PRIMITIVES, Holder
+from varpath._trace.analysis.interpreter import opened, relevant_eqns
+from varpath._trace.analysis.primitives import PRIMITIVES, HigherOrderPrimitive
 from varpath._trace.dimensions.operation import Operation, axes_that_differ
 from varpath._trace.dimensions.values import Value
 from varpath._trace.dimensions.widths import Resized, Widths
 from varpath._trace.replay.numbers import Number, Operand
-from varpath._trace.replay.recorder import Body, Step
+from varpath._trace.replay.recorder import Body, Equation
 
 # JAX compiles these even outside `jit`, and would keep the code of thousands of calls.
 _ALWAYS_COMPILED = frozenset({"cond", "scan", "shard_map", "while"})
@@ -33,7 +33,7 @@ _ALWAYS_COMPILED = frozenset({"cond", "scan", "shard_map", "while"})
 class Watch(NamedTuple):
     """An operand that is to be kept."""
 
-    step: Step
+    equation: Equation
     operand: int
 
 
@@ -57,14 +57,14 @@ class Evaluator:
     ) -> None:
         self.widths = widths
         self.recount = recount  # For the rules of custom derivatives, which are resized later.
-        self.numbers: dict[Step, dict[int, Number]] = {}  # The operands that get another value.
-        for (step, operand), number in numbers.items():
-            self.numbers.setdefault(step, {})[operand] = number
-        self.watches: dict[Step, list[Watch]] = {}
+        self.numbers: dict[Equation, dict[int, Number]] = {}  # The operands that get another value.
+        for (equation, operand), number in numbers.items():
+            self.numbers.setdefault(equation, {})[operand] = number
+        self.watches: dict[Equation, list[Watch]] = {}
         for watch in watches:
-            self.watches.setdefault(watch.step, []).append(watch)
+            self.watches.setdefault(watch.equation, []).append(watch)
         self.seen: list[Seen] = []
-        self._is_changed: dict[Step, bool] = {}
+        self._is_changed: dict[Equation, bool] = {}
 
     def call(self, body: Body, arrays: Sequence[Array]) -> list[Array]:
         """Return the results of the outermost body, for arrays as the user has passed them."""
@@ -88,20 +88,20 @@ class Evaluator:
                 return jnp.zeros(atom.aval.shape, atom.aval.dtype)
             return values[atom]
 
-        last_use = relevant_equations(jaxpr)[1]
-        for step in body.steps:
-            equation = step.equation
-            with _as_traced(equation):
-                operands = list(map(read, equation.invars))
-                if step.name in _ALWAYS_COMPILED and not any(map(is_traced, operands)):
-                    evaluate = functools.partial(self._evaluate, step)
-                    results = self._compiled(evaluate, Body(None, [], [step]), operands)
+        last_use = relevant_eqns(jaxpr)[1]
+        for equation in body.equations:
+            eqn = equation.eqn
+            with _as_traced(eqn):
+                operands = list(map(read, eqn.invars))
+                if equation.name in _ALWAYS_COMPILED and not any(map(is_traced, operands)):
+                    evaluate = functools.partial(self._evaluate, equation)
+                    results = self._compiled(evaluate, Body(None, [], [equation]), operands)
                 else:
-                    results = self._evaluate(step, operands)
-            for variable in equation.invars:  # Outside `jit`, this frees the arrays.
-                if last_use[id(variable)] is equation and not isinstance(variable, Literal):
+                    results = self._evaluate(equation, operands)
+            for variable in eqn.invars:  # Outside `jit`, this frees the arrays.
+                if last_use[id(variable)] is eqn and not isinstance(variable, Literal):
                     values.pop(variable, None)
-            values.update(zip(equation.outvars, results, strict=True))
+            values.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
     def run_apart(self, body: Body, arrays: Sequence[Array]) -> tuple[list[Array], list[Array]]:
@@ -118,9 +118,9 @@ class Evaluator:
     def watches_in(self, body: Body) -> list[Watch]:
         """Return what `run` will see in a body, in order."""
         watches: list[Watch] = []
-        for step in body.steps:
-            watches += self.watches.get(step, ())
-            watches += flattened(map(self.watches_in, step.bodies))
+        for equation in body.equations:
+            watches += self.watches.get(equation, ())
+            watches += flattened(map(self.watches_in, equation.bodies))
         return watches
 
     def fit(self, array: Array, like: Value) -> Array:
@@ -129,52 +129,54 @@ class Evaluator:
             return array
         return with_shape(array, self.widths.shape(like.dims, np.shape(array)))
 
-    def is_resized(self, step: Step) -> bool:
-        """Tell whether an operand or a result of a step has a new shape."""
-        operands = step.op.inputs if step.op else [value.dims for value in step.operands]
-        results = [value.dims for value in step.results]
+    def is_resized(self, equation: Equation) -> bool:
+        """Tell whether an operand or a result of an equation has a new shape."""
+        operands = (
+            equation.op.inputs if equation.op else [value.dims for value in equation.operands]
+        )
+        results = [value.dims for value in equation.results]
         return any(map(self.widths.change, [*operands, *results]))
 
-    def _changes(self, step: Step) -> bool:
-        if step not in self._is_changed:
-            inside = flattened(body.steps for body in step.bodies)
-            is_special = step in self.numbers or step in self.watches
-            self._is_changed[step] = (
-                is_special or self.is_resized(step) or any(map(self._changes, inside))
+    def _changes(self, equation: Equation) -> bool:
+        if equation not in self._is_changed:
+            inside = flattened(body.equations for body in equation.bodies)
+            is_special = equation in self.numbers or equation in self.watches
+            self._is_changed[equation] = (
+                is_special or self.is_resized(equation) or any(map(self._changes, inside))
             )
-        return self._is_changed[step]
+        return self._is_changed[equation]
 
     def _compiled(
         self, evaluate: Callable[[list[Array]], list[Array]], body: Body, arrays: list[Array]
     ) -> list[Array]:
-        """Evaluate some steps in a `jit` of their own, whose code is freed with it."""
+        """Evaluate some equations in a `jit` of their own, whose code is freed with it."""
         results, watched = jax.jit(lambda arrays: self._apart(lambda: evaluate(arrays)))(arrays)
         self.seen += map(Seen, self.watches_in(body), watched)
         return list(results)
 
-    def _evaluate(self, step: Step, arrays: list[Array]) -> list[Array]:
-        if not self._changes(step):
-            return bind(step.equation, arrays)
-        for watch in self.watches.get(step, ()):
+    def _evaluate(self, equation: Equation, arrays: list[Array]) -> list[Array]:
+        if not self._changes(equation):
+            return bind(equation.eqn, arrays)
+        for watch in self.watches.get(equation, ()):
             self.seen.append(Seen(watch, arrays[watch.operand]))
-        known = PRIMITIVES[step.name]
-        if isinstance(known, Holder):
-            return known.evaluate(self, step, list(map(self.fit, arrays, step.operands)))
-        assert step.op is not None  # Without a rule its axes are fixed, and a set was refused.
-        for operand, value in self.numbers.get(step, {}).items():
+        known = PRIMITIVES[equation.name]
+        if isinstance(known, HigherOrderPrimitive):
+            return known.evaluate(self, equation, list(map(self.fit, arrays, equation.operands)))
+        assert equation.op is not None  # Without a rule its axes are fixed, and a set was refused.
+        for operand, value in self.numbers.get(equation, {}).items():
             arrays[operand] = value.filled(arrays[operand])
-        new = self._resized(step, step.op)
+        new = self._resized(equation, equation.op)
         arrays = list(map(with_shape, arrays, new.operands))
-        for number, axis in step.op.counters.items():
+        for number, axis in equation.op.counters.items():
             arrays[number] = jax.lax.broadcasted_iota(
                 arrays[number].dtype, new.operands[number], axis
             )
-        return bind(step.equation, arrays, **known.resize(new))
+        return bind(equation.eqn, arrays, **known.resize(new))
 
-    def _resized(self, step: Step, op: Operation) -> Resized:
+    def _resized(self, equation: Equation, op: Operation) -> Resized:
         operands = [self.widths.shape(dims, op.shape(i)) for i, dims in enumerate(op.inputs)]
         results = []
-        for number, result in enumerate(step.results):
+        for number, result in enumerate(equation.results):
             results.append(self.widths.shape(result.dims, op.result_shape(number)))
         return Resized(op, self.widths, operands, results)
 
@@ -197,10 +199,10 @@ def with_shape(array: Array, shape: Shape) -> Array:
     return jax.lax.broadcast_in_dim(array, shape, range(len(shape)), out_sharding=out_sharding)
 
 
-def bind(equation: JaxprEqn, arrays: Sequence[Array], **changed: Any) -> list[Array]:
+def bind(eqn: JaxprEqn, arrays: Sequence[Array], **changed: Any) -> list[Array]:
     """Apply an equation's primitive, with some other parameters."""
-    primitive = equation.primitive
-    params: Any = primitive.get_bind_params({**equation.params, **changed})
+    primitive = eqn.primitive
+    params: Any = primitive.get_bind_params({**eqn.params, **changed})
     functions = []
     if isinstance(params, tuple):  # Older versions of JAX pass a call's functions by position.
         functions, params = params
@@ -209,9 +211,9 @@ def bind(equation: JaxprEqn, arrays: Sequence[Array], **changed: Any) -> list[Ar
 
 
 @contextlib.contextmanager
-def _as_traced(equation: JaxprEqn) -> Iterator[None]:
+def _as_traced(eqn: JaxprEqn) -> Iterator[None]:
     """Keep an equation's line, names and context, for errors, for profiles and for a next round."""
-    source = equation.source_info
+    source = eqn.source_info
     names = source_info_util.current_name_stack() + source.name_stack
-    with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
+    with source_info_util.user_context(source.traceback, name_stack=names), eqn.ctx.manager:
         yield

@@ -1,7 +1,7 @@
 """The numbers in the user's code that may count the units, or may only equal their count.
 
 `h.sum(-1) / 32` may be a mean over 32 units, or a sum that is divided by a batch of 32. So each sum
-over units that are cut is followed until it meets those units again, or meets a layer's weights.
+over units that are cut is tracked until it meets those units again, or meets a layer's weights.
 A number that scales it on the way, or that scales its terms, is compared with its counts.
 """
 
@@ -17,7 +17,7 @@ from varpath._trace.dimensions.values import Value
 from varpath._trace.dimensions.widths import Widths
 from varpath._trace.replay.constants import ConstantAxes
 from varpath._trace.replay.numbers import Number, Numbers, Operand, keeps_elements
-from varpath._trace.replay.recorder import Recorder, Step
+from varpath._trace.replay.recorder import Equation, Recorder
 from varpath._trace.replay.sums import is_sum, summed_devices, summed_dims
 
 
@@ -43,14 +43,14 @@ def find_lookalikes(
 ) -> dict[Operand, set[Number]]:
     """Return each such number, with what it would be after the cut if it were a count."""
     finder = _Finder(recorder, numbers, widths, constants)
-    for step in recorder.steps:
-        if not step.bodies:
-            finder.visit(step)
+    for equation in recorder.equations:
+        if not equation.bodies:
+            finder.visit(equation)
     return finder.lookalikes
 
 
 class _Finder:
-    """Follows sums to the numbers that scale them. It knows values by their ids."""
+    """Tracks sums to the numbers that scale them. It knows values by their ids."""
 
     def __init__(
         self, recorder: Recorder, numbers: Numbers, widths: Widths, constants: ConstantAxes
@@ -62,18 +62,21 @@ class _Finder:
         self.factors: dict[int, list[Operand]] = {}  # The numbers that a value was just scaled by.
         self.lookalikes: dict[Operand, set[Number]] = {}
 
-    def visit(self, step: Step) -> None:
-        is_product = step.op is not None and step.name in ("dot_general", "conv_general_dilated")
-        if is_product and _is_layer(step):
+    def visit(self, equation: Equation) -> None:
+        is_product = equation.op is not None and equation.name in (
+            "dot_general",
+            "conv_general_dilated",
+        )
+        if is_product and _is_layer(equation):
             return
-        if step.name in ("mul", "div"):
-            self._scale(step)
-        elif step.name == "neg" or keeps_elements(step):
-            self._pass_factors_on(step)
-        for result in step.results:
-            total = self._passed_through(step, result)
-            if is_sum(step) or (is_product and step.name == "dot_general"):
-                total = self._summed(step, total)
+        if equation.name in ("mul", "div"):
+            self._scale(equation)
+        elif equation.name == "neg" or keeps_elements(equation):
+            self._pass_factors_on(equation)
+        for result in equation.results:
+            total = self._passed_through(equation, result)
+            if is_sum(equation) or (is_product and equation.name == "dot_general"):
+                total = self._summed(equation, total)
             self.sums[id(result)] = total
 
     def _sum_of(self, value: Value) -> _Sum | None:
@@ -82,38 +85,38 @@ class _Finder:
             self.sums[id(value)] = _combined(list(totals))
         return self.sums.get(id(value))
 
-    def _scale(self, step: Step) -> None:
+    def _scale(self, equation: Equation) -> None:
         for number in (0, 1):
-            if id(step.operands[number]) not in self.numbers:
+            if id(equation.operands[number]) not in self.numbers:
                 continue
-            factor, other = Operand(step, number), step.operands[1 - number]
-            self.factors[id(step.results[0])] = [*self.factors.get(id(other), ()), factor]
+            factor, other = Operand(equation, number), equation.operands[1 - number]
+            self.factors[id(equation.results[0])] = [*self.factors.get(id(other), ()), factor]
             if total := self._sum_of(other):
                 self._compare(factor, flattened(total.counts.values()))
 
-    def _pass_factors_on(self, step: Step) -> None:
-        if factors := self.factors.get(id(step.operands[0])):
-            self.factors.update(dict.fromkeys(map(id, step.results), factors))
+    def _pass_factors_on(self, equation: Equation) -> None:
+        if factors := self.factors.get(id(equation.operands[0])):
+            self.factors.update(dict.fromkeys(map(id, equation.results), factors))
 
-    def _passed_through(self, step: Step, result: Value) -> _Sum | None:
+    def _passed_through(self, equation: Equation, result: Value) -> _Sum | None:
         """Return what a result keeps of its operands' sums."""
         totals = []
-        for operand in step.operands[1:] if step.name == "select_n" else step.operands:
+        for operand in equation.operands[1:] if equation.name == "select_n" else equation.operands:
             if total := self._sum_of(operand):
                 totals.append(_without_met(total, operand, result))
-        total = _combined(totals, is_added=step.name in ("add", "add_any"))
+        total = _combined(totals, is_added=equation.name in ("add", "add_any"))
         # A sum over other axes matters only if the next sum follows it directly.
-        is_direct = step.name == "add" or is_sum(step) or keeps_elements(step)
+        is_direct = equation.name == "add" or is_sum(equation) or keeps_elements(equation)
         is_scaled = id(result) in self.factors
         return total if total and (total.counts or is_direct or is_scaled) else None
 
-    def _summed(self, step: Step, inner: _Sum | None) -> _Sum | None:
+    def _summed(self, equation: Equation, inner: _Sum | None) -> _Sum | None:
         """Return a new sum, and compare with its counts the numbers that scale its terms."""
-        dims = summed_dims(step)
+        dims = summed_dims(equation)
         atoms = set(flattened(map(self._cut_atoms, dims)))
-        if atoms and is_in_jax_mean(step.site):
+        if atoms and is_in_jax_mean(equation.site):
             return inner
-        devices = summed_devices(step)
+        devices = summed_devices(equation)
         own = self._count(*dims).times(_Count(devices, devices))
         terms = inner.terms.times(own) if inner else own
         counts = {}
@@ -123,14 +126,14 @@ class _Finder:
             new = {terms, own, self._count(atom), *map(self._count, dims)}
             counts[atom] = counts.get(atom, frozenset()) | new
 
-        for number, operand in enumerate(step.operands):
+        for number, operand in enumerate(equation.operands):
             factors = self.factors.get(id(operand), [])
-            if step.name == "dot_general" and id(operand) in self.numbers:
-                factors = [Operand(step, number)]
+            if equation.name == "dot_general" and id(operand) in self.numbers:
+                factors = [Operand(equation, number)]
             for factor in factors:
                 self._compare(factor, flattened(counts.values()))
         if not atoms:
-            self._pass_factors_on(step)
+            self._pass_factors_on(equation)
         return _Sum(terms, counts)
 
     def _cut_atoms(self, dim: Dim) -> set[Dim]:
@@ -142,14 +145,14 @@ class _Finder:
         return _Count(math.prod(dim.size for dim in dims), math.prod(map(self.widths.length, dims)))
 
     def _compare(self, factor: Operand, counts: Iterable[_Count]) -> None:
-        number = self.numbers[id(factor.step.operands[factor.number])]
+        number = self.numbers[id(factor.equation.operands[factor.number])]
         changed = [count for count in set(counts) if count.old != count.new]
         # In a narrow dtype, a count and that count less one may be the same number.
         recounted = set(_recounted(number, factor, changed, fewer=0))
         recounted = recounted or set(_recounted(number, factor, changed, fewer=1))
         if not recounted:
             return
-        site = factor.step.site
+        site = factor.equation.site
         # An optimizer's numbers are its hyperparameters, and our own measures count in the trace.
         if not (is_in_jax_mean(site) or is_written_by(site, "optax", "varpath")):
             self.lookalikes.setdefault(factor, set()).update(recounted)
@@ -199,8 +202,8 @@ def _combined(totals: list[_Sum], *, is_added: bool = False) -> _Sum | None:
     return _Sum(terms, counts)
 
 
-def _is_layer(step: Step) -> bool:
+def _is_layer(equation: Equation) -> bool:
     """Tell whether a product applies weights, and does not only take their squared norm."""
-    left, right = (operand.view for operand in step.operands[:2])
+    left, right = (operand.lineage for operand in equation.operands[:2])
     is_norm = left and right and left.origins == right.origins
     return bool(left or right) and not is_norm

@@ -15,7 +15,7 @@ from varpath._trace.replay.evaluator import Evaluator
 from varpath._trace.replay.lookalikes import find_lookalikes
 from varpath._trace.replay.means import Means, find_means
 from varpath._trace.replay.numbers import Number, known_numbers
-from varpath._trace.replay.recorder import Recorder, Step
+from varpath._trace.replay.recorder import Equation, Recorder
 from varpath._trace.replay.sums import is_sum, summed_dims
 
 _USE_MEAN = "Write the means with .mean(), whose count always follows the width."
@@ -77,14 +77,14 @@ def resize(
         ):
             lookalikes[operand] = set(map(Number, constants.changed[mean.divisor.value]))
     for operand, answers in lookalikes.items():
-        number = numbers[id(operand.step.operands[operand.number])]
+        number = numbers[id(operand.equation.operands[operand.number])]
         questions.append(
-            _Question(operand.step.site, f"{number} in `{operand.step.name}`", answers)
+            _Question(operand.equation.site, f"{number} in `{operand.equation.name}`", answers)
         )
         new_numbers[operand] = next(iter(answers))
     _refuse_open(questions, recount)
     if lookalikes and not is_rule:
-        _refuse_gradient_through([operand.step for operand in lookalikes], recorder)
+        _refuse_gradient_through([operand.equation for operand in lookalikes], recorder)
     return Resizing(Evaluator(widths, new_numbers, recount=recount), constants)
 
 
@@ -97,30 +97,32 @@ def _constant_lengths(
     """Return the new lengths of the constant axes that are counted, and ask about the others."""
     lengths, questions = {}, []
     divided_by = set(means.divided_by)
-    for step, dim in [*_summed_axes(recorder), *means.divided_by]:
+    for equation, dim in [*_summed_axes(recorder), *means.divided_by]:
         if not constants.is_stand_in(dim):
             continue
         met = constants.new_lengths(dim)
         possible = met or constants.changed.get(dim.size, set())
         if len(met) == 1:
             (lengths[dim],) = met
-        elif not possible or ((step, dim) not in divided_by and is_in_jax_mean(step.site)):
+        elif not possible or ((equation, dim) not in divided_by and is_in_jax_mean(equation.site)):
             continue  # The mean of a constant is the same at any length.
         elif met:
             widths = " and ".join(sorted(map(str, met)))
             cause = f"fn sums a constant that meets units of two widths, {widths}, in {{}}"
-            raise MismatchError(f"{Reason(cause, step.site)} Make one such array for each layer.")
+            raise MismatchError(
+                f"{Reason(cause, equation.site)} Make one such array for each layer."
+            )
         elif recount is not False:
-            subject = f"the length {dim.size} of a constant axis in `{step.name}`"
-            questions.append(_Question(step.site, subject, set(map(Number, possible))))
+            subject = f"the length {dim.size} of a constant axis in `{equation.name}`"
+            questions.append(_Question(equation.site, subject, set(map(Number, possible))))
             lengths[dim] = next(iter(possible))
     return lengths, questions
 
 
-def _summed_axes(recorder: Recorder) -> Iterator[tuple[Step, Dim]]:
-    for step in recorder.steps:
-        if is_sum(step) or (step.op and step.name in ("dot_general", "reduce_prod")):
-            yield from ((step, dim) for dim in summed_dims(step))
+def _summed_axes(recorder: Recorder) -> Iterator[tuple[Equation, Dim]]:
+    for equation in recorder.equations:
+        if is_sum(equation) or (equation.op and equation.name in ("dot_general", "reduce_prod")):
+            yield from ((equation, dim) for dim in summed_dims(equation))
 
 
 def _refuse_open(questions: list[_Question], recount: bool | None) -> None:
@@ -132,10 +134,12 @@ def _refuse_open(questions: list[_Question], recount: bool | None) -> None:
         raise MismatchError(listing(title, list(dict.fromkeys(unclear)), _USE_MEAN))
 
 
-def _refuse_gradient_through(steps: list[Step], recorder: Recorder) -> None:
+def _refuse_gradient_through(equations: list[Equation], recorder: Recorder) -> None:
     # The backward pass has the number too, but not beside a sum, so it cannot be recognised.
-    differentiated = [step for step in steps if _is_under(step.site, "jvp(")]
-    if differentiated and any(_is_under(step.site, "transpose(") for step in recorder.steps):
+    differentiated = [equation for equation in equations if _is_under(equation.site, "jvp(")]
+    if differentiated and any(
+        _is_under(equation.site, "transpose(") for equation in recorder.equations
+    ):
         cause = "fn takes a gradient through a number that is recounted, in {}"
         raise VarpathError(
             f"{Reason(cause, differentiated[0].site)}\n{_USE_MEAN} Or give take_fn the loss, and "
@@ -146,7 +150,7 @@ def _refuse_gradient_through(steps: list[Step], recorder: Recorder) -> None:
 def _is_under(site: Site | None, transform: str) -> bool:
     """Tell whether JAX has made an equation, or one around it, in differentiating."""
     while site:
-        if transform in str(site.equation.source_info.name_stack):
+        if transform in str(site.eqn.source_info.name_stack):
             return True
         site = site.caller
     return False

@@ -12,7 +12,7 @@ from varpath._core.arrays.leaves import dtype_kind
 from varpath._core.types import Array, DType
 from varpath._trace.analysis.primitives import PRIMITIVES, Category, Primitive
 from varpath._trace.dimensions.algebra import is_symbolic
-from varpath._trace.replay.recorder import Recorder, Step
+from varpath._trace.replay.recorder import Equation, Recorder
 
 CASTS = frozenset(["convert_element_type", "copy", "pvary", "sharding_constraint", "reshard"])
 
@@ -60,25 +60,25 @@ class Number(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """One operand of one step."""
+    """One operand of one equation."""
 
-    step: Step
+    equation: Equation
     number: int
 
     @property
     def dtype(self) -> DType:
         """The dtype of its elements."""
-        return self.step.equation.invars[self.number].aval.dtype  # type: ignore[attr-defined]
+        return self.equation.eqn.invars[self.number].aval.dtype  # type: ignore[attr-defined]
 
 
 Numbers: TypeAlias = Mapping[int, Number]  # By the id of a value.
 
 
-def keeps_elements(step: Step) -> bool:
-    """Tell whether a step only casts or moves the elements of its first operand."""
-    known = PRIMITIVES.get(step.name)
+def keeps_elements(equation: Equation) -> bool:
+    """Tell whether an equation only casts or moves the elements of its first operand."""
+    known = PRIMITIVES.get(equation.name)
     is_move = isinstance(known, Primitive) and known.category is Category.MOVE
-    return step.op is not None and (is_move or step.name in CASTS)
+    return equation.op is not None and (is_move or equation.name in CASTS)
 
 
 def known_numbers(recorder: Recorder) -> Numbers:
@@ -87,24 +87,28 @@ def known_numbers(recorder: Recorder) -> Numbers:
     for key, (_, array) in recorder.scalars.items():
         if dtype_kind(jax.typeof(array).dtype) in ("int", "float"):
             numbers[key] = Number(float(np.asarray(array).item()))
-    for step in recorder.steps:
-        if number := _number_from(step, [numbers.get(id(value)) for value in step.operands]):
-            numbers.update(dict.fromkeys(map(id, step.results), number))
+    for equation in recorder.equations:
+        if number := _number_from(
+            equation, [numbers.get(id(value)) for value in equation.operands]
+        ):
+            numbers.update(dict.fromkeys(map(id, equation.results), number))
     return numbers
 
 
-def _number_from(step: Step, operands: list[Number | None]) -> Number | None:
-    if step.name == "dim_as_value":
-        return Number(step.equation.params["dim"])
-    if operands and operands[0] and keeps_elements(step):
+def _number_from(equation: Equation, operands: list[Number | None]) -> Number | None:
+    if equation.name == "dim_as_value":
+        return Number(equation.eqn.params["dim"])
+    if operands and operands[0] and keeps_elements(equation):
         return operands[0]
-    if step.name not in _ARITHMETIC or None in operands:
+    if equation.name not in _ARITHMETIC or None in operands:
         return None
     values = [operand.value for operand in operands if operand and not operand.is_reciprocal]
     if len(values) < len(operands):
         return None
     if not all(isinstance(value, float) for value in values):
-        return Number(values[1], True) if step.name == "div" and values[0] == 1 else None
-    if step.name == "div" and (not values[1] or dtype_kind(Operand(step, 0).dtype) == "int"):
+        return Number(values[1], True) if equation.name == "div" and values[0] == 1 else None
+    if equation.name == "div" and (
+        not values[1] or dtype_kind(Operand(equation, 0).dtype) == "int"
+    ):
         return None
-    return Number(_ARITHMETIC[step.name](*values))
+    return Number(_ARITHMETIC[equation.name](*values))

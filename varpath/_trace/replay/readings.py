@@ -8,8 +8,8 @@ from typing import NamedTuple
 from varpath._core.errors.exceptions import VarpathError
 from varpath._core.types import flattened
 from varpath._trace.analysis.lineages import is_outgoing
-from varpath._trace.analysis.primitives import PRIMITIVES, Holder
-from varpath._trace.analysis.uses import is_plain_view, origin_dims
+from varpath._trace.analysis.primitives import PRIMITIVES, HigherOrderPrimitive
+from varpath._trace.analysis.uses import is_plain_weight, origin_dims
 from varpath._trace.dimensions.algebra import Dim
 from varpath._trace.dimensions.operation import shape_in_jaxpr
 from varpath._trace.dimensions.reasons import Reason
@@ -17,7 +17,7 @@ from varpath._trace.dimensions.sites import jax_function
 from varpath._trace.dimensions.values import Dims, Value
 from varpath._trace.replay.evaluator import Watch
 from varpath._trace.replay.numbers import CASTS
-from varpath._trace.replay.recorder import Recorder, Step
+from varpath._trace.replay.recorder import Equation, Recorder
 
 # After these it is still the same array, so it counts once however many weights it meets.
 _SAME_ARRAY = CASTS | {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
@@ -35,7 +35,7 @@ class Reading(NamedTuple):
     watch: Watch
     dims: Dims
     summed: list[int]
-    around: list[Step]
+    around: list[Equation]
     first_constant: int
 
 
@@ -43,76 +43,78 @@ def find_readings(recorder: Recorder, atoms: Container[Dim]) -> dict[Dim, list[R
     """Return the readings of each atom that has any, in the order of the computation."""
     first_use: dict[int, tuple[int, int]] = {}  # By a value's id: that of its source, and a depth.
     readings: dict[Dim, dict[int, Reading]] = collections.defaultdict(dict)
-    pads: dict[int, Step] = {}  # By the id of their result.
-    for step in recorder.steps:
-        around = _stacking_steps(step)
-        if _is_padding(step):
-            pads.setdefault(id(step.results[0]), step)
-        for value in step.operands:
+    pads: dict[int, Equation] = {}  # By the id of their result.
+    for equation in recorder.equations:
+        around = _stacking_callers(equation)
+        if _is_padding(equation):
+            pads.setdefault(id(equation.results[0]), equation)
+        for value in equation.operands:
             first_use.setdefault(id(value), (id(value), len(around)))
-        if step.op is None:
+        if equation.op is None:
             continue
-        if step.name in _SAME_ARRAY:
-            first_use[id(step.results[0])] = first_use[id(step.operands[0])]
+        if equation.name in _SAME_ARRAY:
+            first_use[id(equation.results[0])] = first_use[id(equation.operands[0])]
         else:
-            first_use.update({id(value): (id(value), len(around)) for value in step.results})
-        for operand, atom, summed in _units_read(step, atoms):
-            _refuse_unknown_count(step, step.operands[1 - operand])
-            source, depth = first_use[id(step.operands[operand])]
-            reading = Reading(Watch(step, operand), step.op.inputs[operand], summed, around, depth)
+            first_use.update({id(value): (id(value), len(around)) for value in equation.results})
+        for operand, atom, summed in _units_read(equation, atoms):
+            _refuse_unknown_count(equation, equation.operands[1 - operand])
+            source, depth = first_use[id(equation.operands[operand])]
+            reading = Reading(
+                Watch(equation, operand), equation.op.inputs[operand], summed, around, depth
+            )
             while source in pads and (axes := _unpadded_axes(pads[source], atom, len(summed))):
                 pad, unpadded = pads[source], pads[source].operands[0]
                 source, depth = first_use[id(unpadded)]
-                reading = Reading(Watch(pad, 0), unpadded.dims, axes, _stacking_steps(pad), depth)
+                reading = Reading(Watch(pad, 0), unpadded.dims, axes, _stacking_callers(pad), depth)
             readings[atom].setdefault(source, reading)
     return {atom: list(by_source.values()) for atom, by_source in readings.items()}
 
 
-def _is_padding(step: Step) -> bool:
-    """Tell whether a step only adds positions around an array, as before a causal convolution."""
-    if step.name == "pad":
-        config = step.equation.params["padding_config"]
+def _is_padding(equation: Equation) -> bool:
+    """Tell whether an equation only adds positions around an array."""
+    if equation.name == "pad":
+        config = equation.eqn.params["padding_config"]
         return not any(isinstance(width, int) and width < 0 for width in flattened(config))
-    is_jnp_pad = jax_function(step.equation) == "_pad"
-    return is_jnp_pad and step.results[0] is not step.operands[0]
+    is_jnp_pad = jax_function(equation.eqn) == "_pad"
+    return is_jnp_pad and equation.results[0] is not equation.operands[0]
 
 
-def _unpadded_axes(pad: Step, atom: Dim, count: int) -> list[int]:
+def _unpadded_axes(pad: Equation, atom: Dim, count: int) -> list[int]:
     """Return the axes that have the units, if there are `count`, and none of them is padded."""
     before, after = pad.operands[0].dims, pad.results[0].dims
     axes = [axis for axis, dim in enumerate(after) if dim and atom in dim.walk()]
-    shapes = shape_in_jaxpr(pad.equation.invars[0]), shape_in_jaxpr(pad.equation.outvars[0])
+    shapes = shape_in_jaxpr(pad.eqn.invars[0]), shape_in_jaxpr(pad.eqn.outvars[0])
     is_unchanged = all(before[axis] and shapes[0][axis] == shapes[1][axis] for axis in axes)
     return axes if is_unchanged and len(axes) == count else []
 
 
-def _holders(step: Step) -> list[Step]:
-    holders = []
-    while step.parent:
-        step = step.parent
-        holders.append(step)
-    return holders[::-1]
+def _callers(equation: Equation) -> list[Equation]:
+    callers = []
+    while equation.parent:
+        equation = equation.parent
+        callers.append(equation)
+    return callers[::-1]
 
 
-def _stacking_steps(step: Step) -> list[Step]:
-    """Return the holders that add a leading axis to what is watched inside them."""
-    chain = [*_holders(step), step]
+def _stacking_callers(equation: Equation) -> list[Equation]:
+    """Return the scans and shard maps that add a leading axis to what is watched inside them."""
+    chain = [*_callers(equation), equation]
     stacking = []
-    for holder, inside in itertools.pairwise(chain):
-        if holder.name == "shard_map" or len(inside.loops) > len(holder.loops):
-            stacking.append(holder)
+    for caller, inside in itertools.pairwise(chain):
+        if caller.name == "shard_map" or len(inside.loops) > len(caller.loops):
+            stacking.append(caller)
     return stacking
 
 
-def _units_read(step: Step, atoms: Container[Dim]) -> Iterator[tuple[int, Dim, list[int]]]:
+def _units_read(equation: Equation, atoms: Container[Dim]) -> Iterator[tuple[int, Dim, list[int]]]:
     """Yield each operand of a product that weights read, with an atom and its summed axes."""
-    known = PRIMITIVES[step.name]
-    if step.op is None or isinstance(known, Holder) or known.summed is None:
+    known = PRIMITIVES[equation.name]
+    if equation.op is None or isinstance(known, HigherOrderPrimitive) or known.summed is None:
         return
-    summed = known.summed(step.op)
+    summed = known.summed(equation.op)
     for side in (0, 1):
-        weights, other = step.operands[side], step.operands[1 - side]
-        if is_plain_view(other) or not is_outgoing(weights, other):
+        weights, other = equation.operands[side], equation.operands[1 - side]
+        if is_plain_weight(other) or not is_outgoing(weights, other):
             continue
         axes: dict[Dim, list[int]] = collections.defaultdict(list)
         for weight_axis, other_axis in zip(summed[side], summed[1 - side], strict=True):
@@ -123,8 +125,8 @@ def _units_read(step: Step, atoms: Container[Dim]) -> Iterator[tuple[int, Dim, l
             yield 1 - side, atom, on_axes
 
 
-def _refuse_unknown_count(step: Step, weights: Value) -> None:
-    names = {holder.name for holder in _holders(step)}
+def _refuse_unknown_count(equation: Equation, weights: Value) -> None:
+    names = {caller.name for caller in _callers(equation)}
     if "while" in names:
         place, advice = "in a while loop", "Use lax.scan, with a fixed number of steps."
     elif "cond" in names:
@@ -135,6 +137,6 @@ def _refuse_unknown_count(step: Step, weights: Value) -> None:
     else:
         return
     reason = Reason(
-        f"the units are read {place}, so their number of values is not known", step.site
+        f"the units are read {place}, so their number of values is not known", equation.site
     )
     raise VarpathError(f"{reason} {advice} Or pass only the other sets.")

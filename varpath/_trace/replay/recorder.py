@@ -9,43 +9,43 @@ from jax.extend.core import JaxprEqn
 from varpath._core.arrays.leaves import is_traced
 from varpath._core.types import Array
 from varpath._trace.analysis.interpreter import AnyJaxpr, Interpreter
-from varpath._trace.analysis.primitives import Holder, Primitive, look_up
+from varpath._trace.analysis.primitives import HigherOrderPrimitive, Primitive, look_up
 from varpath._trace.dimensions.operation import Operation, shape_in_jaxpr
 from varpath._trace.dimensions.sites import Site
 from varpath._trace.dimensions.values import Dims, Value
 
 
 @dataclasses.dataclass(eq=False)
-class Step:
+class Equation:
     """One equation, at one place in the program.
 
     Attributes:
         op: For a primitive with a rule. In its operands, the constant axes have dimensions too,
             which say how long the operation needs them to be.
         full_results: The dimensions that the rule gives the results, if the operands have those.
-        bodies: For a holder, the jaxprs that were followed, in that order.
+        bodies: For a higher-order primitive, the jaxprs that were analysed, in that order.
         loops: The axes of the scans around it.
-        parent: The holder that it lies in.
+        parent: The call or loop that it lies in.
     """
 
     site: Site
     operands: list[Value]
     loops: Dims
-    parent: "Step | None"
+    parent: "Equation | None"
     results: list[Value] = dataclasses.field(default_factory=list)
     op: Operation | None = None
     full_results: Sequence[Dims] = ()
     bodies: list["Body"] = dataclasses.field(default_factory=list)
 
     @property
-    def equation(self) -> JaxprEqn:
+    def eqn(self) -> JaxprEqn:
         """Its equation in the jaxpr."""
-        return self.site.equation
+        return self.site.eqn
 
     @property
     def name(self) -> str:
         """The name of its primitive."""
-        return self.equation.primitive.name
+        return self.eqn.primitive.name
 
 
 @dataclasses.dataclass(eq=False)
@@ -54,27 +54,27 @@ class Body:
 
     program: AnyJaxpr
     inputs: list[Value]
-    steps: list[Step] = dataclasses.field(default_factory=list)
+    equations: list[Equation] = dataclasses.field(default_factory=list)
     outputs: list[Value] = dataclasses.field(default_factory=list)
 
 
 class Recorder(Interpreter):
-    """An interpreter that keeps every step."""
+    """An interpreter that keeps every equation."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.steps: list[Step] = []  # All of them, each before those inside it.
+        self.equations: list[Equation] = []  # All of them, each before those inside it.
         self.bodies: list[Body] = []  # The outermost ones.
         # These two are by a value's id, which stays taken since they hold the value.
         self.scalars: dict[int, tuple[Value, Array]] = {}  # Those that are known.
         self.sources: dict[int, tuple[Value, Sequence[Value]]] = {}  # Of those that are passed on.
         self._body: Body | None = None
-        self._step: Step | None = None
+        self._equation: Equation | None = None
 
     def run(self, program: AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
         """Record a jaxpr, and return its results."""
         body, outer = Body(program, list(inputs)), self._body
-        (self._step.bodies if self._step else self.bodies).append(body)
+        (self._equation.bodies if self._equation else self.bodies).append(body)
         self._body = body
         try:
             body.outputs = super().run(program, inputs)
@@ -93,22 +93,25 @@ class Recorder(Interpreter):
             self.scalars[id(value)] = value, array
         return value
 
-    def _apply(self, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
+    def _apply(self, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
         assert self._body is not None
         assert self.joiner.site is not None
-        known = look_up(equation)
-        if isinstance(known, Holder) and known.has_derivative:
+        known = look_up(eqn)
+        if isinstance(known, HigherOrderPrimitive) and known.has_derivative:
             # A derivative is not constant where its argument is, so each axis needs a dimension.
-            operands = list(map(self._with_all_dims, operands, equation.invars))
-        step, outer = Step(self.joiner.site, operands, self.joiner.loops, self._step), self._step
-        self._body.steps.append(step)
-        self.steps.append(step)
-        self._step = step
+            operands = list(map(self._with_all_dims, operands, eqn.invars))
+        equation, outer = (
+            Equation(self.joiner.site, operands, self.joiner.loops, self._equation),
+            self._equation,
+        )
+        self._body.equations.append(equation)
+        self.equations.append(equation)
+        self._equation = equation
         try:
-            step.results = super()._apply(equation, operands)
+            equation.results = super()._apply(eqn, operands)
         finally:
-            self._step = outer
-        return step.results
+            self._equation = outer
+        return equation.results
 
     def _with_all_dims(self, value: Value, variable: Any) -> Value:
         dims = self._all_dims(value.dims, variable)
@@ -126,14 +129,14 @@ class Recorder(Interpreter):
         In `h + zeros`, the second time joins the new dimension of `zeros` to that of `h`. The
         array itself stays without one, so it can serve another layer at another width.
         """
-        assert self._step is not None
+        assert self._equation is not None
         results = known.rule(op)
-        inputs = list(map(self._all_dims, op.inputs, op.equation.invars))
+        inputs = list(map(self._all_dims, op.inputs, op.eqn.invars))
         if inputs != op.inputs:
             op = op._replace(inputs=inputs, pieces={}, counters={})
             with self.joiner.without_notes():
-                self._step.full_results = known.rule(op)
-                for dims, again in zip(results, self._step.full_results, strict=True):
+                self._equation.full_results = known.rule(op)
+                for dims, again in zip(results, self._equation.full_results, strict=True):
                     self.joiner.merge([dims, again])
-        self._step.op = op
+        self._equation.op = op
         return results

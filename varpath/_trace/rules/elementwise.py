@@ -7,7 +7,7 @@ from varpath._trace.analysis.lineages import (
     keeps_zero,
     masked,
     same_axes,
-    same_views,
+    same_lineages,
     scaled,
 )
 from varpath._trace.analysis.positions import (
@@ -42,32 +42,32 @@ _FUNCTIONS = """
 
 
 @primitive(_FUNCTIONS)
-@primitive("add", views=added, positions=wrapped)
-@primitive("add_any sub", views=added)
+@primitive("add", lineages=added, positions=wrapped)
+@primitive("add_any sub", lineages=added)
 @primitive("lt", positions=tested_for_sign)
-@primitive("mul", views=scaled)
-@primitive("select_n", views=masked, positions=selected)
-@primitive("abs div neg sign", views=keeps_zero)
+@primitive("mul", lineages=scaled)
+@primitive("select_n", lineages=masked, positions=selected)
+@primitive("abs div neg sign", lineages=keeps_zero)
 @primitive("conj", "input_dtype")
 @primitive("integer_pow", "y")
 @primitive("polynomial", "unroll")
 @primitive("random_seed", "impl")
-@primitive("reduce_precision", "exponent_bits mantissa_bits", views=keeps_zero)
-@primitive("round", "rounding_method", views=keeps_zero)
-@primitive("copy stop_gradient", views=same_axes, positions=same_elements)
-@primitive("convert_element_type", "new_dtype weak_type", views=same_axes, positions=cast)
-@primitive("layout_constraint", "layout", views=same_axes)
-@primitive("name", "name", views=same_axes, positions=same_elements)
+@primitive("reduce_precision", "exponent_bits mantissa_bits", lineages=keeps_zero)
+@primitive("round", "rounding_method", lineages=keeps_zero)
+@primitive("copy stop_gradient", lineages=same_axes, positions=same_elements)
+@primitive("convert_element_type", "new_dtype weak_type", lineages=same_axes, positions=cast)
+@primitive("layout_constraint", "layout", lineages=same_axes)
+@primitive("name", "name", lineages=same_axes, positions=same_elements)
 @primitive(
     "reshard",
     "concrete_mesh dst_sharding reduction_order",
-    views=same_axes,
+    lineages=same_axes,
     positions=same_elements,
 )
 @primitive(
     "sharding_constraint",
     "context_mesh layout unconstrained_dims",
-    views=same_axes,
+    lineages=same_axes,
     positions=same_elements,
 )
 def _elementwise(op: Operation) -> list[Dims]:
@@ -88,8 +88,8 @@ def _equality(op: Operation) -> list[Dims]:
     return _elementwise(op)
 
 
-@primitive("device_put", "copy_semantics devices srcs", views=same_views)
-@primitive("optimization_barrier", views=same_views)
+@primitive("device_put", "copy_semantics devices srcs", lineages=same_lineages)
+@primitive("optimization_barrier", lineages=same_lineages)
 def _identity(op: Operation) -> list[Dims]:
     """Return each operand."""
     return op.inputs
@@ -103,12 +103,12 @@ def _identity(op: Operation) -> list[Dims]:
 @primitive("empty", "dtype shape")
 def _constant(op: Operation) -> list[Dims]:
     """Return results that depend on no operand and no position, if there are any."""
-    return [(None,) * len(shape_in_jaxpr(result)) for result in op.equation.outvars]
+    return [(None,) * len(shape_in_jaxpr(result)) for result in op.eqn.outvars]
 
 
 @primitive("pure_callback", "callback result_avals vmap_method")
 def _callback(op: Operation) -> list[Dims]:
-    """Follow the callbacks of Equinox's `error_if`, which raise or give NaN. Others do anything."""
+    """Allow the callbacks of Equinox's `error_if`, which raise or give NaN. Others do anything."""
     function = getattr(op.params["callback"], "callback_func", None)
     if not getattr(function, "__qualname__", "").startswith("_error.<locals>."):
         raise UnknownFormError

@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Se
 from typing import Any, TypeAlias
 
 from varpath._core.types import Shape
-from varpath._trace.analysis.lineages import computed_view, same_axes, use_all
+from varpath._trace.analysis.lineages import computed_lineage, same_axes, use_all
 from varpath._trace.analysis.positions import PositionRule, components_of, fix_except, fix_positions
 from varpath._trace.analysis.primitives import Category, primitive
 from varpath._trace.analysis.uses import NO_ORIGIN, Uses
@@ -22,7 +22,7 @@ from varpath._trace.dimensions.operation import (
     with_axis,
     without_axes,
 )
-from varpath._trace.dimensions.values import Chosen, Dims, Meaning, Value, View, Wrapped
+from varpath._trace.dimensions.values import Chosen, Dims, Lineage, Meaning, Value, Wrapped
 from varpath._trace.dimensions.widths import Resized, result_shape_in
 
 # The chosen positions that pick single elements of the first operand, by axis.
@@ -47,12 +47,12 @@ def _only_picking(
 ) -> PositionRule:
     """Return the rule for positions, given which operands are indices and how to sort those."""
 
-    def follow(op: Operation) -> Sequence[Meaning | None]:
+    def rule(op: Operation) -> Sequence[Meaning | None]:
         for meaning in find(op)[1]:
             fix_positions(op.joiner, meaning)
         return fix_except(op, range(len(op.values))[indices])
 
-    return follow
+    return rule
 
 
 def _read(op: Operation, picked: Picked, labels: Sequence[Labels], result: Labels) -> Dims:
@@ -97,7 +97,7 @@ def _slice_indices(op: Operation) -> tuple[Picked, list[Meaning]]:
 @primitive(
     "dynamic_slice",
     "slice_sizes",
-    views=same_axes,
+    lineages=same_axes,
     category=Category.MOVE,
     positions=_only_picking(_slice_indices, slice(1, None)),
     resize=result_shape_in("slice_sizes"),
@@ -147,15 +147,17 @@ def _gather_labels(op: Operation) -> tuple[Labels, Labels, Labels]:
     return operand, [*indices, Label.FIXED], _interleaved(numbers.offset_dims, window, indices)
 
 
-def _gathered_views(uses: Uses, op: Operation, operands: Sequence[Value]) -> Sequence[View | None]:
+def _gathered_lineages(
+    uses: Uses, op: Operation, operands: Sequence[Value]
+) -> Sequence[Lineage | None]:
     """Keep a matrix that is picked for each token as weights. An embedding's row is data."""
     table, indices = operands
     *_, labels = _gather_labels(op)
     whole_axes = [label for label in labels if isinstance(label, int)]
-    if table.view is None or (indices.has_input and len(whole_axes) < 2):
+    if table.lineage is None or (indices.has_input and len(whole_axes) < 2):
         return use_all(uses, op, operands)
-    origins = [table.view.origins[x] if isinstance(x, int) else NO_ORIGIN for x in labels]
-    return [computed_view(uses, operands, tuple(origins))]
+    origins = [table.lineage.origins[x] if isinstance(x, int) else NO_ORIGIN for x in labels]
+    return [computed_lineage(uses, operands, tuple(origins))]
 
 
 def _resize_gather(new: Resized) -> Mapping[str, Any]:
@@ -169,7 +171,7 @@ def _resize_gather(new: Resized) -> Mapping[str, Any]:
 @primitive(
     "gather",
     "dimension_numbers fill_value indices_are_sorted mode slice_sizes unique_indices",
-    views=_gathered_views,
+    lineages=_gathered_lineages,
     positions=_only_picking(_gather_indices, slice(1, 2)),
     resize=_resize_gather,
 )

@@ -9,13 +9,13 @@ from jax.extend.core import JaxprEqn
 from varpath._core.types import Array
 from varpath._trace.analysis.interpreter import AnyJaxpr, Interpreter, opened
 from varpath._trace.analysis.positions import fix_positions
-from varpath._trace.analysis.primitives import holder
+from varpath._trace.analysis.primitives import higher_order
 from varpath._trace.dimensions.algebra import Dim
 from varpath._trace.dimensions.operation import Joiner, shape_in_jaxpr
 from varpath._trace.dimensions.reasons import ORDER_MATTERS
 from varpath._trace.dimensions.values import Chosen, Dims, Value
 from varpath._trace.replay.evaluator import Evaluator, Seen, bind, with_shape
-from varpath._trace.replay.recorder import Step
+from varpath._trace.replay.recorder import Equation
 from varpath._trace.rules.calls import retraced
 
 
@@ -42,14 +42,14 @@ def _scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
     return len(constants), len(carry)
 
 
-def _evaluate_scan(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Array]:
-    params = step.equation.params
+def _evaluate_scan(evaluator: Evaluator, equation: Equation, arrays: list[Array]) -> list[Array]:
+    params = equation.eqn.params
     start, count = _scan_counts(params)
     in_carry, in_stack = range(start, start + count), range(start + count, len(arrays))
-    (body,) = step.bodies
+    (body,) = equation.bodies
     carried = [body.inputs[i] for i in in_carry]
-    leading = [value.dims[0] for value in step.results[len(carried) :]]
-    leading += [step.operands[i].dims[0] for i in in_stack]
+    leading = [value.dims[0] for value in equation.results[len(carried) :]]
+    leading += [equation.operands[i].dims[0] for i in in_stack]
     steps_dim = next(filter(None, leading), Dim(params["length"]))
     length = evaluator.widths.length(steps_dim)
 
@@ -71,19 +71,19 @@ def _evaluate_scan(evaluator: Evaluator, step: Step, arrays: list[Array]) -> lis
     return [*final, *outputs]
 
 
-@holder(
+@higher_order(
     "scan",
     "_split_transpose ft_in ft_out jaxpr length linear num_carry num_consts reverse unroll",
     _evaluate_scan,
 )
-def _scan(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
-    joiner, body = interpreter.joiner, equation.params["jaxpr"]
-    start, count = _scan_counts(equation.params)
+def _scan(interpreter: Interpreter, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    joiner, body = interpreter.joiner, eqn.params["jaxpr"]
+    start, count = _scan_counts(eqn.params)
     constants, stacked = operands[:start], operands[start + count :]
     for value in constants:
         interpreter.keys.name(value)  # Before the loop, which cannot change them.
     carry = _carry(interpreter, body, start, operands[start : start + count])
-    steps = _step_axis(joiner, equation.params["length"], stacked)
+    steps = _step_axis(joiner, eqn.params["length"], stacked)
     if carry or body.effects:  # Otherwise the steps are independent, as in `lax.map`.
         joiner.fix_all(steps, ORDER_MATTERS)
     slices = [_one_step(interpreter, value) for value in stacked]
@@ -100,23 +100,23 @@ def _step_axis(joiner: Joiner, length: int, stacked: Sequence[Value]) -> Dims:
 
 def _one_step(interpreter: Interpreter, stacked: Value) -> Value:
     """Return what a scan's body sees of a stacked operand."""
-    step = stacked._replace(dims=stacked.dims[1:])
+    one = stacked._replace(dims=stacked.dims[1:])
     if not isinstance(stacked.meaning, Chosen | None):
         fix_positions(interpreter.joiner, stacked.meaning)
-        step = step._replace(meaning=None)
-    view = stacked.view
-    if view is None:
-        return interpreter.passed_on([stacked], step)
+        one = one._replace(meaning=None)
+    lineage = stacked.lineage
+    if lineage is None:
+        return interpreter.passed_on([stacked], one)
     # The leading axis is used. The leaf is read only if the body reads it.
-    unread = view._replace(leaves=(), absorbed=frozenset())
-    interpreter.uses.add(stacked._replace(view=unread), axes=[0])
-    step = step._replace(view=view._replace(origins=view.origins[1:]))
-    return interpreter.passed_on([stacked], step)
+    unread = lineage._replace(leaves=(), absorbed=frozenset())
+    interpreter.uses.add(stacked._replace(lineage=unread), axes=[0])
+    one = one._replace(lineage=lineage._replace(origins=lineage.origins[1:]))
+    return interpreter.passed_on([stacked], one)
 
 
 def _all_steps(interpreter: Interpreter, steps: Dims, result: Value) -> Value:
     """Return the stack of what each step gives."""
-    stack = result._replace(dims=(*steps, *interpreter.use(result)), view=None, meaning=None)
+    stack = result._replace(dims=(*steps, *interpreter.use(result)), lineage=None, meaning=None)
     return interpreter.passed_on([result], stack)
 
 
@@ -133,24 +133,24 @@ def _run_steps(
     return results
 
 
-def _evaluate_while(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Array]:
-    middle = step.equation.params["cond_nconsts"]
-    end = middle + step.equation.params["body_nconsts"]
-    body, test = step.bodies
+def _evaluate_while(evaluator: Evaluator, equation: Equation, arrays: list[Array]) -> list[Array]:
+    middle = equation.eqn.params["cond_nconsts"]
+    end = middle + equation.eqn.params["body_nconsts"]
+    body, test = equation.bodies
     carried = body.inputs[end - middle :]
     carry = list(map(evaluator.fit, arrays[end:], carried))
     members = Value(carried[0].dims[: len(test.outputs[0].dims)])
     return bind(
-        step.equation,
+        equation.eqn,
         [*arrays[:end], *carry],
         body_jaxpr=retraced(evaluator, body, [*arrays[middle:end], *carry], carried),
         cond_jaxpr=retraced(evaluator, test, [*arrays[:middle], *carry], [members]),
     )
 
 
-@holder("while", "body_jaxpr body_nconsts cond_jaxpr cond_nconsts", _evaluate_while)
-def _while(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
-    params = equation.params
+@higher_order("while", "body_jaxpr body_nconsts cond_jaxpr cond_nconsts", _evaluate_while)
+def _while(interpreter: Interpreter, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    params = eqn.params
     middle = params["cond_nconsts"]
     end = middle + params["body_nconsts"]
     for_test, for_body = operands[:middle], operands[middle:end]

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from varpath._trace.analysis.lineages import product_views
+from varpath._trace.analysis.lineages import product_lineages
 from varpath._trace.analysis.positions import BY_HAND
 from varpath._trace.analysis.primitives import Category, primitive
 from varpath._trace.analysis.uses import NO_ORIGIN
@@ -50,15 +50,15 @@ def _origins_of_dot(op: Operation, operands: Sequence[Value]) -> Origins:
     *sides, result = _product_labels(op, op.params["dimension_numbers"])
     by_label: dict[Hashable, frozenset[LeafAxis]] = {}
     for labels, operand in zip(sides, operands, strict=True):
-        if operand.view:
-            by_label.update(zip(labels, operand.view.origins, strict=True))
+        if operand.lineage:
+            by_label.update(zip(labels, operand.lineage.origins, strict=True))
     return tuple(by_label.get(label, NO_ORIGIN) for label in result)
 
 
 @primitive(
     "dot_general",
     "dimension_numbers",
-    views=product_views(_summed_by_dot, _origins_of_dot),
+    lineages=product_lineages(_summed_by_dot, _origins_of_dot),
     summed=_summed_by_dot,
     category=Category.PRODUCT,
 )
@@ -75,7 +75,7 @@ def _summed_by_ragged_dot(op: Operation) -> Sequence[Sequence[int]]:
 @primitive(
     "ragged_dot_general",
     "group_offset ragged_dot_dimension_numbers",
-    views=product_views(_summed_by_ragged_dot),
+    lineages=product_lineages(_summed_by_ragged_dot),
     summed=_summed_by_ragged_dot,
     category=Category.PRODUCT,
 )
@@ -116,7 +116,7 @@ def _resize_convolution(new: Resized) -> Mapping[str, Any]:
     "conv_general_dilated",
     "batch_group_count dimension_numbers feature_group_count lhs_dilation padding rhs_dilation "
     "window_strides",
-    views=product_views(_summed_by_convolution),
+    lineages=product_lineages(_summed_by_convolution),
     summed=_summed_by_convolution,
     resize=_resize_convolution,
     category=Category.PRODUCT,

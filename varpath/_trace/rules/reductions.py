@@ -54,7 +54,7 @@ def _ranked_axis(op: Operation) -> int:
 
 def _ranked_label(op: Operation) -> Label:
     """Ties are broken by position, and only floats can be taken to have none."""
-    dtype = op.equation.invars[0].aval.dtype  # type: ignore[attr-defined]
+    dtype = op.eqn.invars[0].aval.dtype  # type: ignore[attr-defined]
     return Label.APART if dtype_kind(dtype) == "float" else Label.FIXED
 
 
@@ -78,7 +78,7 @@ def _resize_top_k(new: Resized) -> Mapping[str, Any]:
     count, k = new.operands[0][_ranked_axis(new.op)], new.op.params["k"]
     if not is_symbolic(count, k) and count < k:
         reason = Reason(
-            f"only {count} units are left, but {{}} chooses {k}", Site(new.op.equation, None)
+            f"only {count} units are left, but {{}} chooses {k}", Site(new.op.eqn, None)
         )
         raise MismatchError(f"{reason} Keep at least {k}.")
     return {}

@@ -30,7 +30,7 @@ def _transposed(op: Operation, items: Sequence[T]) -> tuple[T, ...]:
 @primitive(
     "transpose",
     "permutation",
-    views=moved(_transposed),
+    lineages=moved(_transposed),
     category=Category.MOVE,
     positions=same_elements,
 )
@@ -44,7 +44,11 @@ def _squeezed(op: Operation, items: Sequence[T]) -> tuple[T, ...]:
 
 
 @primitive(
-    "squeeze", "dimensions", views=moved(_squeezed), category=Category.MOVE, positions=same_elements
+    "squeeze",
+    "dimensions",
+    lineages=moved(_squeezed),
+    category=Category.MOVE,
+    positions=same_elements,
 )
 def _squeeze(op: Operation) -> list[Dims]:
     """Drop axes of length 1."""
@@ -61,7 +65,7 @@ def _with_new_axes(op: Operation, items: Sequence[T], filler: T) -> tuple[T, ...
 @primitive(
     "broadcast_in_dim",
     "broadcast_dimensions shape",
-    views=moved(lambda op, origins: _with_new_axes(op, origins, NO_ORIGIN)),
+    lineages=moved(lambda op, origins: _with_new_axes(op, origins, NO_ORIGIN)),
     category=Category.MOVE,
     positions=same_elements,
     resize=result_shape_in("shape"),
@@ -111,7 +115,7 @@ def _reshaped_origins(op: Operation, origins: Origins) -> Origins:
 @primitive(
     "reshape",
     "dimensions new_sizes",
-    views=moved(_reshaped_origins),
+    lineages=moved(_reshaped_origins),
     category=Category.MOVE,
     positions=same_elements,
     resize=result_shape_in("new_sizes"),
@@ -145,7 +149,7 @@ def _tile(op: Operation) -> list[Dims]:
     return [tuple(dims)]
 
 
-@primitive("rev", "dimensions", views=same_axes, category=Category.MOVE)
+@primitive("rev", "dimensions", lineages=same_axes, category=Category.MOVE)
 def _reverse(op: Operation) -> list[Dims]:
     """Fix the reversed axes."""
     return [op.join_except(op.params["dimensions"], Label.FIXED)]
@@ -170,7 +174,7 @@ def _fixed_instead(op: Operation, dim: Dim | None, size: int) -> Dim:
 
 
 @primitive(
-    "concatenate", "dimension", views=joined(lambda op, origins: origins), positions=side_by_side
+    "concatenate", "dimension", lineages=joined(lambda op, origins: origins), positions=side_by_side
 )
 def _concatenate(op: Operation) -> list[Dims]:
     """Lay one axis of the operands side by side, and join the others."""
@@ -213,7 +217,7 @@ def _resize_split(new: Resized) -> Mapping[str, Any]:
 @primitive(
     "split",
     "axis sizes",
-    views=same_axes,
+    lineages=same_axes,
     category=Category.MOVE,
     positions=some_elements,
     resize=_resize_split,
@@ -252,7 +256,7 @@ def _resize_slice(new: Resized) -> Mapping[str, Any]:
 @primitive(
     "slice",
     "limit_indices start_indices strides",
-    views=same_axes,
+    lineages=same_axes,
     category=Category.MOVE,
     positions=some_elements,
     resize=_resize_slice,
@@ -287,7 +291,7 @@ def _inserted(op: Operation, items: Sequence[T], item: T) -> tuple[T, ...]:
     return (*items[:axis], item, *items[axis:])
 
 
-@primitive("stack", "axis", views=joined(lambda op, origins: _inserted(op, origins, NO_ORIGIN)))
+@primitive("stack", "axis", lineages=joined(lambda op, origins: _inserted(op, origins, NO_ORIGIN)))
 def _stack(op: Operation) -> list[Dims]:
     """Join the operands, and add a fixed axis."""
     labels: Labels = range(len(op.shape()))
@@ -297,13 +301,13 @@ def _stack(op: Operation) -> list[Dims]:
 @primitive(
     "unstack",
     "axis",
-    views=moved(lambda op, origins: without_axes(origins, [op.params["axis"]])),
+    lineages=moved(lambda op, origins: without_axes(origins, [op.params["axis"]])),
     category=Category.MOVE,
     positions=some_elements,
 )
 def _unstack(op: Operation) -> list[Dims]:
     """Fix one axis, and drop it."""
-    if not op.equation.outvars:
+    if not op.eqn.outvars:
         return []
     labels: Labels = range(len(op.shape()) - 1)
     return op.for_each_result(op.join([_inserted(op, labels, Label.FIXED)], labels))

@@ -11,7 +11,7 @@ from varpath._core.types import Array, Shape
 from varpath._trace.analysis.interpreter import Interpreter, opened
 from varpath._trace.analysis.lineages import moved, same_axes
 from varpath._trace.analysis.positions import same_elements
-from varpath._trace.analysis.primitives import holder, primitive
+from varpath._trace.analysis.primitives import higher_order, primitive
 from varpath._trace.analysis.uses import NO_ORIGIN
 from varpath._trace.dimensions.algebra import Dim, product
 from varpath._trace.dimensions.operation import (
@@ -25,7 +25,7 @@ from varpath._trace.dimensions.operation import (
 from varpath._trace.dimensions.reasons import ORDER_MATTERS, Reason
 from varpath._trace.dimensions.values import Counting, Dims, Origins, Value
 from varpath._trace.replay.evaluator import Evaluator, Seen, Watch, with_shape
-from varpath._trace.replay.recorder import Step
+from varpath._trace.replay.recorder import Equation
 
 
 def _shards(whole: Shape, local: Shape) -> dict[int, int]:
@@ -49,10 +49,10 @@ def _all_shards(joiner: Joiner, dims: Dims, local: Shape, shards: Mapping[int, i
     return dims
 
 
-def _varying_axes(step: Step, watch: Watch) -> tuple[str, ...]:
+def _varying_axes(equation: Equation, watch: Watch) -> tuple[str, ...]:
     """Return the axes of the mesh along which a watched array may differ between devices."""
-    params = step.equation.params
-    aval: Any = watch.step.equation.invars[watch.operand].aval
+    params = equation.eqn.params
+    aval: Any = watch.equation.eqn.invars[watch.operand].aval
     if not params["check_vma"]:
         names = set(jax.tree.leaves([tuple(spec) for spec in params["in_specs"]]))
     elif hasattr(aval, "manual_axis_type"):
@@ -66,14 +66,14 @@ def _manual_axes(params: Mapping[str, Any]) -> frozenset[str]:
     return frozenset(params.get("newly_manual_axes", params.get("manual_axes")))
 
 
-def _evaluate(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Array]:
-    params, (body,) = step.equation.params, step.bodies
+def _evaluate(evaluator: Evaluator, equation: Equation, arrays: list[Array]) -> list[Array]:
+    params, (body,) = equation.eqn.params, equation.bodies
     watches = evaluator.watches_in(body)
 
     def on_each_device(*arrays: Array) -> tuple[tuple[Array, ...], list[Array]]:
         results, seen = evaluator.run_apart(body, arrays)
         for number, (result, variable) in enumerate(
-            zip(step.results, step.equation.outvars, strict=True)
+            zip(equation.results, equation.eqn.outvars, strict=True)
         ):
             # A constant that is split must fit the result, of which it is only one shard.
             whole, local = (
@@ -86,7 +86,7 @@ def _evaluate(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Arr
             results[number] = with_shape(results[number], tuple(shape))
         return tuple(results), [array[None] for array in seen]
 
-    by_device = [PartitionSpec(_varying_axes(step, watch) or None) for watch in watches]
+    by_device = [PartitionSpec(_varying_axes(equation, watch) or None) for watch in watches]
     results, watched = jax.shard_map(
         on_each_device,
         mesh=params["mesh"],
@@ -99,20 +99,20 @@ def _evaluate(evaluator: Evaluator, step: Step, arrays: list[Array]) -> list[Arr
     return list(results)
 
 
-@holder(
+@higher_order(
     "shard_map", "check_vma in_specs jaxpr manual_axes mesh newly_manual_axes out_specs", _evaluate
 )
-def _shard_map(interpreter: Interpreter, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
-    joiner, body = interpreter.joiner, equation.params["jaxpr"]
+def _shard_map(interpreter: Interpreter, eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+    joiner, body = interpreter.joiner, eqn.params["jaxpr"]
     arguments = []
-    for value, whole, local in zip(operands, equation.invars, opened(body).invars, strict=True):
+    for value, whole, local in zip(operands, eqn.invars, opened(body).invars, strict=True):
         if shards := _shards(shape_in_jaxpr(whole), shape_in_jaxpr(local)):
             value = _split(interpreter, value, _one_shard(joiner, value.dims, shards))
         joiner.note(value.dims)
         arguments.append(value)
     results = interpreter.run(body, arguments)
     for number, local in enumerate(map(shape_in_jaxpr, opened(body).outvars)):
-        if shards := _shards(shape_in_jaxpr(equation.outvars[number]), local):
+        if shards := _shards(shape_in_jaxpr(eqn.outvars[number]), local):
             dims = _all_shards(joiner, results[number].dims, local, shards)
             results[number] = _split(interpreter, results[number], dims)
     return results
@@ -124,7 +124,7 @@ def _split(interpreter: Interpreter, value: Value, dims: Dims) -> Value:
     return interpreter.passed_on([value], value._replace(dims=dims, meaning=meaning))
 
 
-@primitive("pvary", "axes axis_index_groups", views=same_axes, positions=same_elements)
+@primitive("pvary", "axes axis_index_groups", lineages=same_axes, positions=same_elements)
 @primitive("ppermute", "axis_name perm")
 def _between_devices(op: Operation) -> list[Dims]:
     """Return each operand."""
@@ -145,7 +145,7 @@ def _gathered_origins(op: Operation, origins: Origins) -> Origins:
 @primitive(
     "all_gather",
     "all_gather_dimension axis_index_groups axis_name axis_size tiled",
-    views=moved(_gathered_origins),
+    lineages=moved(_gathered_origins),
 )
 def _all_gather(op: Operation) -> list[Dims]:
     """Lay the shards side by side, or along a new axis."""
