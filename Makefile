@@ -13,6 +13,7 @@ BY_VERSION := tests/test_core tests/test_select tests/test_stored_data*.py tests
 	tests/test_trace/test_take_fn.py tests/test_trace/test_unit_activations.py \
 	tests/test_trace/test_find_units.py tests/test_measure/test_range.py tests/test_roles/test_weights.py \
 	tests/test_json/test_reading.py tests/test_json/test_writing.py tests/test_convert/test_transfer.py \
+	tests/test_edits/test_kernel_layouts.py tests/test_roles/test_every_optimizer.py \
 	tests/test_units/test_take.py tests/test_vector/test_kernels.py
 DOWNLOADING := %/load_pretrained.py %/lora.py %/prune_language_model.py
 OPTIMISED := JAX_DISABLE_MOST_OPTIMIZATIONS=0
