@@ -278,6 +278,32 @@ def step_with_resets(params):
     return _in_jit(step_with(with_along), step_with(by_hand), state)
 
 
+def reset_one_block(state):
+    """Reset a block's 16 weights and their moments. Both results share no memory with `fresh`."""
+    fresh = jax.tree.map(jnp.zeros_like, state)
+
+    def by_hand(path, old, new):
+        return jnp.copy(new) if "'block_7'" in jax.tree_util.keystr(path) else old
+
+    return Contest(
+        lambda: vp.reset(state, "block_7", fresh),
+        lambda: jax.tree.map_with_path(by_hand, state, fresh),
+    )
+
+
+def dump_metrics(metrics):
+    return on_host(
+        lambda: vp.to_json(metrics),
+        lambda: json.dumps({name: float(value) for name, value in metrics.items()}),
+        json.loads,
+    )
+
+
+def load_metrics(metrics):
+    text = vp.to_json(metrics)
+    return Contest(lambda: vp.from_json(text, metrics), lambda: jax.device_put(json.loads(text)))
+
+
 def _plain_dump(tree):
     """Do what bobbin does, whose own package does not dump on current JAX."""
 
@@ -332,11 +358,6 @@ class Lists:
 
     def __init__(self, document):
         self.document = document
-
-
-def load_to_device(tree):
-    ours, peer, *_ = load(tree)
-    return Contest(ours, lambda: jax.device_put(peer()))
 
 
 def stats_by_group(tree, keep=False):

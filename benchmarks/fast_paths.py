@@ -140,7 +140,7 @@ _PATHS = [
     ),
     (
         "scalars in range are not checked",
-        "200 JAX scalars",
+        "200 metrics",
         warm,
         c.load,
         "_json.decoder.in_range",
@@ -148,7 +148,7 @@ _PATHS = [
     ),
     (
         "scalars move through `jit`",
-        "200 JAX scalars",
+        "200 metrics",
         warm,
         c.load,
         "_core.arrays.placement._as_argument",
@@ -156,7 +156,7 @@ _PATHS = [
     ),
     (
         "float32 scalars are written directly",
-        "200 JAX scalars",
+        "200 metrics",
         warm,
         c.dump,
         "_json.writer._FLOAT32",

@@ -84,11 +84,11 @@ def outside_jit(model):
 
 
 def mean_activations(model):
-    """The two results differ, so the activations are checked against those that the model sows."""
-    ours, peer = jax.jit(model.mean_activations), jax.jit(model.module.apply)
+    """The two results are laid out differently, so one set is checked here."""
+    ours, peer = jax.jit(model.mean_activations), jax.jit(model.sown_means)
     args = model.variables, model.x
     last = model.table.find(f"Dense_{2 * model.module.layers}/bias", 0).name
-    sown = jax.jit(model.sown_means)(*args)["intermediates"]["neurons"][-1]
+    sown = peer(*args)["intermediates"]["neurons"][-1]
     np.testing.assert_allclose(ours(*args)[last], sown, rtol=1e-4)
     return Contest(lambda: ours(*args), lambda: peer(*args), lambda _: ())
 

@@ -22,7 +22,7 @@ def row(work, tree, how, job, peer):
 
 RAVEL, UNRAVEL, NORM = "`jit(ravel_pytree)`", "`jit(unravel)`", "`jit(optax.tree.norm)`"
 BOBBIN, ORJSON = "the standard `json`", "bare orjson"
-REBUILT, FORWARD = "the rebuilt module", "a forward pass"
+REBUILT, SOWN = "the rebuilt module", "means that the model sows"
 LOG = "200,000 records"
 
 # The rows that a user would act on. These are charted, and shown in the manual.
@@ -31,18 +31,20 @@ HEADLINES = [
     row("`l2_norm`", "1,024 leaves", warm, c.norm, NORM),
     row("`group_stats` in `jit`", "64 blocks", first, c.stats_in_jit, "leaf by leaf"),
     row("regex `tree_map`", "1,024 leaves", warm, c.regex_map, "`jax.tree.map`"),
+    row("`reset` of one block", "TrainState", warm, c.reset_one_block, "`map_with_path`"),
     row("a step that resets units", "MLP", warm, c.step_with_resets, "`jnp.where` by hand"),
     row("`find_units`", "unrolled SmolLM2", warm, units.find, "`jax.make_jaxpr` alone"),
     row("`take` to new shapes", "ResNet-18", warm, c.take_new_shapes, "NumPy by hand"),
     row("`take_fn` in `jit`", "6 layers", first, pruning.forward, REBUILT),
     row("`take_fn` in `jit`", "6 layers", warm, pruning.forward, REBUILT),
-    row("mean `unit_activations`", "6 layers", warm, pruning.mean_activations, FORWARD),
+    row("mean `unit_activations`", "6 layers", warm, pruning.mean_activations, SOWN),
     row("`Conversion.load`", "SmolLM2", warm, f.load_checkpoint, "`load_file`, `np.stack`"),
     row("`unflatten`", "1,024 leaves", first, c.unflatten_jit, UNRAVEL),
     row("`flatten`", "1,024 leaves", warm, c.flatten_jit, RAVEL),
     row("`read_columns`", LOG, warm, f.read_columns, "`json.loads`, `json_normalize`"),
     row("`to_json`", "0.8M floats", warm, c.dump, BOBBIN),
-    row("`from_json`", "200 JAX scalars", warm, c.load_to_device, f"{BOBBIN}, `device_put`"),
+    row("`to_json`", "200 metrics", warm, c.dump_metrics, "`float`, `json.dumps`"),
+    row("`from_json`", "200 metrics", warm, c.load_metrics, "`json.loads`, `device_put`"),
 ]
 
 # These show whether a change has slowed something down.
@@ -99,6 +101,7 @@ OTHERS = [
     row("`from_json`", "0.8M floats", warm, c.load_floor, ORJSON),
     row("`to_json`", "200 Python floats", warm, c.dump, BOBBIN),
     row("`from_json`", "200 Python floats", warm, c.load, BOBBIN),
-    row("`to_json`", "200 JAX scalars", warm, c.dump, BOBBIN),
+    row("`from_json`", "200 metrics", first, c.load_metrics, "`json.loads`, `device_put`"),
+    row("`reset` of one block", "TrainState", first, c.reset_one_block, "`map_with_path`"),
     Row("`import varpath`", "`import jax`", lambda: imports("varpath", "jax")),
 ]

@@ -88,7 +88,7 @@ TREES = {
     "16 blocks": lambda: transformer(16, 8),
     "unlike shapes": lambda: filled({f"w_{i}": (2 + i // 16, 2 + i % 16) for i in range(256)}),
     "200 Python floats": python_scalars,
-    "200 JAX scalars": lambda: jax.device_put(jax.tree.map(np.float32, python_scalars())),
+    "200 metrics": lambda: jax.device_put(jax.tree.map(np.float32, python_scalars())),
     "1,000 groups": lambda: layers(1000),
     "1,200 leaves": lambda: layers(600),
     "96 layers": lambda: filled({"bias": (96, 512), "up": (96, 128, 512), "down": (96, 512, 128)}),
