@@ -22,18 +22,21 @@ Cuts: TypeAlias = dict[int, np.ndarray]  # The positions that a leaf keeps, by a
 def cut_leaves(leaves: Sequence[Leaf], cuts: Mapping[int, Cuts]) -> dict[int, Leaf]:
     """Cut the leaves at some positions. Each stays the same kind of array, in the same place."""
     results: dict[int, Leaf] = {}
+    on_host: dict[int, np.ndarray] = {}
     by_program: dict[object, list[int]] = {}
     for i, leaf_cuts in cuts.items():
         leaf = leaves[i]
         if not isinstance(leaf, jax.Array) or is_traced(leaf) or not _has_elements(leaf, leaf_cuts):
             results[i] = _cut(leaf, leaf_cuts, sharding_of(leaf))
         elif _numpy_can_cut(leaf):
-            cut = _cut(jax.device_get(leaf), leaf_cuts, None)
-            results[i] = jax.device_put(cut, sharding_of(leaf))
+            on_host[i] = _cut(np.asarray(leaf), leaf_cuts, None)
         elif leaf.nbytes >= LARGE_BYTES and _is_gathered(leaf, leaf_cuts):
             by_program[i] = [i]  # Each device needs room for all of it, so it is cut alone.
         else:
             by_program.setdefault(_devices_of(leaf), []).append(i)
+    if on_host:  # JAX adopts their memory, and one call for all costs half as much.
+        shardings = [sharding_of(leaves[i]) for i in on_host]
+        results.update(zip(on_host, jax.device_put(list(on_host.values()), shardings), strict=True))
     for positions in by_program.values():
         arrays = _cut_together([leaves[i] for i in positions], [cuts[i] for i in positions])
         results.update(zip(positions, arrays, strict=True))

@@ -122,8 +122,11 @@ def _cut_line(cuts: Sequence[tuple[Span, np.ndarray]]) -> np.ndarray:
     for span, kept in ordered:
         if not span.units:
             continue
-        starts = np.flatnonzero(np.isin(order, span.positions()[:, 0, 0]))
         offsets = (kept[:, None] * span.inner + np.arange(span.inner)).ravel()
+        if span.units * span.inner == len(order) == span.length:  # The span is the whole axis.
+            order = order[offsets]
+            continue
+        starts = np.flatnonzero(np.isin(order, span.positions()[:, 0, 0]))
         is_outside = np.ones(len(order), bool)
         is_outside[starts[:, None] + np.arange(span.units * span.inner)] = False
         outside = np.flatnonzero(is_outside)
