@@ -56,14 +56,15 @@ def find_states(indexed: IndexedLeaves, optimizers: Optimizers = None) -> "Optim
     """Return a tree's optimizer states. They are found once for each structure and its shapes."""
     check_optimizers(optimizers)
     index, declared = indexed.index, dict(optimizers or {})
-    forms = tuple(map(_form_of, indexed.leaves))
-    key = (OptimizerStates, forms, tuple(declared.items()))
+    key = (OptimizerStates, _forms_of(indexed.leaves), tuple(declared.items()))
     return index.cached(key, lambda: OptimizerStates(indexed, declared))
 
 
-def _form_of(leaf: Leaf) -> object:
-    """Return all that `OptimizerStates` reads of a leaf, more quickly than `spec_of` would."""
-    return (leaf.shape, leaf.dtype) if is_array(leaf) else type(leaf)
+def _forms_of(leaves: list[Leaf]) -> tuple[object, ...]:
+    """Return all that `OptimizerStates` reads of each leaf, more quickly than `spec_of` would."""
+    one_of_each_type = dict(zip(map(type, leaves), leaves, strict=True))
+    array_types = {cls for cls, leaf in one_of_each_type.items() if is_array(leaf)}
+    return tuple([(x.shape, x.dtype) if type(x) in array_types else type(x) for x in leaves])
 
 
 class OptimizerStates:
