@@ -143,7 +143,7 @@ _PATHS = [
         "200 metrics",
         warm,
         c.load,
-        "_json.decoder.in_range",
+        "_json.reader.in_range",
         _nothing,
     ),
     (
@@ -151,8 +151,16 @@ _PATHS = [
         "200 metrics",
         warm,
         c.load,
-        "_core.arrays.placement._as_argument",
+        "_core.arrays.placement._scalars_to_device",
         jax.device_put,
+    ),
+    (
+        "like arrays are copied together",
+        "TrainState",
+        warm,
+        c.reset_one_block,
+        "_core.tree.template.needs_only_a_copy",
+        _nothing,
     ),
     (
         "float32 scalars are written directly",

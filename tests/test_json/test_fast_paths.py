@@ -12,6 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import varpath as vp
+from varpath._core.tree import template
 from varpath._json import decoder as decode
 from varpath._json import parser as parse
 from varpath._json import reader as load
@@ -41,8 +42,8 @@ def assert_same_without(module, name, stand_in, call):
 @example([[2, False]], "float32", True)
 @example([[0, 1]], "float32", False)
 def test_packed_rows(rows, dtype, cast):
-    template = np.zeros((len(rows), 2), getattr(jnp, dtype))
-    call = lambda: vp.from_json(json.dumps(rows), template, cast=cast)  # noqa: E731
+    like = np.zeros((len(rows), 2), getattr(jnp, dtype))
+    call = lambda: vp.from_json(json.dumps(rows), like, cast=cast)  # noqa: E731
     assert_same_without(decode, "_pack_rows", lambda rows: None, call)
 
 
@@ -56,7 +57,7 @@ def test_an_array_read_from_packed_rows_can_be_written_to():
 @example(1e-300, "float8_e8m0fnu", ())
 def test_reading_a_scalar(item, dtype, shape):
     call = lambda: vp.from_json(json.dumps(item), np.zeros(shape, getattr(jnp, dtype)))  # noqa: E731
-    assert_same_without(decode, "in_range", lambda *_: False, call)
+    assert_same_without(load, "in_range", lambda *_: False, call)
 
 
 @given(zoo.bit_patterns(["float32"], [()]))
@@ -94,8 +95,8 @@ PLAIN = zoo.trees(st.floats() | st.integers() | st.booleans() | st.text(":N", ma
 @given(PLAIN, PLAIN)
 def test_passing_over_plain_leaves(tree, other):
     text = vp.to_json(tree)
-    for template in (tree, other):
-        assert_same_without(load, "_PLAIN", (), lambda t=template: vp.from_json(text, t))
+    for like in (tree, other):
+        assert_same_without(load, "_PLAIN", (), lambda t=like: vp.from_json(text, t))
 
 
 # Written as text, since a tree cannot have a key twice.
@@ -114,3 +115,16 @@ TEXTS = st.recursive(
 def test_parsing_with_orjson(text):
     call = lambda: vp.from_json(text)  # noqa: E731
     assert_same_without(parse.DocumentStats, "lost_nothing_of", lambda *_: False, call)
+
+
+@pytest.mark.parametrize("count", [1, 31, 32, 70])
+def test_values_that_are_copied_together(count):
+    like = [jnp.zeros((), ["float32", "int32"][i % 9 == 8]) for i in range(count)]
+    like += [jnp.zeros(3), jnp.asarray(0.0), jax.device_put(np.float32(0), jax.devices()[0])]
+    source = [leaf + i for i, leaf in enumerate(like)]
+    for call in (lambda: vp.from_json(vp.to_json(source), like), lambda: vp.transfer(like, source)):
+        assert_same_without(template, "needs_only_a_copy", lambda *_: False, call)
+        zoo.assert_same(call(), source)
+        assert [leaf.committed for leaf in call()] == [leaf.committed for leaf in like]
+    pointers = {leaf.unsafe_buffer_pointer() for leaf in source}
+    assert pointers.isdisjoint(x.unsafe_buffer_pointer() for x in vp.transfer(like, source))

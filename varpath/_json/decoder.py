@@ -14,7 +14,6 @@ from varpath._core.arrays.casts import (
     LossyError,
     convert,
     exact_integers,
-    in_range,
     refuse_rounded_integers,
 )
 from varpath._core.arrays.leaves import (
@@ -86,8 +85,6 @@ def decode_plain(stored: Json, like: Leaf, *, cast: bool) -> Leaf:
         raise LossyError(f"expected {describe(like)}, found {_show(stored)}{advice}")
     if isinstance(like, int) and not isinstance(like, bool) and type(stored) is int:
         return _as_type_of(like, stored)  # Of any size.
-    if type(stored) is float and is_array(like) and in_range(spec.dtype, stored, stored):
-        return np.array(stored, spec.dtype)  # The usual metric, which needs no more checks.
     array = _read_numbers(stored, spec.dtype, cast=cast)
     must_be_exact = dtype_kind(spec.dtype) in FLOATING and not cast
     if must_be_exact and not _all_below(array, exact_integers(spec.dtype)):

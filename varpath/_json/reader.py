@@ -4,7 +4,10 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from varpath._core.arrays.casts import LossyError
+import numpy as np
+
+from varpath._core.arrays.casts import LossyError, in_range
+from varpath._core.arrays.leaves import is_array
 from varpath._core.errors.exceptions import MismatchError
 from varpath._core.errors.faults import Fault, FaultKind, refuse
 from varpath._core.tree.aliases import share
@@ -190,6 +193,14 @@ class _Reader(Walk):
         if type(stored) is type(template) and type(stored) in _PLAIN:  # There is nothing to fit.
             self.took_a_value = True
             return stored
+        if (
+            type(stored) is float
+            and is_array(template)
+            and in_range(template.dtype, stored, stored)
+        ):
+            self.expected[path] = template  # The usual metric, which needs no more checks.
+            self.found[path] = np.array(stored, template.dtype)
+            return _Pending(path)
         if isinstance(template, str) or is_enum_path_or_date(template):
             stored = marked_text(stored) or stored
         try:

@@ -28,12 +28,17 @@ class Spec(NamedTuple):
         return f"{self.dtype} {self.shape}"
 
 
-# The two questions below are asked of every leaf, and `isinstance(x, jax.Array)` and
+# The questions below are asked of every leaf, and `isinstance(x, jax.Array)` and
 # `jnp.issubdtype` each cost more than flattening it. So the answers are kept by type.
 @functools.lru_cache(maxsize=256)
 def _is_array_type(cls: type) -> bool:
     arrays = (jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct, *NUMPY)
     return issubclass(cls, arrays) and not issubclass(cls, str)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_concrete_type(cls: type) -> bool:
+    return issubclass(cls, jax.Array) and not issubclass(cls, jax.core.Tracer)
 
 
 @functools.lru_cache(maxsize=256)
@@ -54,6 +59,12 @@ def is_array(leaf: object) -> bool:
     """Tell whether a leaf is a JAX array, a NumPy array or scalar, or an abstract array."""
     cls: type = type(leaf)
     return _is_array_type(cls)
+
+
+def is_concrete(leaf: object) -> bool:
+    """Tell whether a leaf is a JAX array that has values, as a tracer has not."""
+    cls: type = type(leaf)
+    return _is_concrete_type(cls)
 
 
 def non_jax_types(leaves: Iterable[object]) -> set[type]:

@@ -1,5 +1,6 @@
 """Making a value the same kind of array as a leaf, in the same place."""
 
+import collections
 import contextlib
 from collections.abc import Iterator
 
@@ -8,9 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from varpath._core.arrays.host import private_copy
-from varpath._core.arrays.leaves import NUMPY, is_array, is_traced, is_weak, spec_of
+from varpath._core.arrays.leaves import NUMPY, is_array, is_concrete, is_traced, is_weak, spec_of
 from varpath._core.arrays.shardings import lacks_devices, put, sharding_of
-from varpath._core.types import Array, Leaf
+from varpath._core.types import DType, Leaf, Leaves
+
+# Scalars move in calls of this many, or of one, so that a dtype needs at most two programs.
+SCALARS_AT_ONCE = 32
 
 
 def in_device_memory(value: Leaf) -> jax.Array:
@@ -61,7 +65,8 @@ def place_like(value: Leaf, like: Leaf) -> Leaf:
         copy = np.array(value, spec.dtype, order="C")
         return copy if isinstance(like, np.ndarray) else copy[()]
     if not isinstance(value, jax.Array):
-        value = _to_device(np.array(value, spec.dtype, order="C"))
+        array = np.array(value, spec.dtype, order="C")
+        value = jax.device_put(array) if array.ndim else _scalars_to_device([array])[0]
     if is_weak(like) != is_weak(value):
         value = with_weak_type(value) if is_weak(like) else jnp.asarray(value, spec.dtype)
     if is_traced(like) and not is_traced(value) and lacks_devices(sharding_of(like)):
@@ -75,13 +80,48 @@ def _on_devices_of(value: jax.Array, like: jax.Array) -> jax.Array:
     return jnp.where(True, put(value, sharding_of(like)), like)
 
 
-_as_argument = jax.jit(jnp.asarray)
+def needs_only_a_copy(value: Leaf, like: Leaf) -> bool:
+    """Tell whether `copies_on_device` makes a value just the kind of array that `like` is."""
+    is_movable = (type(value) is np.ndarray and not value.ndim) or _is_unplaced(value)
+    return (
+        is_movable and _is_unplaced(like) and (value.shape, value.dtype) == (like.shape, like.dtype)
+    )
 
 
-def _to_device(value: np.ndarray) -> Array:
-    # A jitted call moves a scalar five times as fast, but it compiles for each shape, and
-    # under a mesh it would commit the result to it.
-    if value.ndim or not jax.sharding.get_abstract_mesh().empty:
-        return jax.device_put(value)
+def _is_unplaced(leaf: Leaf) -> bool:
+    """Tell whether a leaf is a strongly typed JAX array that was given no device of its own."""
+    return is_concrete(leaf) and not (leaf.committed or getattr(leaf, "weak_type", True))
+
+
+def copies_on_device(values: Leaves) -> dict[str, jax.Array]:
+    """Copy JAX arrays and NumPy scalars in few calls, since each call costs more than a copy."""
+    arrays = {}
+    scalars_of: dict[DType, dict[str, np.ndarray]] = collections.defaultdict(dict)
+    for path, value in values.items():
+        if type(value) is np.ndarray:
+            scalars_of[value.dtype][path] = value.copy()
+        else:
+            arrays[path] = value
+    copies = dict(zip(arrays, jax.device_put(list(arrays.values()), may_alias=False), strict=True))
+    for scalars in scalars_of.values():
+        copies.update(zip(scalars, _scalars_to_device(list(scalars.values())), strict=True))
+    return copies
+
+
+@jax.jit
+def _as_arguments(*values: np.ndarray) -> list[jax.Array]:
+    return list(map(jnp.asarray, values))
+
+
+def _scalars_to_device(scalars: list[np.ndarray]) -> list[jax.Array]:
+    # A jitted call moves scalars five times as fast, but under a mesh it would commit them to it.
+    if not jax.sharding.get_abstract_mesh().empty:
+        return list(jax.device_put(scalars))
+    in_batches = len(scalars) - len(scalars) % SCALARS_AT_ONCE
+    moved = []
     with jax.transfer_guard_host_to_device("allow"):  # The caller asked for this transfer.
-        return _as_argument(value)
+        for start in range(0, in_batches, SCALARS_AT_ONCE):
+            moved += _as_arguments(*scalars[start : start + SCALARS_AT_ONCE])
+        for scalar in scalars[in_batches:]:
+            moved += _as_arguments(scalar)
+    return moved

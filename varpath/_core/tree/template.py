@@ -1,6 +1,6 @@
 """Filling a template's leaves with values from elsewhere: checked first, then fitted."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 import jax
@@ -20,7 +20,13 @@ from varpath._core.arrays.leaves import (
     kind_of,
     spec_of,
 )
-from varpath._core.arrays.placement import allow_non_finite, own_buffer, place_like
+from varpath._core.arrays.placement import (
+    allow_non_finite,
+    copies_on_device,
+    needs_only_a_copy,
+    own_buffer,
+    place_like,
+)
 from varpath._core.arrays.shardings import current_mesh, missing_mesh, sharding_of, why_unplaceable
 from varpath._core.errors.faults import Fault, FaultKind
 from varpath._core.errors.messages import at, brief, first_few, nearest
@@ -98,12 +104,16 @@ def fill(
     A value at one path of a shared variable fills all its paths.
     """
     found = aliases.spread(found)
-    faults = check(expected, found, options) or conflicts(aliases, found)
+    distinct = aliases.distinct(expected)
+    alike = {
+        path: found[path] for path in distinct if needs_only_a_copy(found.get(path), expected[path])
+    }
+    faults = check(expected, found, options, alike) or conflicts(aliases, found)
     at_fault = {fault.path for fault in faults}
-    values = {}
     with allow_non_finite():
-        for path in aliases.distinct(expected):
-            if path not in found or path in at_fault:
+        values: dict[str, Leaf] = copies_on_device(alike)
+        for path in distinct:
+            if path in alike or path not in found or path in at_fault:
                 continue
             try:
                 values[path] = own_buffer(fit(path, found[path], expected[path]), found[path])
@@ -112,16 +122,18 @@ def fill(
     return aliases.spread(values), faults
 
 
-def check(expected: Leaves, found: Leaves, options: Options) -> list[Fault]:
-    """List the faults in paths, shapes and dtypes that the options do not excuse."""
+def check(
+    expected: Leaves, found: Leaves, options: Options, alike: Container[str] = ()
+) -> list[Fault]:
+    """List the faults that the options do not excuse. The paths in `alike` are known to fit."""
     faults = []
-    for fault in compare_paths(expected, found, lambda _: not options.allow_extra):
+    for fault in compare_paths(expected, found, None if options.allow_extra else lambda _: True):
         if fault.kind is FaultKind.MISSING:
             faults += _check_absent(fault, expected[fault.path], found, options)
         else:
             faults.append(fault)
     for path, leaf in expected.items():
-        if path in found:
+        if path in found and path not in alike:
             faults += _check_present(path, leaf, found[path], options)
     return faults
 
