@@ -76,7 +76,14 @@ def _root_jvp(forms: list[Operand], primals: Tree, tangents: Tree) -> Tree:
     for form, values, changes, mask in zip(forms, leaves, tangents[0], masks, strict=True):
         # Leaf by leaf, since the derivative of a concatenation would have to be split again.
         for (x,), (dx,) in zip(values, changes, strict=True):
-            operand = form._replace(leaves=[(x, dx)], mask=mask)
-            direction = operand.times(operand.scaled(scale), inverse)
-            slopes.append(operand.reduce(product(direction, operand.values(1)), Reduction.SUM))
+            slopes.append(_slope(form, x, dx, mask, scale, inverse))
     return (root, scale), (functools.reduce(jnp.add, slopes) / count, jnp.zeros_like(scale))
+
+
+@functools.partial(jax.jit, static_argnums=0)  # Leaves of one shape are traced once.
+def _slope(
+    form: Operand, x: Array, dx: Array, mask: Array | None, scale: Array, inverse: Array
+) -> Array:
+    operand = form._replace(leaves=[(x, dx)], mask=mask)
+    direction = operand.times(operand.scaled(scale), inverse)
+    return operand.reduce(product(direction, operand.values(1)), Reduction.SUM)
