@@ -94,7 +94,9 @@ GROWTH = {
 def _first(job, size):
     """Time a first call, since only small inputs fit in the caches. A tiny one warms the code."""
     job(2)()
-    return timed(job(size), on_device=False)[0]
+    call = job(size)
+    gc.collect()  # Or the full pass that the imports have made due would fall within the call.
+    return timed(call, on_device=False)[0]
 
 
 def _allocated(job, size):

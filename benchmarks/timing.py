@@ -1,6 +1,7 @@
 """Timing two ways in turn, warm or in fresh processes, and checking that they agree."""
 
 import concurrent.futures
+import gc
 import multiprocessing
 import subprocess
 import sys
@@ -61,6 +62,7 @@ def in_fresh_process(function, *args):
 
 def _first_call(job, tree, side):
     contest = job(INPUTS[tree]())
+    gc.collect()  # Or the full pass that the imports have made due would fall within one side.
     seconds, result = timed(contest[side], contest.on_device)
     return seconds, jax.device_get(contest.comparable(result))
 
