@@ -43,15 +43,15 @@ class Pruning:
         abstract = jax.eval_shape(self.module.init, jax.random.key(0), self.x)["params"]
         self.variables = {"params": trees.filled(jax.tree.map(np.shape, abstract))}
         self.table = vp.find_units(self.module.apply, self.variables, self.x)
-        self.keep = {
+        self.kept = {
             name: range(KEPT[units.size])
             for name, units in self.table.items()
             if units.size in KEPT
         }
-        self.cut = vp.take(self.variables, self.keep, self.table)
+        self.cut = vp.take(self.variables, self.kept, self.table)
 
     def cut_apply(self, fn=None):
-        return vp.take_fn(fn or self.module.apply, self.variables, self.keep, self.table)
+        return vp.take_fn(fn or self.module.apply, self.variables, self.kept, self.table)
 
     def mean_activations(self, variables, x):
         activations = vp.unit_activations(self.module.apply, variables, self.table, x)

@@ -135,9 +135,9 @@ choices = {
 }
 
 perplexities = {"whole model": perplexity(loss, params)}
-for name, keep in choices.items():
-    small_loss = vp.take_fn(loss, params, keep, neurons)
-    perplexities[name] = perplexity(small_loss, vp.take(params, keep, neurons))
+for name, kept in choices.items():
+    small_loss = vp.take_fn(loss, params, kept, neurons)
+    perplexities[name] = perplexity(small_loss, vp.take(params, kept, neurons))
 print(f"\nPerplexity on other text, with {KEPT} of the {HIDDEN} neurons in each layer:")
 for name, value in perplexities.items():
     print(f"{name:16}{value:12,.1f}")

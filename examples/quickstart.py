@@ -96,14 +96,14 @@ print(table)
 show(
     "We keep the 48 most active neurons of the first layer, and run the same code.",
     "scores = vp.unit_activations(predict, whole, neurons, x).mean(-1)",
-    "params = vp.take(whole, keep, neurons)",
-    "small_predict = vp.take_fn(predict, whole, keep, neurons)",
+    "params = vp.take(whole, kept, neurons)",
+    "small_predict = vp.take_fn(predict, whole, kept, neurons)",
 )
 neurons = table.find("body_0/kernel", -1)
 scores = vp.unit_activations(predict, whole, neurons, x).mean(-1)
-keep = jnp.argsort(-scores)[:48]
-params = vp.take(whole, keep, neurons)
-small_predict = vp.take_fn(predict, whole, keep, neurons)
+kept = jnp.argsort(-scores)[:48]
+params = vp.take(whole, kept, neurons)
+small_predict = vp.take_fn(predict, whole, kept, neurons)
 metrics = evaluate(params, small_predict)
 print(f"{vp.size(params):,} of {vp.size(whole):,} weights are left.")
 

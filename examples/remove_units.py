@@ -79,13 +79,13 @@ large = train(train_step, TrainState.create(apply_fn=model.apply, tx=optax.adam(
 # There are three sets: the residual stream, and the inner channels of each block.
 table = vp.find_units(predict, large, x[:1])
 print(table)
-keep = {}
+kept = {}
 for (name, units), width in zip(table.items(), NEW_WIDTHS, strict=True):
     scores = vp.l2_norm(large, keep=units.outgoing)  # How much the next layers read each channel.
-    keep[name] = jnp.argsort(scores, descending=True)[:width]
-cut = vp.take(large, keep, table)  # The batch statistics and Adam's moments too.
-small_step = jax.jit(vp.take_fn(train_step, large, keep, table))
-small_accuracy = jax.jit(vp.take_fn(accuracy, large, keep, table))
+    kept[name] = jnp.argsort(scores, descending=True)[:width]
+cut = vp.take(large, kept, table)  # The batch statistics and Adam's moments too.
+small_step = jax.jit(vp.take_fn(train_step, large, kept, table))
+small_accuracy = jax.jit(vp.take_fn(accuracy, large, kept, table))
 small = train(small_step, cut)
 
 print(f"\n{'network':18}{'weights':>8}{'accuracy':>10}{'train step':>13}{'inference':>13}")

@@ -225,7 +225,7 @@ def test_mode_connectivity(run):
 
 def test_remove_units(run, capsys):
     it = run("remove_units")
-    stream, inner, _ = (np.asarray(kept) for kept in it.keep.values())
+    stream, inner, _ = map(np.asarray, it.kept.values())
     large, cut = (state.opt_state[0].nu["Conv_1"]["kernel"] for state in (it.large, it.cut))
     zoo.assert_same(cut, large[:, :, stream][..., inner])
     norms = (np.float64(it.large.params["Conv_2"]["kernel"]) ** 2).sum((0, 1, 3))

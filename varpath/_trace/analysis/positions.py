@@ -29,7 +29,7 @@ PositionRule: TypeAlias = Callable[[Operation], Sequence[Meaning | None]]
 
 BY_HAND = (
     " If these are experts, you can still cut them with axes that you name by hand, as in "
-    "take(tree, keep, {'router/kernel': -1, 'experts': 0})."
+    "take(tree, kept, {'router/kernel': -1, 'experts': 0})."
 )
 
 
