@@ -1,5 +1,7 @@
 """Four jobs on a digit classifier: a norm for each layer, a reset, pruning, and JSON."""
 
+import textwrap
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -65,18 +67,28 @@ def evaluate(params, predict=predict):
 
 
 def show(caption, *calls):
-    print(f"\n# {caption}", *(f">>> {call}" for call in calls), sep="\n")
+    print("", *(f"# {line}" for line in textwrap.wrap(caption, 88)), sep="\n")
+    print(*(f">>> {call}" for call in calls), sep="\n")
 
 
 state = new_state(0)
-show("Every array of the model has a path.", "vp.summarize(state.params)")
+show(
+    "The model has three layers: body_0, body_1 and head. Each has a kernel, which is its matrix, "
+    "and a bias. Every array is a leaf with a path, and count is its number of weights.",
+    "vp.summarize(state.params)",
+)
 print(vp.summarize(state.params))
 
-show("Inside the training step, we measure each layer.", "vp.group_norms(grads, 1)")
+show(
+    "Inside the training step, we measure the gradient. The 1 makes one group of leaves for each "
+    "first key of a path, so one for each layer.",
+    "vp.group_norms(grads, 1)",
+)
 trained = train(state, 300)
 
 show(
-    "A reset changes the head and its Adam moments, and nothing else.",
+    "A reset takes the head from a new state. These leaves change, and no others: params holds "
+    "the weights, and opt_state holds Adam's two moments of each, mu and nu.",
     'reset = vp.reset(trained, "head", new_state(1))',
     "vp.diff(trained, reset).value",
 )
@@ -89,13 +101,21 @@ accuracies = [evaluate(each.params)["accuracy"] for each in (trained, reset, rec
 print("Accuracy: {:.1%} trained, {:.1%} after the reset, {:.1%} retrained".format(*accuracies))
 
 whole = recovered.params
-show("These sets of neurons can be pruned.", "vp.find_units(predict, whole, x)")
+show(
+    "Each row is a set of units that can be pruned, here the neurons of one layer. It is named "
+    "for a leaf and an axis. size counts its units, and leaves counts the arrays that hold them. "
+    "Removing one unit saves its weights per unit. batch_dims would count axes of stacked layers.",
+    "table = vp.find_units(predict, whole, x)",
+)
 table = vp.find_units(predict, whole, x)
 print(table)
 
 show(
-    "We keep the 48 most active neurons of the first layer, and run the same code.",
+    "We keep the 48 most active neurons of the first layer. take cuts the arrays, and take_fn "
+    "runs them with the same code.",
+    'neurons = table.find("body_0/kernel", -1)',
     "scores = vp.unit_activations(predict, whole, neurons, x).mean(-1)",
+    "kept = jnp.argsort(-scores)[:48]",
     "params = vp.take(whole, kept, neurons)",
     "small_predict = vp.take_fn(predict, whole, kept, neurons)",
 )
@@ -105,10 +125,12 @@ kept = jnp.argsort(-scores)[:48]
 params = vp.take(whole, kept, neurons)
 small_predict = vp.take_fn(predict, whole, kept, neurons)
 metrics = evaluate(params, small_predict)
-print(f"{vp.size(params):,} of {vp.size(whole):,} weights are left.")
+print(f"Whole model:  {vp.size(whole):,} weights, accuracy {accuracies[-1]:.1%}")
+print(f"Pruned model: {vp.size(params):,} weights, accuracy {metrics['accuracy']:.1%}")
 
 show(
-    "The pruned model's metrics come back from JSON with their dtypes.",
+    "The pruned model's metrics come back from JSON with their dtypes. accuracy is the share of "
+    "test images that it gets right, and misses counts those that it gets wrong, for each digit.",
     'vp.write_json("output/metrics.json", metrics, indent=True)',
     'vp.read_json("output/metrics.json", metrics)',
 )

@@ -65,7 +65,10 @@ def test_quickstart(run, capsys):
     assert it.params["body_1"]["kernel"].shape == (48, 32)
     assert it.metrics["accuracy"] > 0.9
     zoo.assert_same(it.restored, it.metrics)
-    assert capsys.readouterr().out.count("gradient norms: /body_0") == 5
+    output = capsys.readouterr().out
+    assert output.count("gradient norms: /body_0") == 5
+    assert f"6,570 weights, accuracy {retrained:.1%}" in output
+    assert f"5,018 weights, accuracy {it.metrics['accuracy']:.1%}" in output
 
 
 def test_eval_metrics(run):
