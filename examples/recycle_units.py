@@ -60,7 +60,7 @@ def recycle(state, dormant, key):
     outgoing = vp.along(dormant[0], first.outgoing) | vp.along(dormant[1], second.outgoing)
     (model,) = vp.tree_map(jnp.zeros_like, (Net(nnx.Rngs(key)),), where=outgoing)
     fresh = new_state(model)
-    return vp.reset(state, vp.with_slots(incoming | outgoing), fresh)
+    return vp.reset(state, incoming | outgoing, fresh)
 
 
 @jax.jit
@@ -96,12 +96,16 @@ for task in trange(TASKS, desc="tasks"):
     history.append(np.asarray(measures))
 history = np.reshape(history, (TASKS, 2, SEEDS, 2))
 
+
+def spread(of_seeds):
+    return f"{of_seeds.mean():.0%} ({of_seeds.min():.0%} to {of_seeds.max():.0%})"
+
+
 figure, panels = plt.subplots(1, 2, figsize=(9, 3.3), layout="constrained")
 for arm, name in enumerate(("plain", "recycled")):
-    early, late = history[:10, arm].mean((0, 1)), history[-10:, arm].mean((0, 1))
-    print(
-        f"{name}: dormant {early[0]:.0%} -> {late[0]:.0%}, accuracy {early[1]:.1%} -> {late[1]:.1%}"
-    )
+    for when, tasks in (("first", history[:10, arm]), ("last", history[-10:, arm])):
+        dormant, accuracy = (spread(of_seeds) for of_seeds in tasks.mean(0).T)
+        print(f"{name}, {when} ten tasks: dormant {dormant}, accuracy {accuracy}")
     for axes, curves in zip(panels, np.moveaxis(history[:, arm], -1, 0), strict=True):
         axes.plot(curves.mean(1), label=name)
         axes.fill_between(range(TASKS), curves.min(1), curves.max(1), alpha=0.2)
