@@ -65,12 +65,13 @@ def read_columns(
             names, the last is the step, and the others tell runs apart. Records that lack one are
             skipped, with a warning.
         expand: Give a column for each element of an array, instead of adding its axes, so that
-            `pandas.DataFrame` takes the result.
+            `pandas.DataFrame` takes the result. The items of a plain list always get their own.
         max_bytes: The longest file to accept; 1 GiB by default.
         storage_options: Options for the URL's file system, such as credentials.
         rewind: What it means if a record goes back to an earlier step. `True` says that the run
             was resumed, and drops what was written before for later steps. `False` sorts the
-            record into its place. With either, the last value for a step wins.
+            record into its place. With either, a step gets the last value that was written for it,
+            and a list or an array is replaced whole. A null counts as no value.
 
     Raises:
         NoMatchError: If no record has a column that `by` names, or part of `where` matches none.

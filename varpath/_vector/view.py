@@ -142,7 +142,8 @@ class FlatView(metaclass=PublicClass):
                 same extra leading axes, so has the result.
 
         Raises:
-            MismatchError: If a leaf is missing, has another shape, or would be rounded.
+            MismatchError: If a leaf is missing, has another shape, or would be rounded. Also if the
+                view is of a whole tree, and this one has a floating leaf that would be dropped.
 
         Examples:
             >>> view = vp.FlatView({"w": jnp.ones((2, 3))})
