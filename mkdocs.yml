@@ -15,16 +15,16 @@ nav:
       - Resets: resets.md
       - The flat view: flat-view.md
       - Sharded models: sharding.md
-  - Units:
-      - Pruning: units.md
-      - Scoring units: scores.md
-      - Shipping a pruned model: shipping.md
-      - How sets are found: sets.md
-      - Inside a leaf: inside-a-leaf.md
   - Results:
       - Measuring: measuring.md
       - Logging: logging.md
       - JSON: json.md
+  - Units:
+      - Pruning: units.md
+      - Scoring and recycling units: scores.md
+      - Shipping a pruned model: shipping.md
+      - How sets are found: sets.md
+      - Inside a leaf: inside-a-leaf.md
   - Checkpoints:
       - Loading checkpoints: loading.md
       - Porting a model: porting.md

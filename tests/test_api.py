@@ -73,8 +73,14 @@ def test_every_public_name_is_documented():
             assert ">>> " in thing.__doc__, name
 
 
-def test_help_describes_the_package_and_its_selectors():
-    assert set(re.findall(r"(?:   +|, )([a-z]+_\w+)", vp.__doc__)) <= set(vp.__all__)
+def test_help_and_the_manual_list_the_same_first_functions():
+    page = (zoo.ROOT / "docs/index.md").read_text(encoding="utf-8").replace("`", "")
+    in_manual = re.findall(r"^\| \[(\w+)\].*? \| (.*) \|$", page, re.M)
+    assert in_manual == re.findall(r"^ *([A-Z]\w+)   +(.*)$", vp.__doc__, re.M) != []
+    assert {name for _, names in in_manual for name in names.split(", ")} <= set(vp.__all__)
+
+
+def test_help_describes_the_ready_made_selectors():
     for selector in (vp.floating, vp.weights):
         assert selector.__doc__ != vp.Selector.__doc__
         assert selector.__doc__.splitlines()[0] in pydoc.render_doc(selector)

@@ -1,6 +1,7 @@
 """The manual's recipes hold when the step donates its state, and with other optimizers."""
 
 import functools
+import json
 
 import jax
 import jax.numpy as jnp
@@ -75,3 +76,13 @@ def test_a_pruned_state_trains_on(tx):
     vp.assert_close(
         same.params["body"]["bias"][::-1], step(state).params["body"]["bias"], atol=1e-4
     )
+
+
+def test_what_the_readme_says_goes_wrong_by_hand():
+    tree = {"Dense_1": jnp.full(4, 150, "float16"), "Dense_10": jnp.array([jnp.nan], "float16")}
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
+    assert ["Dense_1" in path for path in paths] == [True, True]
+    assert jnp.sqrt(jnp.sum(tree["Dense_1"] ** 2)) == jnp.inf
+    assert vp.l2_norm(tree, "Dense_1") == 300
+    assert json.dumps(tree["Dense_10"].tolist()) == "[NaN]"
+    json.loads(vp.to_json(tree), parse_constant=pytest.fail)

@@ -12,11 +12,11 @@ which says which leaves you mean. The simplest is a regex that matches whole key
 These are the functions to learn first. `help` on any of them shows an example.
 
     Select     flatten_with_paths, select, tree_map, mask
-    Measure    summarize, l2_norm, group_norms, diff
-    Replace    reset, reinit, transfer, update
-    Prune      find_units, unit_activations, take, take_fn
-    Store      write_json, read_json, append_jsonl, Conversion
-    Flatten    destructure, FlatView
+    Reset      reset
+    Measure    group_norms
+    Store      write_json, read_json
+    Flatten    destructure
+    Prune      find_units, take, take_fn
 
 No function changes a tree in place. A call that cannot be right raises a `VarpathError`, which
 names the path and the fix.
