@@ -335,16 +335,16 @@ def test_reinit_holds_one_whole_leaf_at_a_time(tree):
 
 
 def test_take_gathers_one_large_leaf_at_a_time(tree, monkeypatch):
-    from varpath._units import cutting  # No public call shows a program's memory.
+    from varpath._units import cuts  # No public call shows a program's memory.
 
     leaf = jax.device_put(np.ones((256, 256), "float32"), tree["a"].sharding)
-    cut_all, needed = cutting._cut_all, []
+    cut_all, needed = cuts._cut_all, []
 
     def measured(*args):
         needed.append(cut_all.lower(*args).compile().memory_analysis().temp_size_in_bytes)
         return cut_all(*args)
 
-    monkeypatch.setattr(cutting, "_cut_all", measured)
+    monkeypatch.setattr(cuts, "_cut_all", measured)
     assert vp.take([leaf] * 16, range(128), {...: 0})[15].shape == (128, 256)
     assert max(needed) <= 2 * leaf.nbytes
 
