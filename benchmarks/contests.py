@@ -288,6 +288,7 @@ def reset_one_block(state):
     return Contest(
         lambda: vp.reset(state, "block_7", fresh),
         lambda: jax.tree.map_with_path(by_hand, state, fresh),
+        jax.tree.leaves,  # A train state's `tx` cannot be pickled, to leave a fresh process.
     )
 
 
