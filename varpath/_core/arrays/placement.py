@@ -14,7 +14,8 @@ from varpath._core.arrays.shardings import lacks_devices, put, sharding_of
 from varpath._core.types import DType, Leaf, Leaves
 
 # Scalars move in calls of this many, or of one, so that a dtype needs at most two programs.
-SCALARS_AT_ONCE = 32
+# More at once are no faster, and take longer to compile.
+SCALARS_AT_ONCE = 8
 
 
 def in_device_memory(value: Leaf) -> jax.Array:
