@@ -64,7 +64,7 @@ from varpath._units.unit_table import UnitTable
 from varpath._units.units import Units
 from varpath._vector.view import FlatView, Restructure, destructure
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "Axis",
