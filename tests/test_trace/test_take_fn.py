@@ -212,6 +212,40 @@ def test_constant_results():
     assert vp.take_fn(lambda p: 0 * p["bias"], params, KEEP, hidden)(smaller).shape == (3,)
 
 
+@pytest.mark.parametrize(
+    ("params", "apply", "key"),
+    [
+        (networks.members(), networks.two_layers, "bias"),
+        (
+            [(jnp.ones((4, 6)), jnp.ones(6)), (jnp.ones((6, 2)), jnp.ones(2))],
+            lambda p, x: jnp.tanh(x @ p[0][0] + p[0][1]) @ p[1][0] + p[1][1],
+            1,
+        ),
+        (zoo.Net(width=6), lambda net, x: net(x[:, :3]), "bias"),
+    ],
+    ids=["dict", "tuples", "nnx"],
+)
+def test_a_constant_result_is_not_cut_for_its_name(params, apply, key):
+    x = networks.inputs(6, 4)  # The batch is as large as the width.
+    (hidden,) = vp.find_units(apply, params, x).values()
+    smaller = vp.take(params, KEEP, hidden)
+
+    def run(ones):
+        return vp.take_fn(lambda p, x: {key: ones(x)}, params, KEEP, hidden)(smaller, x)[key]
+
+    with pytest.raises(vp.VarpathError, match="constant along axis 0"):
+        run(lambda x: jnp.ones(len(x)))
+    np.testing.assert_array_equal(run(lambda x: 0 * x[:, 0] + 1), np.ones(6))
+
+
+def test_the_zero_gradients_of_an_nnx_model_have_its_new_shapes():
+    net, x = zoo.Net(width=6), networks.inputs(5, 3)
+    (hidden,) = vp.find_units(lambda net, x: net(x), net, x).values()
+    smaller = vp.take(net, KEEP, hidden)
+    gradient = nnx.grad(lambda net, x: x.sum())
+    assert_close(vp.take_fn(gradient, net, KEEP, hidden)(smaller, x), gradient(smaller, x))
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, nnx.jit])
 def test_nnx_variables_are_written_to_the_model_that_was_passed(wrap):
     def call(net, x):

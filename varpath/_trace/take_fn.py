@@ -113,7 +113,9 @@ def _evaluate(
     arrays = [*indexed.at(list(boundary.leaves)), *inputs.at(list(boundary.given))]
     results = evaluator.call(recorder.bodies[0], arrays)
     count = len(boundary.returned)
-    returned = fit_results(constants, choice, program.result, boundary.returned, results[:count])
+    returned = fit_results(
+        constants, choice, indexed.index, program.result, boundary.returned, results[:count]
+    )
     written: list[dict[int, Array]] = [{}, {}]
     for (argument, position), array in zip(program.written, results[count:], strict=True):
         values = boundary.given if argument else boundary.leaves
