@@ -173,7 +173,7 @@ def test_a_random_program_is_rebuilt_or_asked_about(seed):
             steps = [(FOLLOWING[name], WIDTH) for name in following]
             steps.insert(seed % 3, (AMBIGUOUS[ambiguous[0]], width) if seed % 2 else steps[0])
             for step, n in steps:
-                h = jnp.tanh(h + jnp.sin(step(h, n)).max()) + 1 / WIDTH
+                h = jnp.tanh(h + jnp.sin(step(h, n)).mean()) + 1 / WIDTH
             return h
 
         return loss_with(spelling, None)
