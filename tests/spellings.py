@@ -3,6 +3,8 @@
 `n` is the width that the code was written for. Only a coefficient ignores `h`'s own.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +21,22 @@ def rows(h):
 def masked(h, count):
     mask = jnp.broadcast_to(rows(h), h.shape).astype(h.dtype)
     return (h * mask).sum() / count(mask.sum())
+
+
+# In these, an axis along which the mask is constant gets a dimension.
+MASK_STEPS = {
+    "flattened": jnp.ravel,
+    "concatenated": lambda mask: jnp.concatenate([mask, 2 * mask], -1),
+    "padded": lambda mask: jnp.pad(mask, 8, constant_values=1),
+    "through a custom derivative": jax.nn.softplus,
+    "through a scan": lambda mask: lax.scan(lambda c, _: (c + 1, None), mask, length=2)[0],
+    "through a while loop": lambda mask: lax.while_loop(lambda c: c.max() < 3, jnp.exp, mask),
+}
+
+
+def masked_after(step, h, n):
+    mask = jnp.broadcast_to(rows(h), h.shape).astype(h.dtype)
+    return (h * mask).sum() / step(mask).sum()
 
 
 def statistics(h):
@@ -65,6 +83,8 @@ FOLLOWING = {
     "a root of the width": lambda h, n: h.sum(-1) / n**0.5,
     "another coefficient": lambda h, n: 0.3 * abs(h).sum(-1),
 }
+for name, step in MASK_STEPS.items():
+    FOLLOWING[f"mask, {name}"] = functools.partial(masked_after, step)
 if hasattr(jax.nn, "logmeanexp"):
     FOLLOWING["logmeanexp"] = lambda h, n: jax.nn.logmeanexp(h, -1)
     FOLLOWING["logmeanexp where"] = lambda h, n: jax.nn.logmeanexp(h, where=rows(h))
@@ -103,4 +123,9 @@ AMBIGUOUS = {
     "in a carry": lambda h, n: lax.scan(lambda c, row: (c + row.sum(), c), 0.0, h)[0] / n,
     "in a branch": lambda h, n: lax.cond(h[0].max() > 0, jnp.sum, jnp.max, h) / n,
     "a mask that meets nothing": lambda h, n: h.sum(-1) / jnp.ones(n).sum(),
+    "a rectified mask that meets nothing": lambda h, n: h.sum(-1) / jax.nn.relu(jnp.ones(n)).sum(),
+    "a flattened mask that meets nothing": lambda h, n: (
+        h.sum() / jnp.broadcast_to(rows(h), (len(h), n)).ravel().sum()
+    ),
+    "ones beside the units": lambda h, n: jnp.concatenate([h[0], jnp.ones(n)]).mean(),
 }

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import networks
 import numpy as np
 import pytest
+from jax import lax
 from networks import assert_close, weights
-from spellings import AMBIGUOUS, FOLLOWING, KEPT
+from spellings import AMBIGUOUS, FOLLOWING, KEPT, MASK_STEPS
 
 import varpath as vp
 
@@ -126,6 +127,57 @@ def test_a_gradient_that_sums_a_constant_is_asked_about():
     with pytest.raises(vp.MismatchError, match="length 8 of a constant axis"):
         cut(gradient)(SMALLER)
     assert_close(cut(gradient, recount=True)(SMALLER), gradient(SMALLER))
+
+
+@pytest.mark.parametrize("step", MASK_STEPS.values(), ids=MASK_STEPS)
+def test_a_returned_mask_has_the_width_that_it_meets(step):
+    def fn(p, x, is_used):
+        h = x @ p["up"]
+        mask = jnp.broadcast_to(x[:, :1] ** 2, h.shape)
+        return h * mask if is_used else h, step(mask)
+
+    assert_close(cut(fn)(SMALLER, networks.ROWS, True), fn(SMALLER, networks.ROWS, True))
+    with pytest.raises(vp.VarpathError, match="constant (along axis|axis in a result)"):
+        cut(fn)(SMALLER, networks.ROWS, False)
+
+
+def test_a_result_that_is_repeated_as_often_as_there_are_units_is_asked_about():
+    def repeated(p, x, times=WIDTH):
+        return jnp.repeat(networks.two_layers(p, x), times, 0)
+
+    x = networks.ROWS
+    with pytest.raises(vp.MismatchError, match="length 8 of a constant axis in a result, at"):
+        cut(repeated)(SMALLER, x)
+    assert_close(cut(repeated, recount=False)(SMALLER, x), repeated(SMALLER, x))
+    assert_close(cut(repeated, recount=True)(SMALLER, x), repeated(SMALLER, x, len(KEEP)))
+
+
+def test_gradients_that_a_scan_adds_up_have_the_new_shapes():
+    def accumulated(p, x):
+        def add(total, row):
+            gradient = jax.grad(lambda p: (row @ p["up"]).sum())(p)  # Of zeros, but for `up`.
+            return jax.tree.map(jnp.add, total, gradient), None
+
+        return lax.scan(add, jax.tree.map(jnp.zeros_like, p), x)[0]
+
+    assert_close(cut(accumulated)(SMALLER, networks.ROWS), accumulated(SMALLER, networks.ROWS))
+
+
+@pytest.mark.parametrize("recount", [None, True])
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda labels: labels.sum(),
+        lambda labels: jnp.sum(np.arange(WIDTH)),
+        lambda labels: jax.random.normal(jax.random.key(0), (WIDTH,)).sum(),
+        lambda labels: lax.scan(lambda c, _: (c, 1.0), None, length=WIDTH)[1].sum(),
+    ],
+    ids=["input", "closed over", "draw", "steps"],
+)
+def test_an_array_that_is_only_summed_is_no_constant(total, recount):
+    labels = np.arange(WIDTH)  # There are as many as there are units.
+    ours = cut(lambda p, labels: total(labels), recount=recount)(SMALLER, labels)
+    assert_close(ours, total(labels))
 
 
 def test_a_constant_that_meets_two_widths_cannot_be_summed():

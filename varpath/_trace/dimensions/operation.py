@@ -44,6 +44,7 @@ class Joiner(Algebra):
         self.picks: list[Pick] = []
         self.is_in_while = False
         self.spaces: set[Dims] = set()  # Each has dimensions that are indexed independently.
+        self.varying: list[Dim] = []  # The free ones that were not made for a constant axis.
 
     def note(self, dims: Dims) -> None:
         """Note the dimensions of an array, or of the loops that one operation runs."""
@@ -61,7 +62,19 @@ class Joiner(Algebra):
 
     def fresh(self, shape: Shape, reason: Reason | None = None) -> Dims:
         """Make new dimensions for an array."""
-        return tuple(None if size in (0, 1) else Dim(size, reason) for size in shape)
+        dims = tuple(None if size in (0, 1) else Dim(size, reason) for size in shape)
+        if reason is None:
+            self.varying += filter(None, dims)
+        return dims
+
+    def stand_ins(self, shape: Shape) -> Dims:
+        """Make dimensions for axes that may be constant, and take the length of what they meet."""
+        return tuple(None if size in (0, 1) else Dim(size) for size in shape)
+
+    def written_out(self, size: int) -> Dim:
+        """Make a dimension whose length is a parameter of a primitive, as that of padding is."""
+        self.varying.append(self.atom(size))
+        return self.varying[-1]
 
     def explicit(self, dim: Dim | None, size: int) -> Dim:
         """Give a constant axis a dimension of its own, to be part of a sum or a product."""

@@ -38,9 +38,10 @@ def fit_results(
     for (path, leaf), value, array in zip(leaves.items(), values, arrays, strict=True):
         shape = list(np.shape(array))
         for axis, length in enumerate(leaf.shape):
-            if value.dims[axis] or length not in widths:
+            dim = constants.axis(value, axis, length).root()
+            if length not in widths or constants.stand_ins_in(dim) != [dim]:
                 continue
-            lengths = constants.new_lengths(constants.axis(value, axis, length))
+            lengths = constants.new_lengths(dim)
             if len(lengths) != 1:
                 siblings = _siblings(path, result.index, result_shapes)
                 originals = _originals(path, siblings, tree, choice.old_shapes)

@@ -8,7 +8,7 @@ constant meets. In `(h * mask).sum() / mask.sum()`, the product shows how long t
 import collections
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from varpath._core.types import Length, flattened
 from varpath._trace.dimensions.algebra import Algebra, Dim, Form
@@ -27,8 +27,8 @@ class ConstantAxes:
 
     def __init__(self, recorder: Recorder, widths: Widths) -> None:
         self.widths = widths
-        dims = {dim.root() for dim in flattened(recorder.joiner.spaces) if dim}
-        self._of_arrays = set(flattened(dim.walk() for dim in dims))
+        self._varying = _all_parts([*recorder.joiner.varying, *widths.units])
+        self._atoms: dict[Dim, list[Dim]] = {}
         self._stand_ins: dict[tuple[int, int], Dim] = {}  # By a value's id, and an axis.
         self._links: dict[Dim, list[tuple[Dim, Dim]]] = collections.defaultdict(list)
         self._lengths: dict[Dim, set[Length]] = {}
@@ -41,13 +41,21 @@ class ConstantAxes:
 
         # The new lengths of all that the cut changes, by their old length.
         self.changed: dict[Length, set[Length]] = {}
-        for dim in self._of_arrays:
+        for dim in _all_parts(flattened(recorder.joiner.spaces)):
             if widths.length(dim) != dim.size:
                 self.changed.setdefault(dim.size, set()).add(widths.length(dim))
 
     def is_stand_in(self, dim: Dim) -> bool:
-        """Tell whether a dimension is only that of constant axes."""
-        return dim.root() not in self._of_arrays
+        """Tell whether a dimension, or a part of it, is only that of constant axes."""
+        return bool(self.stand_ins_in(dim))
+
+    def stand_ins_in(self, dim: Dim) -> list[Dim]:
+        """Return the atoms of a dimension that only constant axes have, as in a flattened mask."""
+        dim = dim.root()
+        if dim not in self._atoms:
+            free = [part for part in dim.walk() if part.form is Form.ATOM and not part.reason]
+            self._atoms[dim] = [atom for atom in dict.fromkeys(free) if atom not in self._varying]
+        return self._atoms[dim]
 
     def axis(self, value: Value, axis: int, length: Length) -> Dim:
         """Return the dimension of a value's axis, or its stand-in."""
@@ -108,6 +116,11 @@ class ConstantAxes:
             met.setdefault(copies.of(dim).root(), set()).add(self.widths.length(dim))
         self._met.update(dict.fromkeys(reached, of_arrays))
         self._lengths.update({dim: _lengths_of(copies.of(dim), met) for dim in reached})
+
+
+def _all_parts(dims: Iterable[Dim | None]) -> set[Dim]:
+    roots = {dim.root() for dim in dims if dim}
+    return set(flattened(dim.walk() for dim in roots))
 
 
 def _lengths_of(dim: Dim, met: dict[Dim, set[Length]]) -> set[Length]:

@@ -152,6 +152,7 @@ def _resized(
         dims = recorder.joiner.merge([recorder.joiner.fresh(aval.shape), copies.of_all(value.dims)])
         values.append(Value(dims))
     like = [Value(copies.of_all(value.dims)) for value in outputs]
+    recorder.joiner.varying += copies.copies.values()  # Their lengths are settled outside.
     for result, value in zip(recorder.run(jaxpr, values), like, strict=True):
         recorder.joiner.merge([result.dims, value.dims])
 

@@ -138,8 +138,10 @@ class _Finder:
 
     def _cut_atoms(self, dim: Dim) -> set[Dim]:
         """Return the sets that are cut in a dimension, or in what a constant axis meets."""
-        atoms = self.cut.intersection(dim.walk())
-        return (atoms and self.cut.intersection(self.constants.met_by(dim))) or atoms
+        atoms: set[Dim] = set()
+        for atom in self.cut.intersection(dim.walk()):
+            atoms |= self.cut.intersection(self.constants.met_by(atom)) or {atom}
+        return atoms
 
     def _count(self, *dims: Dim) -> _Count:
         return _Count(math.prod(dim.size for dim in dims), math.prod(map(self.widths.length, dims)))

@@ -38,6 +38,15 @@ class _Question(NamedTuple):
         return f"{self.subject}{user_line(self.site)}, which as a count would become {new}"
 
 
+class _Counted(NamedTuple):
+    """A constant axis, at a place where its length shows."""
+
+    atom: Dim
+    site: Site
+    place: str
+    must_be_known: bool
+
+
 class Resizing(NamedTuple):
     """A trace at new widths."""
 
@@ -96,27 +105,44 @@ def _constant_lengths(
 ) -> tuple[dict[Dim, Length], list[_Question]]:
     """Return the new lengths of the constant axes that are counted, and ask about the others."""
     lengths, questions = {}, []
-    divided_by = set(means.divided_by)
-    for equation, dim in [*_summed_axes(recorder), *means.divided_by]:
-        if not constants.is_stand_in(dim):
-            continue
-        met = constants.new_lengths(dim)
-        possible = met or constants.changed.get(dim.size, set())
+    for atom, site, place, must_be_known in _counted_stand_ins(recorder, constants, means):
+        met = constants.new_lengths(atom)
+        possible = met or constants.changed.get(atom.size, set())
         if len(met) == 1:
-            (lengths[dim],) = met
-        elif not possible or ((equation, dim) not in divided_by and is_in_jax_mean(equation.site)):
-            continue  # The mean of a constant is the same at any length.
+            (lengths[atom],) = met
+        elif not (possible and must_be_known):
+            continue
         elif met:
             widths = " and ".join(sorted(map(str, met)))
-            cause = f"fn sums a constant that meets units of two widths, {widths}, in {{}}"
             raise MismatchError(
-                f"{Reason(cause, equation.site)} Make one such array for each layer."
+                f"a constant in {place}{user_line(site)} meets units of two widths, {widths}. "
+                "Make one such array for each layer."
             )
         elif recount is not False:
-            subject = f"the length {dim.size} of a constant axis in `{equation.name}`"
-            questions.append(_Question(equation.site, subject, set(map(Number, possible))))
-            lengths[dim] = next(iter(possible))
-    return lengths, questions
+            subject = f"the length {atom.size} of a constant axis in {place}"
+            questions.append(_Question(site, subject, set(map(Number, possible))))
+            lengths[atom] = next(iter(possible))
+    return {atom: new for atom, new in lengths.items() if new != atom.size}, questions
+
+
+def _counted_stand_ins(
+    recorder: Recorder, constants: ConstantAxes, means: Means
+) -> Iterator[_Counted]:
+    """Yield the stand-ins whose length shows in a sum or in a result."""
+    divided_by = set(means.divided_by)
+    for equation, dim in [*_summed_axes(recorder), *means.divided_by]:
+        for atom in constants.stand_ins_in(dim):
+            # The mean over copies of an array is the same for any number of them.
+            is_mean = (equation, dim) not in divided_by and is_in_jax_mean(equation.site)
+            is_mean_of_copies = is_mean and atom in dim.flattened(Form.PRODUCT)
+            yield _Counted(atom, equation.site, f"`{equation.name}`", not is_mean_of_copies)
+    for result in recorder.bodies[0].outputs:
+        if result.site is None:  # It is an argument, or all its dimensions are fixed.
+            continue
+        for dim in filter(None, result.dims):
+            for atom in constants.stand_ins_in(dim):
+                is_whole_axis = atom is dim.root()  # Then `fit_results` can still resize it.
+                yield _Counted(atom, result.site, "a result", not is_whole_axis)
 
 
 def _summed_axes(recorder: Recorder) -> Iterator[tuple[Equation, Dim]]:

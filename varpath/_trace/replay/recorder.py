@@ -120,8 +120,8 @@ class Recorder(Interpreter):
     def _all_dims(self, dims: Dims, variable: Any) -> Dims:
         if None not in dims:
             return dims
-        fresh = self.joiner.fresh(shape_in_jaxpr(variable))
-        return tuple(dim or new for dim, new in zip(dims, fresh, strict=True))
+        stand_ins = self.joiner.stand_ins(shape_in_jaxpr(variable))
+        return tuple(dim or new for dim, new in zip(dims, stand_ins, strict=True))
 
     def _call_rule(self, known: Primitive, op: Operation) -> list[Dims]:
         """Apply a rule, and apply it again to learn what each constant axis meets.

@@ -27,7 +27,7 @@ def _carry(
     carry = []
     for value, before, after in zip(initial, jaxpr.invars[first:], jaxpr.outvars, strict=False):
         if after is not before:  # The body changes it, so it may stop being constant on any axis.
-            dims = joiner.merge([interpreter.use(value), joiner.fresh(shape_in_jaxpr(before))])
+            dims = joiner.merge([interpreter.use(value), joiner.stand_ins(shape_in_jaxpr(before))])
             value = interpreter.passed_on([value], Value(dims, None, joiner.site, has_input=True))
         joiner.note(value.dims)
         carry.append(value)
@@ -95,7 +95,8 @@ def _scan(interpreter: Interpreter, eqn: JaxprEqn, operands: list[Value]) -> lis
 def _step_axis(joiner: Joiner, length: int, stacked: Sequence[Value]) -> Dims:
     """Return the one axis that counts a scan's steps."""
     leading = [value.dims[:1] for value in stacked]
-    return joiner.merge([joiner.fresh((length,)), *leading])
+    steps = joiner.stand_ins((length,)) if stacked else joiner.fresh((length,))
+    return joiner.merge([steps, *leading])
 
 
 def _one_step(interpreter: Interpreter, stacked: Value) -> Value:

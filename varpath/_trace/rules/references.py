@@ -9,7 +9,7 @@ from varpath._trace.dimensions.values import Dims
 @primitive("new_ref", "kind memory_space pin", lineages=use_all, category=Category.STATE)
 def _new(op: Operation) -> list[Dims]:
     """Give each axis a dimension, since what is written later may not be constant."""
-    return [op.joiner.merge([op.inputs[0], op.joiner.fresh(op.shape())])]
+    return [op.joiner.merge([op.inputs[0], op.joiner.stand_ins(op.shape())])]
 
 
 @primitive("get swap", "tree", lineages=use_all, category=Category.STATE)

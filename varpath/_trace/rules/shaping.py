@@ -145,7 +145,7 @@ def _tile(op: Operation) -> list[Dims]:
     dims = list(op.inputs[0])
     for axis, count in enumerate(op.params["reps"]):
         dim = dims[axis]
-        dims[axis] = product(Dim(count), dim) if dim and count else None
+        dims[axis] = product(op.joiner.written_out(count), dim) if dim and count else None
     return [tuple(dims)]
 
 
@@ -203,7 +203,9 @@ def _pad(op: Operation) -> list[Dims]:
         if between or is_symbolic(before, after) or min(before, after) < 0:
             dim = _fixed_instead(op, dim, op.result_shape()[axis])
         else:
-            left, right = (op.joiner.atom(size) if size else None for size in (before, after))
+            left, right = (
+                op.joiner.written_out(size) if size else None for size in (before, after)
+            )
             op.pieces[axis] = left, right
             dim = _side_by_side(op, [(left, before), (dim, op.shape()[axis]), (right, after)])
         dims = with_axis(dims, axis, dim)
