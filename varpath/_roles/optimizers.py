@@ -85,6 +85,15 @@ def bias_correction_counts(index: Index) -> list[tuple[str, int]]:
     return counts
 
 
+def opt_state_fields(index: Index) -> list[str]:
+    """Return the paths of the fields in which train states keep their optimizer's state."""
+
+    def find() -> list[str]:
+        return [path for path in index.slices if path.endswith("/opt_state")]
+
+    return index.cached(opt_state_fields, find)
+
+
 def is_branch(cls: type | None) -> bool:
     """Tell whether a state is for only some parameters, as in a branch of `multi_transform`."""
     return cls is not None and is_optax_state(cls) and cls.__name__ == "MaskedState"
@@ -104,7 +113,7 @@ def states_that_start_at_zero(indexed: IndexedTree[Tree]) -> list[str]:
     index = indexed.index
     states = [node for node in index.nodes if is_optax_state(node.type)]
     paths = [node.path for node in states if node.type.__name__ in _STATES_THAT_START_AT_ZERO]
-    roots = [path for path in index.slices if path.endswith("/opt_state")] if states else []
+    roots = opt_state_fields(index) if states else []
     for root in roots:
         tx = getattr(node_at(indexed.tree, parent_of(root)), "tx", None)
         for name, labels in _transformations_in(tx):

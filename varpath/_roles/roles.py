@@ -11,7 +11,7 @@ from varpath._core.tree.index import Index, IndexedLeaves
 from varpath._core.tree.nodes import is_equinox, is_flax
 from varpath._core.tree.paths import parent_of
 from varpath._core.types import Leaf
-from varpath._roles.optimizers import is_optax_state
+from varpath._roles.optimizers import is_optax_state, opt_state_fields
 from varpath._select.matchers import Floating
 from varpath._select.selectors import constant
 
@@ -26,7 +26,7 @@ def state_roots(index: Index, declared: Iterable[str] = ()) -> dict[int, str]:
     """Map each leaf of an optimizer's state to the path of the outermost state that it lies in."""
     paths = set(declared)
     paths.update(node.path for node in index.nodes if is_optax_state(node.type))
-    paths.update(path for path in index.slices if path.endswith("/opt_state"))
+    paths.update(opt_state_fields(index))
     root_of: dict[int, str] = {}
     for path in sorted(paths, key=lambda path: (len(path), path)):
         below = index.below(path)
@@ -44,7 +44,7 @@ def has_optimizer(index: Index) -> bool:
     """Tell whether a tree has an optimizer's state, even an empty one as plain SGD's is."""
 
     def compute() -> bool:
-        has_key = any(path.endswith("/opt_state") for path in index.slices)
+        has_key = bool(opt_state_fields(index))
         return has_key or any(is_optax_state(node.type) for node in index.nodes)
 
     return index.cached(has_optimizer, compute)

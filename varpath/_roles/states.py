@@ -22,6 +22,7 @@ from varpath._roles.optimizers import (
     SHARED_FIELDS,
     SHARED_FIELDS_OF,
     is_optax_state,
+    opt_state_fields,
     projects_matrices,
 )
 from varpath._roles.roles import model_state, state_roots
@@ -89,8 +90,7 @@ class OptimizerStates:
     @functools.cached_property
     def stateless_roots(self) -> list[str]:
         """The paths of the `opt_state`s that have no leaves, as under plain SGD."""
-        named = (path for path in self.index.slices if path.endswith("/opt_state"))
-        return [path for path in named if not self.index.below(path)]
+        return [path for path in opt_state_fields(self.index) if not self.index.below(path)]
 
     def _check_declared(self) -> None:
         for path in [*self.declared, *self.declared.values()]:
