@@ -36,7 +36,6 @@ class LayoutCheck:
         self.indexed = indexed
         self.initializer = examine(initializer)
         self.batch_dims = batch_dims
-        self.types = {node.path: node.type for node in indexed.index.nodes}
 
     def faults(self, path: str, shape: Shape) -> list[Fault]:
         """Report a leaf, unless the initializer suits its layout or the caller has stated that."""
@@ -73,7 +72,7 @@ class LayoutCheck:
 
     def _layout_of_layer(self, parent: str, key: str) -> str | None:
         """Return the layout of one layer's kernel, if its class is known."""
-        cls = self.types.get(parent, object)
+        cls = self.indexed.index.types.get(parent, object)
         if is_equinox(cls, *_EQUINOX_LAYERS) and key.startswith("weight"):
             return "oi" + "w" * getattr(node_at(self.indexed.tree, parent), "num_spatial_dims", 0)
         if key != "kernel" or not is_flax(cls, "nnx", "Linear", "LinearGeneral", "Conv"):

@@ -67,6 +67,11 @@ class Index:
         return positions
 
     @functools.cached_property
+    def types(self) -> dict[str, type]:
+        """The type of each container, by path."""
+        return {node.path: node.type for node in self.nodes}
+
+    @functools.cached_property
     def boxes(self) -> frozenset[str]:
         """The paths of the boxes."""
         return frozenset(node.path for node in self.nodes if is_box_type(node.type))

@@ -63,7 +63,7 @@ def _siblings(path: str, index: Index, shapes: Mapping[str, Shape]) -> _Siblings
     NNX differentiates one type of variable. Scalars are left out, since not all are traced.
     """
     parent = parent_of(path)
-    types = index.cached("node types", lambda: {node.path: node.type for node in index.nodes})
+    types = index.types
     inside = [index.paths[i] for i in index.below(parent)]
     alike = [leaf for leaf in inside if shapes.get(leaf) and types.get(leaf) is types.get(path)]
     return {(leaf.removeprefix(parent), types.get(leaf), shapes[leaf]) for leaf in alike}
