@@ -14,10 +14,10 @@ from jax.extend.core import JaxprEqn, Literal
 from varpath._core.types import Array
 from varpath._trace.analysis.positions import fix_positions
 from varpath._trace.analysis.primitives import (
-    PRIMITIVES,
     Category,
     HigherOrderPrimitive,
     Primitive,
+    is_move,
     look_up,
 )
 from varpath._trace.analysis.random_keys import RandomKeys
@@ -170,10 +170,8 @@ def relevant_eqns(jaxpr: Any) -> tuple[list[JaxprEqn], dict[int, JaxprEqn | None
     last_use: dict[int, JaxprEqn | None] = dict.fromkeys(map(id, jaxpr.outvars))
     kept = []
     for eqn in reversed(jaxpr.eqns):
-        known = PRIMITIVES.get(eqn.primitive.name)
-        is_move = isinstance(known, Primitive) and known.category is Category.MOVE
-        is_move = is_move or is_symbolic_gather(eqn)
-        if is_move and not any(id(x) in last_use and x.aval.size for x in eqn.outvars):
+        only_moves = is_move(eqn) or is_symbolic_gather(eqn)
+        if only_moves and not any(id(x) in last_use and x.aval.size for x in eqn.outvars):
             continue
         kept.append(eqn)
         for variable in eqn.invars:

@@ -113,6 +113,12 @@ def _with_harmless(parameters: str) -> frozenset[str]:
     return frozenset(f"{parameters} {_HARMLESS}".split())
 
 
+def is_move(eqn: JaxprEqn) -> bool:
+    """Tell whether an equation's primitive only moves elements, as a slice or a reshape does."""
+    known = PRIMITIVES.get(eqn.primitive.name)
+    return isinstance(known, Primitive) and known.category is Category.MOVE
+
+
 def look_up(eqn: JaxprEqn) -> Primitive | HigherOrderPrimitive | None:
     """Return what is known of an equation's primitive, if that covers all its parameters."""
     known = PRIMITIVES.get(eqn.primitive.name)

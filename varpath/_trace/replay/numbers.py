@@ -10,7 +10,7 @@ import numpy as np
 
 from varpath._core.arrays.leaves import dtype_kind
 from varpath._core.types import Array, DType
-from varpath._trace.analysis.primitives import PRIMITIVES, Category, Primitive
+from varpath._trace.analysis.primitives import is_move
 from varpath._trace.dimensions.algebra import is_symbolic
 from varpath._trace.replay.recorder import Equation, Recorder
 
@@ -76,9 +76,7 @@ Numbers: TypeAlias = Mapping[int, Number]  # By the id of a value.
 
 def keeps_elements(equation: Equation) -> bool:
     """Tell whether an equation only casts or moves the elements of its first operand."""
-    known = PRIMITIVES.get(equation.name)
-    is_move = isinstance(known, Primitive) and known.category is Category.MOVE
-    return equation.op is not None and (is_move or equation.name in CASTS)
+    return equation.op is not None and (is_move(equation.eqn) or equation.name in CASTS)
 
 
 def known_numbers(recorder: Recorder) -> Numbers:
