@@ -16,12 +16,13 @@ from varpath._select.selection import Selection, same_part
 
 def check_shared_state(states: OptimizerStates, selection: Selection) -> None:
     """Raise if shared state is reset with some, but not all, of the parameters that it serves."""
+    is_whole = selection.whole_mask()
     shared = []
-    for i in np.flatnonzero(selection.whole_mask()).tolist():
+    for i in np.flatnonzero(is_whole).tolist():
         if i in states.root_of and i not in states.possible_parameters:
             shared.append((i, parent_of(states.index.paths[i])))
     for root in states.roots:
-        shared += [(i, root) for i in states.step_beside(root) if selection.whole_mask()[i]]
+        shared += [(i, root) for i in states.step_beside(root) if is_whole[i]]
 
     faults = []
     for i, holder in shared:

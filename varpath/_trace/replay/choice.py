@@ -9,7 +9,7 @@ from varpath._core.errors.exceptions import MismatchError, VarpathError
 from varpath._core.errors.faults import Fault, FaultKind, refuse
 from varpath._core.tree.index import IndexedTree, index_tree
 from varpath._core.types import Shape, Tree
-from varpath._roles.roles import model_state, optimizer_state
+from varpath._roles.roles import model_state
 from varpath._roles.states import find_states
 from varpath._trace.replay.known_sets import KnownSet
 from varpath._units.take import choose_units, cuts_by_leaf, refuse_traced
@@ -70,7 +70,7 @@ def check_choice(tree: Tree, indices: Any, axes: object) -> Choice:
         for axis, positions in cuts.items():
             shape[axis] = positions.shape[-1]
         new_shapes[paths[i]] = tuple(shape)
-    state = {paths[i] for i in model_state(indexed.index) - optimizer_state(indexed.index)}
+    state = {paths[i] for i in model_state(indexed.index)}
     choice = Choice(
         [], [], [], old_shapes, new_shapes, unowned, frozenset(state & old_shapes.keys())
     )
