@@ -53,9 +53,8 @@ def user_line(site: Site) -> str:
         if traceback is None:
             continue
         for frame in traceback.frames:
-            if frame.file_name.startswith(keras_layers) or not frame.file_name.startswith(
-                libraries
-            ):
+            is_in_library = frame.file_name.startswith(libraries)
+            if not is_in_library or frame.file_name.startswith(keras_layers):
                 return f", at {frame.file_name}:{frame.line_num} ({frame.function_name})"
     return ""
 

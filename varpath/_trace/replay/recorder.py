@@ -100,10 +100,8 @@ class Recorder(Interpreter):
         if isinstance(known, HigherOrderPrimitive) and known.has_derivative:
             # A derivative is not constant where its argument is, so each axis needs a dimension.
             operands = list(map(self._with_all_dims, operands, eqn.invars))
-        equation, outer = (
-            Equation(self.joiner.site, operands, self.joiner.loops, self._equation),
-            self._equation,
-        )
+        outer = self._equation
+        equation = Equation(self.joiner.site, operands, self.joiner.loops, outer)
         self._body.equations.append(equation)
         self.equations.append(equation)
         self._equation = equation

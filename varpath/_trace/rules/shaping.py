@@ -240,9 +240,8 @@ def _resize_slice(new: Resized) -> Mapping[str, Any]:
         if axis in new.op.pieces:
             before, taken, after = map(new.widths.length, new.op.pieces[axis])
             starts[axis], limits[axis] = before, before + taken
-            if (
-                new.op.result_shape()[axis] != 1 and strides[axis] != 1
-            ):  # The pieces are of one row.
+            is_strided = new.op.result_shape()[axis] != 1 and strides[axis] != 1
+            if is_strided:  # The pieces are of one row.
                 limits[axis], strides[axis] = length, before + taken + after
             else:
                 strides[axis] = 1
