@@ -89,6 +89,20 @@ def test_statistics_and_a_count_are_copied_back():
     )
 
 
+def test_the_steps_of_members_are_copied_back():
+    def population(steps):
+        opt_state = optax.sgd(0.1, momentum=0.9).init({"w": W})
+        return {"params": {"w": W}, "opt_state": opt_state, "step": np.array(steps)}
+
+    state, fresh = population([5, 6, 7]), population([0, 0, 0])
+    for result, steps in [
+        (vp.take(state, [2, 2, 0], {"params": 0}), [7, 7, 5]),
+        (vp.reset(state, "/params", fresh, when=[True, False, True]), [0, 6, 0]),
+    ]:
+        assert result["step"].tolist() == steps
+        assert vp.transfer(result, state, where="step")["step"].tolist() == [5, 6, 7]
+
+
 def test_optimizers_is_an_argument_of_reset():
     q = {"w": W}
     fresh = {"q": q, "target": q, "opt": optax.trace(0.9).init(q)}
